@@ -1,0 +1,1 @@
+"""Run trained Keras models through fused native kernels, without TensorFlow."""

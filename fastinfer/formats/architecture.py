@@ -1,0 +1,100 @@
+"""What a model file holds, in one form for every Keras generation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Writer:
+    """The Keras that saved a file. The meaning of some layers depends on it."""
+
+    version: tuple[int, int, int]  # as recorded, or else the best guess from the file's spelling
+    backend: str | None = None  # "tensorflow", "theano", ...
+    standalone: bool = False  # multi-backend Keras 1 or 2, as opposed to tf.keras, tf-keras and Keras 3
+
+    @property
+    def generation(self) -> int:
+        return self.version[0]
+
+
+@dataclass(eq=False)
+class Layer:
+    """One layer object. A layer that is used twice is one `Layer` with two `Call`s.
+
+    `config` holds plain Python values (tuples, slices, Ellipsis and arrays are decoded), with Keras 1's
+    class names and keys translated to Keras 2's. The layers that it wraps are moved out to `inner`.
+    """
+
+    name: str
+    class_name: str
+    config: dict[str, Any]
+    trainable: bool = True
+    # By role, in Keras's order: "layer", "forward_layer", "backward_layer", "cell", "cells" or "layers".
+    inner: dict[str, list[Layer]] = field(default_factory=dict)
+    is_operation: bool = False  # a `keras.ops` node, whose class name may equal a layer's
+    is_custom: bool = False  # the file says that the class is not Keras's own, whatever its name
+
+
+@dataclass(frozen=True)
+class Source:
+    """The tensor that a call produced: `index` counts through the call's flattened results."""
+
+    call: Call
+    index: int = 0
+
+
+@dataclass(eq=False)
+class Call:
+    """One use of a layer. The arguments are constants and `Source`s, nested in lists, tuples and dicts."""
+
+    layer: Layer
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Network(Layer):
+    """A Sequential or functional model, at the top of a file or nested in another.
+
+    Each input is a call, with no arguments, of an "InputLayer" whose config has `dtype` (a name, or None
+    where the file gives none) and `batch_shape` (a tuple of int and None, or None where the file gives
+    none). A Sequential model is a chain of calls from one such input.
+    """
+
+    layers: list[Layer] = field(default_factory=list)  # in the order of the config
+    calls: list[Call] = field(default_factory=list)  # each after the calls that it reads
+    inputs: Any = None  # a `Source`, or lists and dicts of them
+    outputs: Any = None  # likewise
+    is_sequential: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class WeightSpec:
+    """A weight that a layer must have, given its config and its input."""
+
+    name: str  # Keras's own: "kernel", "moving_mean"
+    shape: tuple[int, ...]
+    trainable: bool = True  # False for statistics; a frozen layer does not change it
+    # The built-in sub-layer that owns it in a .keras file: "cell" for an LSTM, "query_dense" for attention.
+    folder: str = ""
+
+
+@dataclass(frozen=True)
+class OtherLayout:
+    """Another way in which files store a layer's weights, such as CuDNN's."""
+
+    shapes: Sequence[tuple[int, ...]]
+    convert: Callable[[list[NDArray[Any]]], list[NDArray[Any]]]  # to the layout of the `WeightSpec`s
+
+
+@dataclass
+class Needs:
+    """The weights of one layer itself, not of its `inner` layers, in the order in which Keras makes them."""
+
+    weights: list[WeightSpec] = field(default_factory=list)
+    other_layouts: list[OtherLayout] = field(default_factory=list)
