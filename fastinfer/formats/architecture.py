@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +22,7 @@ class Writer:
         return self.version[0]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Layer:
     """One layer object. A layer that is used twice is one `Layer` with two `Call`s.
 
@@ -38,6 +38,26 @@ class Layer:
     inner: dict[str, list[Layer]] = field(default_factory=dict)
     is_operation: bool = False  # a `keras.ops` node, whose class name may equal a layer's
     is_custom: bool = False  # the file says that the class is not Keras's own, whatever its name
+    is_shared: bool = False  # the file says that the same object appears elsewhere in it too
+
+    def children(self) -> list[Layer]:
+        """The layers directly inside this one, counting a layer that serves as its activation."""
+        activations = [value for value in self.config.values() if isinstance(value, Layer)]
+        return [layer for layers in self.inner.values() for layer in layers] + activations
+
+    def walk(self) -> Iterator[Layer]:
+        """This layer and every layer inside it, depth first and each once."""
+        seen: set[Layer] = set()
+        pending = [self]
+        while pending:
+            layer = pending.pop()
+            if layer not in seen:
+                seen.add(layer)
+                yield layer
+                pending.extend(reversed(layer.children()))
+
+    def __repr__(self) -> str:
+        return f"layer {self.name!r} ({self.class_name})"
 
 
 @dataclass(frozen=True)
@@ -48,7 +68,7 @@ class Source:
     index: int = 0
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Call:
     """One use of a layer. The arguments are constants and `Source`s, nested in lists, tuples and dicts."""
 
@@ -56,8 +76,12 @@ class Call:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
 
+    def __repr__(self) -> str:
+        # The arguments are left out: they lead back through the whole network.
+        return f"call of {self.layer}"
 
-@dataclass(eq=False)
+
+@dataclass(eq=False, repr=False)
 class Network(Layer):
     """A Sequential or functional model, at the top of a file or nested in another.
 
@@ -71,6 +95,9 @@ class Network(Layer):
     inputs: Any = None  # a `Source`, or lists and dicts of them
     outputs: Any = None  # likewise
     is_sequential: bool = False
+
+    def children(self) -> list[Layer]:
+        return self.layers
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,41 @@
+"""File bytes to layers, wiring and weights, alike for every Keras generation.
+
+    with open_model("model.keras") as saved:
+        needs = ...                          # walk saved.network and say which weights each layer must have
+        weights = saved.read_weights(needs)
+
+docs/formats.md lists the quirks of the formats and the rules that make a stranger's file safe to read.
+"""
+
+from fastinfer.formats.architecture import (
+    Call,
+    Layer,
+    Needs,
+    Network,
+    OtherLayout,
+    Source,
+    WeightSpec,
+    Writer,
+)
+from fastinfer.formats.containers import open_model
+from fastinfer.formats.files import FileSource
+from fastinfer.formats.live import saved_from_keras
+from fastinfer.formats.saved_model import SavedModel
+from fastinfer.formats.structure import flatten, map_structure
+
+__all__ = [
+    "Call",
+    "FileSource",
+    "Layer",
+    "Needs",
+    "Network",
+    "OtherLayout",
+    "SavedModel",
+    "Source",
+    "WeightSpec",
+    "Writer",
+    "flatten",
+    "map_structure",
+    "open_model",
+    "saved_from_keras",
+]

@@ -1,0 +1,192 @@
+"""A model's JSON config to a `Network` of `Layer`s."""
+
+from dataclasses import replace
+from typing import Any
+
+from fastinfer.errors import ModelFileError, UnsupportedError
+from fastinfer.formats import keras1, limits, settings
+from fastinfer.formats.architecture import Layer, Network, Writer
+from fastinfer.formats.functional import wire_functional
+from fastinfer.formats.json_values import decode, expect, malformed
+from fastinfer.formats.sequential import wire_branches, wire_sequential
+
+_MODEL_CLASSES = ("Sequential", "Functional", "Model")
+_BOOKKEEPING = ("name", "trainable", "batch_input_shape", "batch_shape", "input_shape", "input_dtype")
+# For each wrapper, the config key that holds what it wraps, and the role of that in `Layer.inner`.
+_WRAPPED = {
+    "TimeDistributed": {"layer": "layer"},
+    "SpectralNormalization": {"layer": "layer"},
+    "Bidirectional": {"layer": "forward_layer", "backward_layer": "backward_layer"},
+    "RNN": {"cell": "cell"},
+    "StackedRNNCells": {"cells": "cells"},
+    "Pipeline": {"layers": "layers"},
+}
+
+
+def read_network(document: Any, writer: Writer) -> Network:
+    """Reads a whole serialised model, or the bare result of its `get_config()`."""
+    entry = _with_class_name(document)
+    network = _Reader(writer).layer(entry)
+    if not isinstance(network, Network):
+        raise no_graph_error(network.class_name)
+    limits.enforce("MAX_NODES", _expanded_calls(network, {}), "The number of layer calls")
+    return network
+
+
+def no_graph_error(class_name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{class_name!r} is a subclassed model: what it computes is Python code, and its config holds no "
+        "graph that stands for that code. Call its layers on a keras.Input, wrap the result in "
+        "keras.Model(inputs, outputs) and save that."
+    )
+
+
+def _with_class_name(document: Any) -> Any:
+    match document:
+        case {"class_name": _}:
+            return document
+        case {"layers": _, "input_layers": _}:
+            return {"class_name": "Functional", "config": document}
+        case {"layers": _} | [_, *_]:
+            return {"class_name": "Sequential", "config": document}
+    raise ModelFileError("The JSON is not a Keras architecture, such as model.to_json() gives.")
+
+
+def _expanded_calls(layer: Layer, known: dict[Layer, int]) -> int:
+    """Models that each call the next one twice make a tiny file with an astronomical graph."""
+    if layer not in known:
+        parts = [call.layer for call in layer.calls] if isinstance(layer, Network) else layer.children()
+        known[layer] = 1 + sum(_expanded_calls(part, known) for part in parts)
+    return known[layer]
+
+
+class _Reader:
+    """Reads the entries of one file. An entry is a dict with a `class_name` and a `config`."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._layer_count = 0
+        self._shared: dict[tuple[int, str, str], Layer] = {}
+
+    def layer(self, entry: Any) -> Layer:
+        self._layer_count += 1
+        limits.enforce("MAX_NODES", self._layer_count, "The number of layers")
+        entry = expect(entry, dict, "a layer")
+        class_name = expect(entry.get("class_name"), str, "a layer's class_name")
+        config = entry.get("config", {})
+        if class_name == "Sequential" and isinstance(config, list):  # up to Keras 2.2.2
+            config = {"layers": config}
+        config = expect(config, dict, f"the config of a {class_name}")
+        name = expect(entry.get("name") or config.get("name") or class_name.lower(), str, "a layer's name")
+
+        identity = entry.get("shared_object_id")
+        if not isinstance(identity, int):
+            return self._new_layer(name, entry, config)
+        key = (identity, class_name, name)
+        if key not in self._shared:
+            self._shared[key] = self._new_layer(name, entry, config)
+            self._shared[key].is_shared = True
+        return self._shared[key]
+
+    def _new_layer(self, name: str, entry: dict[str, Any], config: dict[str, Any]) -> Layer:
+        class_name, is_custom = entry["class_name"], settings.is_custom_class(entry)
+        trainable = bool(config.get("trainable", True))
+        if class_name in _MODEL_CLASSES and not is_custom and "layers" in config:
+            network = Network(name, class_name, {}, trainable, is_sequential=class_name == "Sequential")
+            self._fill_network(network, entry, config)
+            return network
+        if class_name == "InputLayer" and not is_custom:
+            return Layer(name, class_name, _input_config(name, config))
+
+        wrapped = {} if is_custom else _WRAPPED.get(class_name, {})
+        own = {key: decode(value) for key, value in config.items() if key not in wrapped}
+        layer = Layer(name, class_name, own, trainable, is_custom=is_custom)
+        layer.is_operation = _is_operation(entry, config)
+        if layer.is_operation:
+            _tidy_operation(layer)
+        else:
+            self._tidy_layer(layer)
+        for key, role in wrapped.items():
+            if key == "backward_layer" and config.get(key) is None:
+                _derive_backward_layer(layer)
+            else:
+                entries = config.get(key)
+                entries = expect(entries, list, f"the {key} of {layer}") if key.endswith("s") else [entries]
+                layer.inner[role] = [self.layer(inner) for inner in entries]
+        return layer
+
+    def _tidy_layer(self, layer: Layer) -> None:
+        config = {key: value for key, value in layer.config.items() if key not in _BOOKKEEPING}
+        if layer.class_name == "Merge" and self._writer.standalone:
+            layer.class_name, config = keras1.translate_merge(config)
+        elif self._writer.generation == 1:
+            layer.class_name, config = keras1.translate_layer(layer.class_name, config)
+
+        config["dtype"], mode = settings.dtype_policy(config.get("dtype"))
+        if mode is not None:
+            config["quantization_mode"] = mode
+        for key in ("activation", "recurrent_activation"):
+            if key in config and not layer.is_custom:
+                config[key] = self._activation(config[key])
+        layer.config = config
+
+    def _activation(self, activation: Any) -> str | Layer:
+        name = settings.activation_name(activation)
+        return self.layer(activation) if name is None else name
+
+    def _fill_network(self, network: Network, entry: dict[str, Any], config: dict[str, Any]) -> None:
+        entries = expect(config["layers"], list, f"the layers of model {network.name!r}")
+        limits.enforce("MAX_NODES", self._layer_count + len(entries), "The number of layers")
+        layers = [self.layer(inner) for inner in entries]
+        if not layers:
+            raise malformed(f"model {network.name!r} has no layers")
+        if not network.is_sequential:
+            wire_functional(network, layers, entries, config)
+            return
+        match entries[0]:
+            case {"class_name": "Merge", "config": {"layers": list(branches)}} if self._writer.standalone:
+                wire_branches(network, [self.layer(branch) for branch in branches], layers)
+            case _:
+                wire_sequential(network, layers, entries[0], entry)
+
+
+def _input_config(name: str, config: dict[str, Any]) -> dict[str, Any]:
+    shape = decode(config.get("batch_shape", config.get("batch_input_shape")))
+    return {
+        "batch_shape": settings.batch_shape(shape, f"the shape of input {name!r}"),
+        "dtype": settings.dtype_policy(config.get("dtype", config.get("input_dtype")))[0],
+        **{key: bool(config[key]) for key in ("sparse", "ragged", "optional") if key in config},
+    }
+
+
+def _is_operation(entry: dict[str, Any], config: dict[str, Any]) -> bool:
+    match entry:
+        case {"module": str(module)}:
+            return f"{module}.".startswith(("keras.src.ops.", "keras.ops."))
+        case {"inbound_nodes": [{"args": list()}, *_]}:
+            # Keras 3 leaves the module out of an HDF5 file, but only a layer can be frozen.
+            return "trainable" not in config and entry["class_name"] not in _WRAPPED
+    return False
+
+
+def _tidy_operation(operation: Layer) -> None:
+    operation.config.pop("name", None)
+    if "dtype" in operation.config:
+        operation.config["dtype"] = settings.dtype_policy(operation.config["dtype"])[0]
+
+
+def _derive_backward_layer(bidirectional: Layer) -> None:
+    """Like Keras, makes two renamed copies of the wrapped layer and reverses the second."""
+    [wrapped] = bidirectional.inner["forward_layer"]
+    forward, backward = _copy(wrapped), _copy(wrapped)
+    forward.name, backward.name = f"forward_{wrapped.name}", f"backward_{wrapped.name}"
+    backward.config["go_backwards"] = wrapped.config.get("go_backwards") is not True
+    bidirectional.inner = {"forward_layer": [forward], "backward_layer": [backward]}
+
+
+def _copy(layer: Layer) -> Layer:
+    if isinstance(layer, Network) or "backward_layer" in layer.inner:
+        raise malformed(f"a Bidirectional wraps {layer}, which is not a recurrent layer")
+    config = {key: _copy(value) if isinstance(value, Layer) else value for key, value in layer.config.items()}
+    inner = {role: [_copy(child) for child in children] for role, children in layer.inner.items()}
+    return replace(layer, config=config, inner=inner, is_shared=False)

@@ -1,0 +1,79 @@
+"""An opened model file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any, Self
+
+from numpy.typing import NDArray
+
+from fastinfer.formats.architecture import Layer, Needs, Network, WeightSpec, Writer
+from fastinfer.formats.stored import WeightStore, enforce_budgets
+from fastinfer.formats.weight_order import WeightOrder
+
+
+class SavedModel:
+    """The architecture is read at once. The weights wait until their shapes can be checked against it."""
+
+    def __init__(
+        self,
+        network: Network,
+        writer: Writer,
+        weights: WeightStore,
+        vocabularies: Mapping[Layer, bytes],
+        closer: ExitStack,
+    ) -> None:
+        self.network = network
+        self.writer = writer
+        self._weights = weights
+        self._vocabularies = vocabularies
+        self._closer = closer
+        self._is_closed = False
+        self._is_detached = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._closer.close()
+
+    def read_weights(self, needs: Mapping[Layer, Needs]) -> dict[WeightSpec, NDArray[Any]]:
+        """A fresh array for each needed weight, in the order of the writer's `model.get_weights()`.
+
+        Arrays keep their stored dtype, except that bfloat16 is widened to float32. None is read unless
+        the file has exactly the weights that `needs` asks for.
+        """
+        self._require_readable()
+        bindings = self._weights.bind(needs)
+        enforce_budgets(array for binding in bindings for array in binding.arrays)
+        values = {spec: value for binding in bindings for spec, value in binding.read().items()}
+        order = WeightOrder(needs, self.writer).of_get_weights(self.network)
+        return {spec: values[spec] for _, spec in order}
+
+    def read_vocabulary(self, layer: Layer) -> bytes | None:
+        """The vocabulary that a lookup layer learnt: a token on each line, the special ones included."""
+        return self._vocabularies.get(layer)
+
+    def first_weight_shape(self) -> tuple[int, ...] | None:
+        """The shape of the first weight in the model, which hints at an input shape that was not saved."""
+        return next((array.shape for array in self._weights.arrays()), None)
+
+    def detach(self) -> None:
+        """Copies the weights to memory, so that `read_weights` goes on working once the file is closed."""
+        self._require_readable()
+        if self._is_detached:
+            return
+        arrays = [array for array in self._weights.arrays() if array.is_numeric]
+        enforce_budgets(arrays)
+        for array in arrays:
+            array.read = array.read().copy
+        self._is_detached = True
+
+    def _require_readable(self) -> None:
+        if self._is_closed and not self._is_detached:
+            raise ValueError("The model file is closed. Call detach() first to read weights afterwards.")
