@@ -1,0 +1,1 @@
+"""The primitives, their NumPy meaning, the rewrites and the memory plan. Nothing here knows Keras."""

@@ -1,0 +1,51 @@
+"""Functions that build graphs: each checks its operands and works out the shape of its result.
+
+Operands that can never fit raise `ShapeError`. What depends on run-time sizes becomes a `Require`.
+"""
+
+from fastinfer.graph.ops.indexing import arange, check, gather, index, search, take_along
+from fastinfer.graph.ops.layout import (
+    broadcast_to,
+    concat,
+    expand_dims,
+    flip,
+    full,
+    move_axis,
+    normal_axis,
+    pad,
+    reshape,
+    slice_axis,
+    squeeze,
+    stack,
+    transpose,
+)
+from fastinfer.graph.ops.linear import einsum, matmul
+from fastinfer.graph.ops.loops import scan
+from fastinfer.graph.ops.reductions import cumsum, mean, rank, reduce, softmax, standardize
+from fastinfer.graph.ops.scalar import (
+    clip,
+    equal,
+    erf,
+    exp,
+    expm1,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    not_equal,
+    sigmoid,
+    sqrt,
+    tanh,
+    uniform,
+    where,
+)
+from fastinfer.graph.ops.windows import conv, pool
+from fastinfer.graph.tensor import cast, constant, elementwise, require
+
+__all__ = [
+    "arange", "broadcast_to", "cast", "check", "clip", "concat", "constant", "conv", "cumsum", "einsum",
+    "elementwise", "equal", "erf", "exp", "expand_dims", "expm1", "flip", "full", "gather", "index", "log",
+    "log1p", "matmul", "maximum", "mean", "minimum", "move_axis", "normal_axis", "not_equal", "pad", "pool",
+    "rank", "reduce", "require", "reshape", "scan", "search", "sigmoid", "slice_axis", "softmax", "sqrt",
+    "squeeze", "stack", "standardize", "take_along", "tanh", "transpose", "uniform", "where",
+]  # fmt: skip
