@@ -1,0 +1,111 @@
+"""Activations. Each is one expression, which serves NumPy, the CPU and the GPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from fastinfer.formats import Layer
+from fastinfer.graph import ops
+from fastinfer.graph.tensor import Tensor
+from fastinfer.layers.call import LayerCall
+from fastinfer.layers.registry import layer
+
+
+def relu(x: Tensor, slope: float = 0, ceiling: float | None = None, threshold: float = 0) -> Tensor:
+    # Conditions are written so that NaN takes the branch that keeps it.
+    top = x if ceiling is None else ops.minimum(x, ceiling)
+    if slope:
+        return ops.where(x <= threshold, (x - threshold if threshold else x) * slope, top)
+    return ops.where(x <= threshold, 0, top) if threshold else ops.maximum(top, 0)
+
+
+def elu(x: Tensor, alpha: float = 1) -> Tensor:
+    return ops.where(x > 0, x, ops.expm1(x) * alpha)
+
+
+def gelu(x: Tensor, approximate: bool = False) -> Tensor:
+    if approximate:
+        return 0.5 * x * (1 + ops.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1 + ops.erf(x * math.sqrt(0.5)))
+
+
+def softplus(x: Tensor) -> Tensor:
+    return ops.maximum(x, 0) + ops.log1p(ops.exp(-abs(x)))
+
+
+def hard_sigmoid(x: Tensor, slope: float = 1 / 6) -> Tensor:
+    return ops.clip(x * slope + 0.5, 0, 1)
+
+
+def glu(x: Tensor, axis: int = -1) -> Tensor:
+    half = x.shape[axis] // 2
+    return ops.slice_axis(x, axis, None, half) * ops.sigmoid(ops.slice_axis(x, axis, half, None))
+
+
+def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
+    shifted = x - ops.reduce("max", x, [axis], keepdims=True)
+    return shifted - ops.log(ops.reduce("sum", ops.exp(shifted), [axis], keepdims=True))
+
+
+def sparsemax(x: Tensor) -> Tensor:
+    """The nearest point of the simplex: x, less the one level that leaves positive parts summing to 1."""
+    descending = ops.take_along(x, ops.rank(x), -1)
+    levels = (ops.cumsum(descending, -1) - 1) / ops.cast(ops.arange(x.shape[-1], 1), x.dtype)
+    return ops.maximum(x - ops.reduce("max", levels, [-1], keepdims=True), 0)
+
+
+ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+    "celu": lambda x, alpha=1: ops.where(x > 0, x, ops.expm1(x / alpha) * alpha),
+    "elu": elu,
+    "exponential": ops.exp,
+    "gelu": gelu,
+    "glu": glu,
+    "hard_shrink": lambda x, threshold=0.5: ops.where(abs(x) <= threshold, 0, x),
+    "hard_sigmoid": hard_sigmoid,
+    "hard_silu": lambda x: x * hard_sigmoid(x),
+    "hard_swish": lambda x: x * hard_sigmoid(x),
+    "hard_tanh": lambda x: ops.clip(x, -1, 1),
+    "leaky_relu": lambda x, negative_slope=0.2: relu(x, negative_slope),
+    "linear": lambda x: x,
+    "log_sigmoid": lambda x: -softplus(-x),
+    "log_softmax": log_softmax,
+    "mish": lambda x: x * ops.tanh(softplus(x)),
+    "relu": relu,
+    "relu6": lambda x: relu(x, ceiling=6),
+    "selu": lambda x: elu(x, 1.6732632423543772) * 1.0507009873554805,
+    "sigmoid": ops.sigmoid,
+    "silu": lambda x: x * ops.sigmoid(x),
+    "soft_shrink": lambda x, threshold=0.5: x - ops.clip(x, -threshold, threshold),
+    "softmax": lambda x, axis=-1: ops.softmax(x, [axis]),
+    "softplus": softplus,
+    "softsign": lambda x: x / (1 + abs(x)),
+    "sparse_plus": lambda x: ops.where(x <= -1, 0, ops.where(x < 1, (x + 1) * (x + 1) * 0.25, x)),
+    "sparse_sigmoid": lambda x: hard_sigmoid(x, 0.5),
+    "sparsemax": sparsemax,
+    "squareplus": lambda x, b=4: (x + ops.sqrt(x * x + b)) * 0.5,
+    "swish": lambda x: x * ops.sigmoid(x),
+    "tanh": ops.tanh,
+    "tanh_shrink": lambda x: x - ops.tanh(x),
+}
+
+
+def activation(
+    call: LayerCall, key: str = "activation", default: str = "linear"
+) -> Callable[[Tensor], Tensor]:
+    """The activation that a setting names."""
+    name: Any = call.setting(key, default) or "linear"
+    if isinstance(name, Layer):
+        return lambda x: call.apply(name, x).value
+    if name == "hard_sigmoid" and call.writer.generation < 3:  # Keras 3 changed the slope and kept the name
+        return lambda x: hard_sigmoid(x, 0.2)
+    if name not in ACTIVATIONS:
+        raise call.unsupported(f"{key}={name!r} is not one of Keras's own activations")
+    return ACTIVATIONS[name]
+
+
+@layer("Activation", passes_mask=True)
+def activation_layer(call: LayerCall, x: Tensor) -> Tensor:
+    is_linear = call.setting("activation") == "linear"
+    return x if is_linear else activation(call)(call.floats(x))

@@ -1,0 +1,110 @@
+"""What a lowering sees of its layer: settings, weights, masks and the Keras that wrote it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from fastinfer.errors import ModelFileError, UnsupportedError
+from fastinfer.formats import Layer, OtherLayout, WeightSpec, Writer
+from fastinfer.graph import ops
+from fastinfer.graph import primitives as p
+from fastinfer.graph.dims import Dim
+from fastinfer.graph.tensor import Tensor
+
+if TYPE_CHECKING:
+    from fastinfer.layers.lower import Walker
+
+_REQUIRED: Any = object()
+
+
+@dataclass(frozen=True)
+class Masked:
+    """What flows between layers: a value with the Keras mask that rides on it."""
+
+    value: Any  # a `Tensor`, but for run-time shapes and text
+    mask: Tensor | None = None  # booleans, over the leading axes
+    half: str | None = None  # "float16" or "bfloat16" if Keras holds it so. Here it is float32 throughout
+
+
+@dataclass
+class LayerCall:
+    walker: Walker
+    layer: Layer
+    masks: tuple[Any, ...] = ()  # the implicit masks of the positional arguments, in their structure
+    keyword_masks: dict[str, Any] = field(default_factory=dict)
+    training: bool = False  # saved with `training=True`, which holds in `predict` too
+    keys_read: set[str] = field(default_factory=set)
+
+    @property
+    def writer(self) -> Writer:
+        return self.walker.saved.writer
+
+    @property
+    def mask(self) -> Any:
+        """The implicit mask of the first argument."""
+        return self.masks[0] if self.masks else None
+
+    def setting(self, key: str, default: Any = _REQUIRED) -> Any:
+        self.keys_read.add(key)
+        if default is _REQUIRED and key not in self.layer.config:
+            raise self.malformed(f"its config lacks {key!r}")
+        return self.layer.config.get(key, default)
+
+    def choice(self, key: str, allowed: Sequence[Any], default: Any = _REQUIRED) -> Any:
+        """A setting of which only some values are implemented."""
+        value = self.setting(key, default)
+        if value not in allowed:
+            raise self.unsupported(f"{key}={value!r} is not implemented, only {list(allowed)}")
+        return value
+
+    @property
+    def policy(self) -> str:
+        """The dtype in which Keras computes this layer."""
+        return str(self.layer.config.get("dtype") or "float32").removeprefix("mixed_")
+
+    @property
+    def dtype(self) -> str:
+        """The float dtype in which the graph computes this layer."""
+        return "float64" if self.policy == "float64" else "float32"
+
+    def floats(self, x: Tensor) -> Tensor:
+        """Integers and booleans too in the layer's float dtype. Float arguments already are."""
+        return ops.cast(x, self.dtype)
+
+    def weight(
+        self, name: str, shape: Sequence[Dim], trainable: bool = True, folder: str = "", dtype: str = ""
+    ) -> Tensor:
+        """The layer's next weight. Ask for all, used or not, in the order in which Keras makes them."""
+        sizes = tuple(dim for dim in shape if isinstance(dim, int) and dim >= 0)
+        if len(sizes) != len(shape):
+            raise self.malformed(f"its {name} would have the shape {list(shape)}")
+        return self.walker.weight(self.layer, WeightSpec(name, sizes, trainable, folder), dtype or self.dtype)
+
+    def accept(self, layout: OtherLayout) -> None:
+        """Allow the file to hold this layer's weights in another layout."""
+        self.walker.needs[self.layer].other_layouts.append(layout)
+
+    def state(self, shape: Sequence[int]) -> Tensor:
+        """An array that lasts from one `predict` to the next. Give its next value to `update`."""
+        state = Tensor(p.State(len(self.walker.updates)), (), tuple(shape), self.dtype)
+        self.walker.updates[state] = state
+        return state
+
+    def update(self, state: Tensor, value: Tensor) -> None:
+        self.walker.updates[state] = ops.broadcast_to(value, state.shape)
+
+    def apply(self, inner: Layer, *args: Any, **kwargs: Any) -> Any:
+        """Call a wrapped layer or model. Arguments may be `Masked`; the results all are."""
+        return self.walker.apply(inner, args, kwargs, self.training)
+
+    def unsupported(self, reason: str) -> UnsupportedError:
+        return UnsupportedError(f"{title(self.layer)}: {reason}")
+
+    def malformed(self, reason: str) -> ModelFileError:
+        return ModelFileError(f"{title(self.layer)}: {reason}")
+
+
+def title(layer: Layer) -> str:
+    return f"layer {layer.name!r} ({layer.class_name})"
