@@ -10,7 +10,8 @@ from fastinfer.formats import Layer
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.call import LayerCall
-from fastinfer.layers.registry import layer
+
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def relu(x: Tensor, slope: float = 0, ceiling: float | None = None, threshold: float = 0) -> Tensor:
@@ -21,8 +22,12 @@ def relu(x: Tensor, slope: float = 0, ceiling: float | None = None, threshold: f
     return ops.where(x <= threshold, 0, top) if threshold else ops.maximum(top, 0)
 
 
+def threshold(x: Tensor, threshold: float, default_value: float) -> Tensor:
+    return ops.where(x <= threshold, default_value, x)
+
+
 def elu(x: Tensor, alpha: float = 1) -> Tensor:
-    return ops.where(x > 0, x, ops.expm1(x) * alpha)
+    return ops.where(x > 0, x, ops.expm1(x) if alpha == 1 else ops.expm1(x) * alpha)
 
 
 def gelu(x: Tensor, approximate: bool = False) -> Tensor:
@@ -74,7 +79,7 @@ ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "mish": lambda x: x * ops.tanh(softplus(x)),
     "relu": relu,
     "relu6": lambda x: relu(x, ceiling=6),
-    "selu": lambda x: elu(x, 1.6732632423543772) * 1.0507009873554805,
+    "selu": lambda x: elu(x, SELU_ALPHA) * SELU_SCALE,
     "sigmoid": ops.sigmoid,
     "silu": lambda x: x * ops.sigmoid(x),
     "soft_shrink": lambda x, threshold=0.5: x - ops.clip(x, -threshold, threshold),
@@ -103,9 +108,3 @@ def activation(
     if name not in ACTIVATIONS:
         raise call.unsupported(f"{key}={name!r} is not one of Keras's own activations")
     return ACTIVATIONS[name]
-
-
-@layer("Activation", passes_mask=True)
-def activation_layer(call: LayerCall, x: Tensor) -> Tensor:
-    is_linear = call.setting("activation") == "linear"
-    return x if is_linear else activation(call)(call.floats(x))

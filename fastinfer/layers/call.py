@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from fastinfer.errors import ModelFileError, UnsupportedError
 from fastinfer.formats import Layer, OtherLayout, WeightSpec, Writer
 from fastinfer.graph import ops
@@ -52,6 +54,11 @@ class LayerCall:
             raise self.malformed(f"its config lacks {key!r}")
         return self.layer.config.get(key, default)
 
+    def number(self, key: str, default: Any = _REQUIRED) -> float:
+        """A setting that is one number. Some versions of Keras wrote those as arrays."""
+        value = self.setting(key, default)
+        return float(np.asarray(value["value"] if isinstance(value, dict) else value).item())
+
     def choice(self, key: str, allowed: Sequence[Any], default: Any = _REQUIRED) -> Any:
         """A setting of which only some values are implemented."""
         value = self.setting(key, default)
@@ -72,6 +79,15 @@ class LayerCall:
     def floats(self, x: Tensor) -> Tensor:
         """Integers and booleans too in the layer's float dtype. Float arguments already are."""
         return ops.cast(x, self.dtype)
+
+    def masked_since_keras_3(self, y: Tensor) -> Masked:
+        """`y` with the first argument's mask, for the layers that dropped it in Keras 2."""
+        return Masked(y, self.mask if self.writer.generation >= 3 else None)
+
+    def uniform(self, shape: Sequence[Dim]) -> Tensor:
+        """Noise in [0, 1), new at each `predict` and independent of all other noise in the model."""
+        self.walker.noise_streams += 1
+        return self.floats(ops.uniform(tuple(shape), self.walker.noise_streams))
 
     def weight(
         self, name: str, shape: Sequence[Dim], trainable: bool = True, folder: str = "", dtype: str = ""
@@ -104,6 +120,11 @@ class LayerCall:
 
     def malformed(self, reason: str) -> ModelFileError:
         return ModelFileError(f"{title(self.layer)}: {reason}")
+
+
+def axis_list(axes: Any) -> list[Any]:
+    """A setting that names one axis, several or none."""
+    return [] if axes is None else list(axes) if isinstance(axes, list | tuple) else [axes]
 
 
 def title(layer: Layer) -> str:

@@ -1,0 +1,123 @@
+"""Normalisation, by stored statistics or by each sample's own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fastinfer.graph import ops
+from fastinfer.graph.tensor import Tensor
+from fastinfer.layers.call import LayerCall, Masked, axis_list
+from fastinfer.layers.registry import layer
+
+KERAS_EPSILON = 1e-7
+
+
+def unit_length(x: Tensor, axes: Sequence[int], least_square: float) -> Tensor:
+    """`x` over its Euclidean length, whose square counts as `least_square` at the least."""
+    return x * (1 / ops.sqrt(ops.maximum(ops.reduce("sum", x * x, axes, keepdims=True), least_square)))
+
+
+def spread(values: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """`values`, one for each position along `axes`, shaped to broadcast against `x`."""
+    kept = {ops.normal_axis(axis, x.rank) for axis in axes}
+    return ops.reshape(values, [x.shape[i] if i in kept else 1 for i in range(min(kept, default=0), x.rank)])
+
+
+@layer(
+    "BatchNormalization",
+    "SyncBatchNormalization",
+    passes_mask=True,
+    ignores=["momentum", "renorm_clipping", "renorm_momentum", "synchronized"],
+    note="not with the statistics of the batch (`training=True`), nor with `virtual_batch_size`",
+)
+def batch_normalization(call: LayerCall, x: Tensor) -> Tensor:
+    call.choice("mode", [0], 0)  # Keras 1's other modes never use the stored statistics
+    # Freezing has switched the layer to its stored statistics only since TensorFlow 2.
+    if call.training and (call.layer.trainable or call.writer.version < (2, 4)):
+        raise call.unsupported("it was saved with training=True, so it uses the statistics of each batch")
+    axes = [ops.normal_axis(axis, x.rank) for axis in axis_list(call.setting("axis", -1))]
+    shape = [x.shape[axes[0]]] if len(axes) == 1 else [n if i in axes else 1 for i, n in enumerate(x.shape)]
+
+    def weight(name: str, trainable: bool = False) -> Tensor:
+        return spread(call.weight(name, shape, trainable), x, axes)
+
+    gamma = weight("gamma", trainable=True) if call.setting("scale", True) else 1
+    beta = weight("beta", trainable=True) if call.setting("center", True) else 0
+    mean, variance = weight("moving_mean"), weight("moving_variance")
+    if call.setting("renorm", False):
+        for name in ("moving_stddev", "renorm_mean", "renorm_stddev"):  # only training reads them
+            weight(name)
+    scale = gamma / ops.sqrt(variance + call.number("epsilon", 1e-3))
+    return call.floats(x) * scale + (beta - mean * scale)
+
+
+@layer("Normalization")
+def normalization(call: LayerCall, x: Tensor) -> Masked:
+    axes = sorted(ops.normal_axis(axis, x.rank) for axis in axis_list(call.setting("axis", -1)))
+    shape = [x.shape[axis] for axis in axes]
+    given = [call.setting("mean", None), call.setting("variance", None)]
+    if given[0] is None:
+        statistics = [call.weight(name, shape, trainable=False) for name in ("mean", "variance")]
+        call.weight("count", (), trainable=False, dtype="int64")
+    else:
+        constants = [ops.constant(values, call.dtype) for values in given]
+        # Values may come with axes of size 1 to spare, as (1, 1, 3) for the channels of an image.
+        statistics = [
+            ops.broadcast_to(ops.reshape(each, each.shape[max(each.rank - len(shape), 0) :]), shape)
+            for each in constants
+        ]
+    mean, variance = (spread(values, x, axes) for values in statistics)
+    deviation, x = ops.maximum(ops.sqrt(variance), KERAS_EPSILON), call.floats(x)
+    y = x * deviation + mean if call.setting("invert", False) else (x - mean) * (1 / deviation)
+    return call.masked_since_keras_3(y)
+
+
+@layer("Rescaling")
+def rescaling(call: LayerCall, x: Tensor) -> Masked:
+    scale, offset = (ops.constant(call.setting(key, 0), call.dtype) for key in ("scale", "offset"))
+    return call.masked_since_keras_3(call.floats(x) * scale + offset)
+
+
+@layer("LayerNormalization", passes_mask=True)
+def layer_normalization(call: LayerCall, x: Tensor) -> Tensor:
+    x, axes, epsilon = call.floats(x), axis_list(call.setting("axis", -1)), call.number("epsilon", 1e-3)
+    scale, center = call.setting("scale", True), call.setting("center", True)
+    if not call.setting("rms_scaling", False):
+        return _with_gamma_and_beta(call, ops.standardize(x, axes, epsilon), axes, scale, center)
+    # Whatever its name says, this divides by the deviation from the mean.
+    centred = x - ops.mean(x, axes, keepdims=True)
+    y = x / ops.sqrt(ops.mean(centred * centred, axes, keepdims=True) + epsilon)
+    return _with_gamma_and_beta(call, y, axes, scale=True, center=False)
+
+
+@layer("RMSNormalization", ignores=["input_dim"])
+def rms_normalization(call: LayerCall, x: Tensor) -> Tensor:
+    axes = axis_list(call.setting("axis", -1))
+    y = ops.standardize(call.floats(x), axes, call.number("epsilon", 1e-6), centred=False)
+    return y * call.weight("scale", [x.shape[axis] for axis in axes])
+
+
+@layer("GroupNormalization", passes_mask=True, note="in Keras 2, not with a mask")
+def group_normalization(call: LayerCall, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    if call.writer.generation < 3 and (mask is not None or call.mask is not None):
+        raise call.unsupported("statistics that are weighted by a mask are not implemented")
+    axis = ops.normal_axis(call.setting("axis", -1), x.rank)
+    channels, groups = x.shape[axis], call.setting("groups", 32)
+    groups = channels if groups == -1 else groups
+    grouped = ops.reshape(call.floats(x), (*x.shape[:axis], groups, channels // groups, *x.shape[axis + 1 :]))
+    within_group = [i for i in range(1, grouped.rank) if i != axis]
+    y = ops.reshape(ops.standardize(grouped, within_group, call.number("epsilon", 1e-3)), x.shape)
+    return _with_gamma_and_beta(call, y, [axis], call.setting("scale", True), call.setting("center", True))
+
+
+@layer("UnitNormalization", passes_mask=True)
+def unit_normalization(call: LayerCall, x: Tensor) -> Tensor:
+    least_square = 1e-24 if call.writer.version >= (3, 6) else 1e-12
+    return unit_length(call.floats(x), axis_list(call.setting("axis", -1)), least_square)
+
+
+def _with_gamma_and_beta(call: LayerCall, x: Tensor, axes: list[int], scale: bool, center: bool) -> Tensor:
+    shape = [x.shape[axis] for axis in axes]
+    if scale:
+        x = x * spread(call.weight("gamma", shape), x, axes)
+    return x + spread(call.weight("beta", shape), x, axes) if center else x
