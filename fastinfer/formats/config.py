@@ -6,6 +6,7 @@ from typing import Any
 from fastinfer.errors import ModelFileError, UnsupportedError
 from fastinfer.formats import keras1, limits, settings
 from fastinfer.formats.architecture import Layer, Network, Writer
+from fastinfer.formats.extent import Extent, measure
 from fastinfer.formats.functional import wire_functional
 from fastinfer.formats.json_values import decode, expect, malformed
 from fastinfer.formats.sequential import wire_branches, wire_sequential
@@ -29,7 +30,6 @@ def read_network(document: Any, writer: Writer) -> Network:
     network = _Reader(writer).layer(entry)
     if not isinstance(network, Network):
         raise no_graph_error(network.class_name)
-    limits.enforce("MAX_NODES", _expanded_calls(network, {}), "The number of layer calls")
     return network
 
 
@@ -52,14 +52,6 @@ def _with_class_name(document: Any) -> Any:
     raise ModelFileError("The JSON is not a Keras architecture, such as model.to_json() gives.")
 
 
-def _expanded_calls(layer: Layer, known: dict[Layer, int]) -> int:
-    """Models that each call the next one twice make a tiny file with an astronomical graph."""
-    if layer not in known:
-        parts = [call.layer for call in layer.calls] if isinstance(layer, Network) else layer.children()
-        known[layer] = 1 + sum(_expanded_calls(part, known) for part in parts)
-    return known[layer]
-
-
 class _Reader:
     """Reads the entries of one file. An entry is a dict with a `class_name` and a `config`."""
 
@@ -67,10 +59,10 @@ class _Reader:
         self._writer = writer
         self._layer_count = 0
         self._shared: dict[tuple[int, str, str], Layer] = {}
+        self._extents: dict[Layer, Extent] = {}
 
     def layer(self, entry: Any) -> Layer:
-        self._layer_count += 1
-        limits.enforce("MAX_NODES", self._layer_count, "The number of layers")
+        self._count_layers(1)
         entry = expect(entry, dict, "a layer")
         class_name = expect(entry.get("class_name"), str, "a layer's class_name")
         config = entry.get("config", {})
@@ -80,13 +72,19 @@ class _Reader:
         name = expect(entry.get("name") or config.get("name") or class_name.lower(), str, "a layer's name")
 
         identity = entry.get("shared_object_id")
-        if not isinstance(identity, int):
-            return self._new_layer(name, entry, config)
-        key = (identity, class_name, name)
-        if key not in self._shared:
-            self._shared[key] = self._new_layer(name, entry, config)
-            self._shared[key].is_shared = True
-        return self._shared[key]
+        key = (identity, class_name, name) if isinstance(identity, int) else None
+        if key in self._shared:
+            return self._shared[key]
+        layer = self._new_layer(name, entry, config)
+        measure(layer, self._extents)
+        if key is not None:
+            layer.is_shared = True
+            self._shared[key] = layer
+        return layer
+
+    def _count_layers(self, count: int) -> None:
+        self._layer_count += count
+        limits.enforce("MAX_NODES", self._layer_count, "The number of layers")
 
     def _new_layer(self, name: str, entry: dict[str, Any], config: dict[str, Any]) -> Layer:
         class_name, is_custom = entry["class_name"], settings.is_custom_class(entry)
@@ -108,6 +106,7 @@ class _Reader:
             self._tidy_layer(layer)
         for key, role in wrapped.items():
             if key == "backward_layer" and config.get(key) is None:
+                self._count_layers(self._extents[layer.inner["forward_layer"][0]].nodes)
                 _derive_backward_layer(layer)
             else:
                 entries = config.get(key)
@@ -138,6 +137,8 @@ class _Reader:
         entries = expect(config["layers"], list, f"the layers of model {network.name!r}")
         limits.enforce("MAX_NODES", self._layer_count + len(entries), "The number of layers")
         layers = [self.layer(inner) for inner in entries]
+        nodes = sum(self._extents[layer].nodes for layer in layers)
+        limits.enforce("MAX_NODES", nodes, "The number of layer calls")
         if not layers:
             raise malformed(f"model {network.name!r} has no layers")
         if not network.is_sequential:

@@ -12,6 +12,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Collection
 
 from fastinfer.formats.architecture import Layer, Network, Writer
+from fastinfer.formats.extent import measure
 
 # The attribute through which Keras found the layers of a model or a Pipeline varied between releases.
 CONTAINERS = ("layers", "_layer_checkpoint_dependencies", "_layers", "_pipeline_layers")
@@ -23,6 +24,7 @@ def locate_layers(network: Network, groups: Collection[str], writer: Writer) -> 
     """The path of each layer, ending in "/". Copies of a shared layer in `network` become one object."""
     locator = _Locator(groups, writer)
     locator.visit(network, "")
+    measure(network, {})  # an original may be larger than the copy that it replaced
     return locator.paths
 
 
@@ -50,7 +52,6 @@ class _Locator:
         if path not in self._groups and (original := self._original(layer)):
             return original
         self.paths[layer] = path
-        self._namesakes[layer.name, layer.class_name].append(layer)
 
         if isinstance(layer, Network):
             kept = self._visit_list(layer.layers, self._container(path))
@@ -67,6 +68,8 @@ class _Locator:
         for key, value in layer.config.items():
             if isinstance(value, Layer):
                 layer.config[key] = self.visit(value, f"{path}{key}/")
+        # Only now, so that no layer is taken for a copy of one that it lies inside.
+        self._namesakes[layer.name, layer.class_name].append(layer)
         return layer
 
     def _container(self, path: str) -> str:

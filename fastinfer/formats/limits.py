@@ -8,6 +8,7 @@ from fastinfer.errors import ModelFileError
 
 MAX_TEXT_BYTES = 64 << 20  # the config, or all the vocabularies together
 MAX_JSON_DEPTH = 128  # a nested model takes three levels
+MAX_NESTING = 32  # layers inside models and wrappers
 MAX_NODES = 100_000  # layers, and calls once every nested model is written out at each of its uses
 MAX_HDF5_OBJECTS = 500_000  # groups and datasets
 MAX_INFLATED_BYTES = 2 << 30  # what compressed weights may grow to

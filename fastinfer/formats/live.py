@@ -1,6 +1,5 @@
 """A Keras model that is alive in this process, read without importing Keras."""
 
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from fastinfer.formats.saved_model import SavedModel
 def saved_from_keras(keras_model: Any) -> SavedModel:
     """A snapshot of a Keras 3 or tf-keras model, which later training leaves unchanged.
 
-    It goes through a temporary .keras file, so that a live model means just what its saved form does.
+    It goes through a temporary file, so that a live model means just what its saved form does.
     """
     if not all(hasattr(keras_model, name) for name in ("save", "layers", "get_config")):
         raise InputError(f"Expected a Keras model, not a {type(keras_model).__name__}.")
@@ -21,12 +20,21 @@ def saved_from_keras(keras_model: Any) -> SavedModel:
     if class_name not in ("Sequential", "Functional"):
         raise no_graph_error(class_name)
 
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "model.keras"
+    import tempfile  # takes milliseconds, which loading a file should not pay
+
+    with tempfile.TemporaryDirectory() as folder, open_model(_save(keras_model, Path(folder))) as saved:
+        saved.detach()
+    return saved
+
+
+def _save(keras_model: Any, folder: Path) -> Path:
+    """Only .keras keeps vocabularies, but tf-keras can write a slice such as `x[..., 0]` only to HDF5."""
+    failures = []
+    for path in (folder / "model.keras", folder / "model.h5"):
         try:
             keras_model.save(str(path))
         except (NotImplementedError, TypeError, ValueError) as error:
-            raise UnsupportedError(f"Keras cannot serialise this model: {error}") from error
-        with open_model(path) as saved:
-            saved.detach()
-    return saved
+            failures.append(error)
+        else:
+            return path
+    raise UnsupportedError(f"Keras cannot serialise this model: {failures[0]}") from failures[0]

@@ -66,7 +66,8 @@ def _results(call: Call) -> Any:
 
 
 def _implied_input(first: Layer, first_entry: dict[str, Any], model_entry: dict[str, Any]) -> Layer:
-    shape, dtype = None, None
+    shape: Any
+    dtype = None
     match first_entry.get("config"):
         case {"batch_input_shape": shape, **config} if shape is not None:
             # Keras gave such an input the dtype of the layer's weights.

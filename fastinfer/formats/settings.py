@@ -5,7 +5,7 @@ from typing import Any
 from fastinfer.formats.json_values import expect, malformed
 
 _KERAS_PACKAGES = ("keras.", "tf_keras.", "keras_core.", "tensorflow.keras.", "tensorflow.python.keras.")
-# Keras files a bare function under "builtins" whoever wrote it, and reads it back by its name alone.
+# Some releases file every function under "builtins", whoever wrote it, and read it back by its name alone.
 _FUNCTION_PACKAGES = (*_KERAS_PACKAGES, "tensorflow.", "builtins.")
 
 
@@ -27,7 +27,7 @@ def activation_name(activation: Any) -> str | None:
         case str(name):
             is_custom = False
         case {"class_name": "function", "config": str(name)}:
-            is_custom = not f"{activation.get('module') or 'builtins'}.".startswith(_FUNCTION_PACKAGES)
+            is_custom = not f"{activation.get('module', 'builtins')}.".startswith(_FUNCTION_PACKAGES)
         case {"class_name": "__lambda__"}:
             name, is_custom = "<lambda>", True
         case _:

@@ -50,11 +50,13 @@ class WeightsByPath:
         self._folders: dict[Layer, dict[str, list[StoredArray]]] = {layer: {} for layer in self.paths}
         owners = {path: layer for layer, path in self.paths.items()}
         for path, arrays in sorted(tree.variables.items()):
-            owner_path, parts = path, []
+            owner_path, parts = path, list[str]()
             while owner_path not in owners:
                 parent, slash, part = owner_path[:-1].rpartition("/")
                 owner_path, parts = parent + slash, [part, *parts]
             layer = owners[owner_path]
+            if layer.class_name == "SpectralNormalization" and not parts:
+                arrays = arrays[-1:]  # its own vector, which follows a copy of the wrapped kernel
             if _holds_weights(layer, parts):
                 self._folders[layer].setdefault(_folder_name(parts), []).extend(arrays)
 
