@@ -101,9 +101,9 @@ def translate_merge(config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     match config.get("mode"):
         case str(mode) if mode in _MERGES:
             return _MERGES[mode], {}
-        case "concat":
+        case str("concat"):
             return "Concatenate", {"axis": config.get("concat_axis", -1)}
-        case "dot":
+        case str("dot"):
             return "Dot", {"axes": config.get("dot_axes", -1), "normalize": False}
     # A function has no successor, and "cos" gives another shape than a normalised Dot does.
     return "Merge", config
