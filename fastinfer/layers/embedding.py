@@ -1,0 +1,59 @@
+"""The layers with which a sequence model begins, and where masks come from."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fastinfer.graph import ops
+from fastinfer.graph.tensor import Tensor
+from fastinfer.layers.call import LayerCall, Masked
+from fastinfer.layers.registry import layer
+
+_IGNORED_KEYS = ("input_length", "lora_alpha", "lora_rank")  # a .keras file holds LoRA already merged
+
+
+@layer("Embedding", ignores=_IGNORED_KEYS, note="an id outside the table is an InputError")
+def embedding(call: LayerCall, ids: Tensor) -> Masked:
+    return _look_up(call, _table(call), ids)
+
+
+@layer("ReversibleEmbedding", ignores=(*_IGNORED_KEYS, "mask_zero", "logit_soft_cap", "reverse_dtype"))
+def reversible_embedding(call: LayerCall, x: Tensor, reverse: bool = False) -> Masked:
+    table = _table(call)
+    if call.setting("tie_weights", True):
+        kernel = ops.transpose(table, (1, 0))
+    else:
+        kernel = call.weight("reverse_embeddings", table.shape[::-1])
+    if not reverse:
+        return _look_up(call, table, x)
+    call.choice("reverse_dtype", (None, call.policy), None)
+    logits, cap = ops.matmul(call.floats(x), kernel), call.setting("logit_soft_cap", None)
+    return Masked(logits if cap is None else ops.tanh(logits / cap) * cap)
+
+
+def _table(call: LayerCall) -> Tensor:
+    return call.weight("embeddings", (call.setting("input_dim"), call.setting("output_dim")))
+
+
+def _look_up(call: LayerCall, table: Tensor, ids: Tensor) -> Masked:
+    size = call.setting("input_dim")
+    lowest = -size if call.writer.version >= (3, 3) else 0  # from then on, negative ids count from the end
+    if not ids.is_float and ids.dtype != "int64":
+        ids = ops.cast(ids, "int64" if ids.dtype == "uint32" else "int32")
+    # Floats are truncated, so the bounds are open. NaN fails both comparisons.
+    is_inside = (ids > lowest - 1) & (ids < size)
+    rows = ops.check(ids, ~is_inside, f"an id is not in the range from {lowest} to {size - 1}")
+    rows = ops.cast(rows, "int32") if rows.is_float else rows
+    if lowest:
+        rows = ops.where(rows < 0, rows + size, rows)
+    return Masked(
+        ops.gather(table, rows), ops.not_equal(ids, 0) if call.setting("mask_zero", False) else None
+    )
+
+
+@layer("Masking")
+def masking(call: LayerCall, x: Tensor) -> Masked:
+    padding = np.asarray(call.setting("mask_value", 0), "float64")
+    is_real = ops.reduce("max", ops.not_equal(call.floats(x), padding), [-1])
+    # Masked steps become zero, which they mostly are already.
+    return Masked(ops.where(ops.expand_dims(is_real, -1), x, 0) if padding.any() else x, is_real)
