@@ -5,6 +5,7 @@ from typing import Any
 
 from fastinfer.errors import ModelFileError, UnsupportedError
 from fastinfer.formats import keras1, limits, settings
+from fastinfer.formats.applications import application_class
 from fastinfer.formats.architecture import Layer, Network, Writer
 from fastinfer.formats.extent import Extent, measure
 from fastinfer.formats.functional import wire_functional
@@ -87,7 +88,10 @@ class _Reader:
         limits.enforce("MAX_NODES", self._layer_count, "The number of layers")
 
     def _new_layer(self, name: str, entry: dict[str, Any], config: dict[str, Any]) -> Layer:
-        class_name, is_custom = entry["class_name"], settings.is_custom_class(entry)
+        class_name, is_custom = application_class(entry) or (
+            entry["class_name"],
+            settings.is_custom_class(entry),
+        )
         trainable = bool(config.get("trainable", True))
         if class_name in _MODEL_CLASSES and not is_custom and "layers" in config:
             network = Network(name, class_name, {}, trainable, is_sequential=class_name == "Sequential")

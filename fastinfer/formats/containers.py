@@ -22,7 +22,7 @@ from fastinfer.formats.stored import WeightStore
 from fastinfer.formats.structure import flatten
 from fastinfer.formats.weights_by_path import WeightsByPath, index_tree
 from fastinfer.formats.weights_by_position import WeightsByPosition, index_groups
-from fastinfer.formats.writers import identify_writer
+from fastinfer.formats.writers import identify_writer, with_keras_1_backend
 
 _HEAD_BYTES = 4096  # enough to recognise any container
 
@@ -53,6 +53,7 @@ def open_model(source: FileSource, weights: FileSource | None = None) -> SavedMo
         if trained.weights is None:
             raise accidents.architecture_only(trained.label)
         store = trained.weights(network, writer)
+        writer = with_keras_1_backend(writer, [array.name for array in store.arrays()])
         vocabularies = _vocabularies(model, network, writer) or _vocabularies(trained, network, writer)
         return SavedModel(network, writer, store, vocabularies, closer.pop_all())
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from fastinfer.formats.architecture import Writer
@@ -19,6 +20,15 @@ def identify_writer(document: Any, version: Any, weights_version: str | None, ba
     # The weights may have been saved years after the JSON, so they only refine the guess.
     of_weights = _from_version(weights_version, backend)
     return of_weights if of_weights and of_weights.generation == guess.generation else guess
+
+
+def with_keras_1_backend(writer: Writer, weight_names: list[str]) -> Writer:
+    """Keras 1 did not record its backend, but TensorFlow adds ":0" to the names that Keras gave weights."""
+    if writer.generation == 1 and writer.backend is None:
+        for ending, backend in ((":0", "tensorflow"), ("_W", "theano")):
+            if any(name.endswith(ending) for name in weight_names):
+                return replace(writer, backend=backend)
+    return writer
 
 
 def _from_version(text: Any, backend: str | None) -> Writer | None:

@@ -1,0 +1,27 @@
+"""The layers that `keras.applications` defines for its own architectures."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fastinfer.graph.tensor import Tensor
+from fastinfer.layers.call import LayerCall
+from fastinfer.layers.registry import layer
+
+
+@layer("LayerScale", ignores=("init_values",), note="ConvNeXt's own")
+def layer_scale(call: LayerCall, x: Tensor) -> Tensor:
+    return x * call.weight("gamma", (call.setting("projection_dim"),))
+
+
+@layer("StochasticDepth", note="ConvNeXt's own; not with `training=True`")
+def stochastic_depth(call: LayerCall, x: Tensor) -> Tensor:
+    if call.number("drop_path_rate") and call.training:
+        raise call.unsupported("it was saved with training=True, so it drops rows at random")
+    return x
+
+
+@layer("CustomScaleLayer", note="InceptionResNetV2's own")
+def scaled_residual(call: LayerCall, inputs: Sequence[Tensor]) -> Tensor:
+    shortcut, residual = inputs
+    return shortcut + residual * call.number("scale")
