@@ -31,6 +31,8 @@ def locate_layers(network: Network, groups: Collection[str], writer: Writer) -> 
 def _slug(layer: Layer) -> str:
     if isinstance(layer, Network):
         return "sequential" if layer.class_name == "Sequential" else "functional"
+    if layer.class_name == "GroupQueryAttention":  # up to 3.15 the config has this alias, not the class
+        return "grouped_query_attention"
     return _WORD_START.sub("_", layer.class_name.rpartition(">")[2]).lower()
 
 

@@ -1,6 +1,8 @@
+import zipfile
+
 import numpy as np
 import pytest
-from reference import assert_matches_keras, normal, predictor, save
+from reference import assert_close, assert_matches_keras, normal, predictor, save
 
 from fastinfer.errors import UnsupportedError
 from fastinfer.formats import flatten
@@ -88,6 +90,16 @@ def test_masks_through_two_transformer_blocks(keras):
         x = layers.LayerNormalization()(layers.Add()([x, attended[-1]]))
     model = keras.Model(inputs, [layers.GRU(2)(y) for y in (x, *attended)])
     assert_matches_keras(model, np.array([[1, 2, 3, 0, 0], [0, 4, 5, 6, 7]], "int32"))
+
+
+def test_grouped_attention_under_the_alias_that_older_files_use(keras3, tmp_path):
+    x = keras3.Input((4, 3))
+    model = keras3.Model(x, keras3.layers.GroupQueryAttention(2, 2, 1)(x, x))
+    path = tmp_path / "alias.keras"
+    with zipfile.ZipFile(save(model, tmp_path, "keras")) as new, zipfile.ZipFile(path, "w") as old:
+        for name in new.namelist():
+            old.writestr(name, new.read(name).replace(b'"GroupedQueryAttention"', b'"GroupQueryAttention"'))
+    assert_close(predictor(path)(normal(2, 4, 3)), model(normal(2, 4, 3)).numpy())
 
 
 def test_attention_axes(keras):
