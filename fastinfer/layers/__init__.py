@@ -6,6 +6,8 @@ from fastinfer.layers import (  # noqa: F401  (importing them fills the registry
     attention,
     augmentation,
     borders,
+    categories,
+    containers,
     conv_lstm,
     convolution,
     dense,
@@ -13,17 +15,22 @@ from fastinfer.layers import (  # noqa: F401  (importing them fills the registry
     einsum_dense,
     embedding,
     locally_connected,
+    lookups,
     merging,
     multi_head_attention,
     normalization,
+    operations,
     pooling,
     recurrent,
     reshaping,
     resizing,
     spectrograms,
+    text_vectorization,
     transposed_convolution,
     wrappers,
 )
-from fastinfer.layers.lower import Lowered, Port, lower, refuse_unsupported
+from fastinfer.layers.feeds import Port
+from fastinfer.layers.lower import Lowered, lower
+from fastinfer.layers.support import refuse_unsupported
 
 __all__ = ["Lowered", "Port", "lower", "refuse_unsupported"]

@@ -55,7 +55,7 @@ def thresholded_relu(call: LayerCall, x: Tensor) -> Tensor:
 @layer("Softmax", passes_mask=True)
 def softmax(call: LayerCall, x: Tensor, mask: Tensor | None = None) -> Tensor:
     x, axes = call.floats(x), axis_list(call.setting("axis", -1))
-    replaces_logits = call.setting("robust_masking", False) or call.writer.version >= (3, 12)
+    replaces_logits = call.setting("robust_masking", False) or call.writer.version >= (3, 13)
     mask = call.mask if mask is None else mask
     if mask is None:
         return ops.softmax(x, axes)

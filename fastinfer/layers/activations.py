@@ -54,11 +54,12 @@ def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     return shifted - ops.log(ops.reduce("sum", ops.exp(shifted), [axis], keepdims=True))
 
 
-def sparsemax(x: Tensor) -> Tensor:
+def sparsemax(x: Tensor, axis: int = -1) -> Tensor:
     """The nearest point of the simplex: x, less the one level that leaves positive parts summing to 1."""
+    x = ops.move_axis(x, axis, -1)
     descending = ops.take_along(x, ops.rank(x), -1)
     levels = (ops.cumsum(descending, -1) - 1) / ops.cast(ops.arange(x.shape[-1], 1), x.dtype)
-    return ops.maximum(x - ops.reduce("max", levels, [-1], keepdims=True), 0)
+    return ops.move_axis(ops.maximum(x - ops.reduce("max", levels, [-1], keepdims=True), 0), -1, axis)
 
 
 ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
@@ -105,6 +106,4 @@ def activation(
         return lambda x: call.apply(name, x).value
     if name == "hard_sigmoid" and call.writer.generation < 3:  # Keras 3 changed the slope and kept the name
         return lambda x: hard_sigmoid(x, 0.2)
-    if name not in ACTIVATIONS:
-        raise call.unsupported(f"{key}={name!r} is not one of Keras's own activations")
     return ACTIVATIONS[name]

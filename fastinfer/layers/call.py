@@ -16,7 +16,7 @@ from fastinfer.graph.dims import Dim
 from fastinfer.graph.tensor import Tensor
 
 if TYPE_CHECKING:
-    from fastinfer.layers.lower import Walker
+    from fastinfer.layers.walker import Walker
 
 _REQUIRED: Any = object()
 
@@ -25,7 +25,7 @@ _REQUIRED: Any = object()
 class Masked:
     """What flows between layers: a value with the Keras mask that rides on it."""
 
-    value: Any  # a `Tensor`, but for run-time shapes and text
+    value: Any  # a `Tensor`, but for `Text` and recurrent cells
     mask: Tensor | None = None  # booleans, over the leading axes
     half: str | None = None  # "float16" or "bfloat16" if Keras holds it so. Here it is float32 throughout
 
@@ -37,6 +37,7 @@ class LayerCall:
     masks: tuple[Any, ...] = ()  # the implicit masks of the positional arguments, in their structure
     keyword_masks: dict[str, Any] = field(default_factory=dict)
     training: bool = False  # saved with `training=True`, which holds in `predict` too
+    half: str | None = None  # that of the float results, as in `Masked`
     keys_read: set[str] = field(default_factory=set)
 
     @property
@@ -116,16 +117,12 @@ class LayerCall:
         return self.walker.apply(inner, args, kwargs, self.training)
 
     def unsupported(self, reason: str) -> UnsupportedError:
-        return UnsupportedError(f"{title(self.layer)}: {reason}")
+        return UnsupportedError(f"{self.layer}: {reason}")
 
     def malformed(self, reason: str) -> ModelFileError:
-        return ModelFileError(f"{title(self.layer)}: {reason}")
+        return ModelFileError(f"{self.layer}: {reason}")
 
 
 def axis_list(axes: Any) -> list[Any]:
     """A setting that names one axis, several or none."""
     return [] if axes is None else list(axes) if isinstance(axes, list | tuple) else [axes]
-
-
-def title(layer: Layer) -> str:
-    return f"layer {layer.name!r} ({layer.class_name})"

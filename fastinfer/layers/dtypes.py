@@ -1,4 +1,4 @@
-"""The dtype in which Keras 3 combines operands. Keras 2 only ever combines equal ones."""
+"""The dtypes in which Keras computes, where operands differ in theirs."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-HALVES = ("float16", "bfloat16")
+HALVES = ("float16", "bfloat16")  # computed as float32
 
 
 def common_dtype(dtypes: Iterable[str]) -> str:
-    """NumPy's choice, except that integers never widen a float."""
+    """Keras 3's choice: NumPy's, except that integers never widen a float. Keras 2 mixes no dtypes."""
     given = set(dtypes)
     floats = {dtype for dtype in given if dtype.startswith("float")}
     return np.result_type(*(floats or given)).name

@@ -10,6 +10,8 @@ from fastinfer.formats import Layer
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
+KERAS_OPS = "keras.ops"  # one entry for all these nodes, because "Add" names both a layer and one of them
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -17,10 +19,11 @@ class Entry:
     passes_mask: bool
     ignores: frozenset[str]
     note: str
+    takes_text: bool
+    objection: Callable[[Layer], str | None]
 
 
 LAYERS: dict[str, Entry] = {}
-OPERATIONS: dict[str, Entry] = {}  # `keras.ops` nodes, apart because "Add" is both a layer and one of these
 REFUSED: dict[str, str] = {}  # class name -> why
 
 
@@ -29,19 +32,21 @@ def layer(
     passes_mask: bool = False,
     ignores: Iterable[str] = (),
     note: str = "",
-    table: dict[str, Entry] = LAYERS,
+    takes_text: bool = False,
+    objection: Callable[[Layer], str | None] = lambda _: None,
 ) -> Callable[[Lowering], Lowering]:
     """Register `lowering(call, *args, **kwargs)`, which takes the arguments of the Keras layer's `call`.
 
     It returns tensors, in Keras's structure. They have no mask, unless they are `Masked` or the layer
     `passes_mask`. `ignores` names config keys that do not matter at inference: a key that is neither
-    read nor ignored refuses the layer. `note` states a limit, for the support table.
+    read nor ignored refuses the layer. `note` states a limit, for the support table. `objection` gives
+    a reason to refuse that the config alone shows, so that one error can list it with all others.
     """
 
     def register(lowering: Lowering) -> Lowering:
         for name in class_names:
-            assert name not in table, f"{name} is registered twice"
-            table[name] = Entry(lowering, passes_mask, frozenset(ignores), note)
+            assert name not in LAYERS, f"{name} is registered twice"
+            LAYERS[name] = Entry(lowering, passes_mask, frozenset(ignores), note, takes_text, objection)
         return lowering
 
     return register
@@ -54,4 +59,4 @@ def refuse(*class_names: str, because: str) -> None:
 def find(layer: Layer) -> Entry | None:
     if layer.is_custom:
         return None
-    return (OPERATIONS if layer.is_operation else LAYERS).get(layer.class_name)
+    return LAYERS.get(KERAS_OPS if layer.is_operation else layer.class_name)

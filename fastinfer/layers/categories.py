@@ -1,0 +1,70 @@
+"""Layers that turn numbers into categories, and categories into vectors."""
+
+from __future__ import annotations
+
+from fastinfer.graph import dims, ops
+from fastinfer.graph.tensor import DTYPES, Tensor
+from fastinfer.layers.call import LayerCall
+from fastinfer.layers.registry import layer, refuse
+
+_OLD_MODE_NAMES = {"binary": "multi_hot", "tf-idf": "tf_idf"}
+
+refuse("DenseFeatures", because="feature columns are not implemented")
+refuse("HashedCrossing", because="TensorFlow's hash of crossed features is not implemented")
+
+
+def output_mode(call: LayerCall, default: str = "int") -> str:
+    """The layer's `output_mode`, by its present name."""
+    call.choice("sparse", [False], False)
+    modes = ["int", "one_hot", "multi_hot", "count", "tf_idf", *_OLD_MODE_NAMES]
+    mode: str = call.choice("output_mode", modes, default)
+    return _OLD_MODE_NAMES.get(mode, mode)
+
+
+def declared_dtype(call: LayerCall) -> str:
+    """The dtype of a layer's results, for those layers whose own may be an integer."""
+    return call.policy if call.policy in DTYPES else "float32"
+
+
+def one_hot(ids: Tensor, depth: dims.Dim) -> Tensor:
+    """Booleans along a new last axis, all false for an id out of range."""
+    ids = ids if ids.dtype in ("int32", "int64") else ops.cast(ids, "int64")
+    return ops.equal(ops.expand_dims(ids, -1), ops.cast(ops.arange(depth), ids.dtype))
+
+
+def encode(ids: Tensor, mode: str, depth: int, dtype: str, weights: Tensor | None = None) -> Tensor:
+    if mode == "int":
+        return ops.cast(ids, dtype)
+    if mode == "one_hot":
+        is_column = ids.rank > 1 and ids.shape[-1] == 1
+        return ops.cast(one_hot(ops.squeeze(ids, -1) if is_column else ids, depth), dtype)
+    hits = ops.cast(one_hot(ids, depth), dtype)
+    if weights is not None:
+        hits = hits * ops.expand_dims(ops.cast(weights, dtype), -1)
+    return ops.reduce("max" if mode == "multi_hot" else "sum", hits, [min(1, ids.rank - 1)])
+
+
+@layer("CategoryEncoding", note="not sparse")
+def category_encoding(call: LayerCall, x: Tensor, count_weights: Tensor | None = None) -> Tensor:
+    depth, mode, ids = call.setting("num_tokens"), output_mode(call, "multi_hot"), ops.cast(x, "int64")
+    message = f"a category is outside 0 to {depth - 1}"
+    if call.writer.generation < 3:
+        ids = ops.check(ids, (ids < 0) | (ids >= depth), message)
+    elif mode != "one_hot" and ids.rank <= 2:  # Keras 3 leaves out all others that are out of range
+        ids = ops.check(ids, ids < 0, message)
+    return encode(ids, mode, depth, declared_dtype(call), count_weights)
+
+
+@layer(
+    "Discretization",
+    ignores=["epsilon", "num_bins"],
+    note="not sparse; in Keras 2, with `bin_boundaries` given rather than adapted",
+)
+def discretization(call: LayerCall, x: Tensor) -> Tensor:
+    if call.setting("bin_boundaries", None) is None:
+        raise call.unsupported("its config has no bin_boundaries; pass the adapted ones to its constructor")
+    boundaries, mode = ops.constant(call.setting("bin_boundaries"), "float32"), output_mode(call)
+    x = x if x.is_float else ops.cast(x, "float32")
+    bins = ops.search(ops.cast(boundaries, x.dtype), x)
+    dtype = "int32" if mode == "int" and call.writer.version >= (3, 12) else declared_dtype(call)
+    return encode(bins, mode, len(call.setting("bin_boundaries")) + 1, dtype)

@@ -1,0 +1,30 @@
+"""Layers that, at inference, only call the layers inside them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fastinfer.formats import map_structure
+from fastinfer.graph.tensor import Tensor
+from fastinfer.layers.call import LayerCall, Masked
+from fastinfer.layers.registry import layer
+
+
+@layer("Pipeline", takes_text=True)
+def pipeline(call: LayerCall, inputs: Any) -> Any:
+    value = Masked(inputs, call.mask) if isinstance(inputs, Tensor) else map_structure(Masked, inputs)
+    for inner in call.layer.inner["layers"]:
+        value = call.apply(inner, value)
+    return value
+
+
+@layer("SpectralNormalization", ignores=["power_iterations"])
+def spectral_normalization(call: LayerCall, x: Tensor) -> Any:
+    """Training has left the wrapped kernel normalised already."""
+    if call.training:
+        raise call.unsupported("it was saved with training=True, so each call changes its kernel")
+    [inner] = call.layer.inner["layer"]
+    result = call.apply(inner, Masked(x, call.mask))
+    kernel = call.walker.needs[inner].weights[0]
+    call.weight("vector_u", (1, kernel.shape[-1]), trainable=False)
+    return result

@@ -1,0 +1,12 @@
+"""Bare functions that were called on a model's tensors, such as `x + y` or `tf.reshape`."""
+
+# Importing them fills the tables.
+from fastinfer.layers.operations import (  # noqa: F401
+    arithmetic,
+    indexing,
+    layout,
+    neural,
+    nodes,
+    products,
+    reductions,
+)

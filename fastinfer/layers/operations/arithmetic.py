@@ -1,0 +1,183 @@
+"""Operations on each element by itself."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from fastinfer.graph import ops
+from fastinfer.graph import primitives as p
+from fastinfer.graph.tensor import Tensor
+from fastinfer.layers.call import LayerCall, Masked
+from fastinfer.layers.operations.operands import floating, promoted, result_dtype, tensor
+from fastinfer.layers.operations.table import operation
+
+
+def _primitive(function: str) -> Callable[..., Tensor]:
+    return partial(ops.elementwise, function)
+
+
+_floor, _ceil, _rint = map(_primitive, ("floor", "ceil", "rint"))
+
+
+def sign(x: Tensor) -> Tensor:
+    return ops.where(x > 0, 1, ops.where(x < 0, -1, x))
+
+
+def _asinh(x: Tensor) -> Tensor:
+    size = abs(x)
+    # sqrt(x * x + 1) - 1, in a form that neither cancels for small x nor overflows for large.
+    excess = size / (1 / size + ops.sqrt(1 + 1 / (size * size)))
+    return sign(x) * ops.where(size < 1e-10, size, ops.log1p(size + excess))
+
+
+def _log_add_exp(x: Tensor, y: Tensor) -> Tensor:
+    return ops.maximum(x, y) + ops.log1p(ops.exp(ops.where(ops.equal(x, y), 0, -abs(x - y))))
+
+
+def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
+    return _floor(x / y) if x.is_float else ops.elementwise("floor_divide", x, y)
+
+
+def _or_on_booleans(on_numbers: Callable[..., Tensor], logical: str) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda x, y: ops.elementwise(logical, x, y) if x.dtype == "bool" else on_numbers(x, y)
+
+
+_OF_ONE_FLOAT: dict[str, Callable[[Tensor], Tensor]] = {
+    **{name: _primitive(name) for name in ("cos", "cosh", "erf", "exp", "expm1", "log", "log1p")},
+    **{name: _primitive(name) for name in ("ceil", "floor", "rint", "sin", "sinh", "sqrt", "tan")},
+    **{f"arc{name} a{name}": _primitive(f"a{name}") for name in ("cos", "sin", "tan")},
+    "arccosh acosh": lambda x: ops.log1p(x - 1 + ops.sqrt(x - 1) * ops.sqrt(x + 1)),
+    "arcsinh asinh": _asinh,
+    "arctanh atanh": lambda x: (ops.log1p(x) - ops.log1p(-x)) * 0.5,
+    "exp2": lambda x: ops.elementwise("power", 2, x),
+    "isfinite": lambda x: abs(x) < math.inf,
+    "isinf": lambda x: ops.equal(abs(x), math.inf),
+    "isnan": lambda x: ops.not_equal(x, x),
+    "log10": lambda x: ops.log(x) / math.log(10),
+    "log2": lambda x: ops.log(x) / math.log(2),
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / ops.sqrt(x),
+}
+_OF_ONE: dict[str, Callable[[Tensor], Tensor]] = {
+    "abs absolute": lambda x: x if x.dtype == "bool" else abs(x),
+    "bitwise_not bitwise_invert invert": operator.invert,
+    "identity copy stop_gradient": lambda x: x,
+    "logical_not": lambda x: ~ops.cast(x, "bool"),
+    "negative neg": operator.neg,
+    "sign": sign,
+    "square": lambda x: ops.cast(x, "int32") if x.dtype == "bool" else x * x,
+    "trunc": lambda x: ops.where(x < 0, _ceil(x), _floor(x)) if x.is_float else x,
+}
+_OF_TWO_FLOATS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "arctan2 atan2": _primitive("atan2"),
+    "divide_no_nan div_no_nan": lambda x, y: ops.where(ops.equal(y, 0), 0, x / y),
+    "logaddexp": _log_add_exp,
+}
+_OF_TWO: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "add add_v2": _or_on_booleans(operator.add, "or"),
+    "bitwise_and and": operator.and_,
+    "bitwise_or or": operator.or_,
+    "bitwise_xor xor": operator.xor,
+    "equal eq": ops.equal,
+    "floor_divide floordiv": _floor_divide,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "logical_and": lambda x, y: ops.cast(x, "bool") & ops.cast(y, "bool"),
+    "logical_or": lambda x, y: ops.cast(x, "bool") | ops.cast(y, "bool"),
+    "logical_xor": lambda x, y: ops.cast(x, "bool") ^ ops.cast(y, "bool"),
+    "maximum": _or_on_booleans(ops.maximum, "or"),
+    "minimum": _or_on_booleans(ops.minimum, "and"),
+    "mod floormod": _primitive("remainder"),
+    "multiply mul scalar_mul": _or_on_booleans(operator.mul, "and"),
+    "not_equal ne": ops.not_equal,
+    "squared_difference": lambda x, y: (difference := x - y) * difference,
+    "subtract sub": operator.sub,
+}
+
+
+def _register(names: str, function: Callable[..., Tensor], needs_floats: bool) -> None:
+    @operation(names, other="y", x="y", x2="y")  # `x` is the second operand of `scalar_mul`
+    def implementation(
+        call: LayerCall, first: Any, y: Any = None, incompatible_shape_error: bool = True
+    ) -> Tensor:
+        operands = [tensor(first)] if y is None else promoted(call, first, y)
+        return function(*(floating(call, x) if needs_floats else x for x in operands))
+
+
+for _names, _function in (_OF_ONE_FLOAT | _OF_TWO_FLOATS).items():
+    _register(_names, _function, needs_floats=True)
+for _names, _function in (_OF_ONE | _OF_TWO).items():
+    _register(_names, _function, needs_floats=False)
+
+
+@operation("divide true_divide truediv real_div")
+def divide(call: LayerCall, x: Any, y: Any) -> Tensor:
+    x, y = promoted(call, x, y)
+    if call.writer.generation < 3 and x.dtype in ("int32", "uint32", "int64"):
+        x, y = ops.cast(x, "float64"), ops.cast(y, "float64")
+    return floating(call, x) / floating(call, y)
+
+
+@operation("power pow")
+def power(call: LayerCall, x: Any, y: Any) -> Tensor:
+    x, y = promoted(call, x, y)
+    exponent = y.op.array.item() if isinstance(y.op, p.Constant) and not y.rank else None
+    if exponent in range(1, 5 if x.is_float else 64):
+        return reduce(operator.mul, [x] * int(exponent))
+    if not x.is_float:
+        raise call.unsupported("an integer is raised to a power that is not a small, positive constant")
+    return ops.elementwise("power", x, y)
+
+
+@operation("round")
+def round_to_even(call: LayerCall, x: Tensor, decimals: int = 0) -> Tensor:
+    if not x.is_float and decimals >= 0:
+        return x
+    factor = 10.0**decimals
+    return ops.cast(_rint(floating(call, x) * factor) / factor, x.dtype) if decimals else _rint(x)
+
+
+@operation("add_n")
+def add_n(call: LayerCall, operands: list[Any]) -> Tensor:
+    return reduce(operator.add, promoted(call, *operands))
+
+
+@operation("clip clip_by_value", x_min="low", x_max="high", clip_value_min="low", clip_value_max="high")
+def clip(call: LayerCall, x: Any, low: Any, high: Any) -> Tensor:
+    x = tensor(x)
+    return ops.maximum(ops.minimum(x, tensor(high, x.dtype)), tensor(low, x.dtype))
+
+
+@operation("where select_v2", x1="x", x2="y")
+def where(call: LayerCall, condition: Any, x: Any = None, y: Any = None) -> Tensor:
+    if x is None or y is None:
+        raise call.unsupported("with one operand, the shape of its result depends on values")
+    return ops.where(tensor(condition), *promoted(call, x, y))
+
+
+@operation("nan_to_num")
+def nan_to_num(
+    call: LayerCall, x: Tensor, nan: float = 0, posinf: float | None = None, neginf: float | None = None
+) -> Tensor:
+    if not x.is_float:
+        return x
+    largest = float(np.finfo("float16" if call.half == "float16" else x.dtype).max)
+    y = ops.where(ops.equal(x, math.inf), largest if posinf is None else posinf, x)
+    y = ops.where(ops.equal(x, -math.inf), -largest if neginf is None else neginf, y)
+    return ops.where(ops.not_equal(x, x), nan, y)
+
+
+@operation("cast convert_to_tensor array", DstT="dtype")
+def cast(call: LayerCall, x: Any, dtype: str | None = None) -> Tensor | Masked:
+    x, half = tensor(x), call.half
+    y = ops.cast(x, result_dtype(call, dtype, x.dtype))
+    # Where there is nothing to do, TensorFlow returns the very same object, with its mask still on it.
+    return Masked(y, call.mask) if y is x and half == call.half and call.mask is not None else y

@@ -1,0 +1,248 @@
+"""Operations that ask for a shape, make a tensor of one, or change it."""
+
+from __future__ import annotations
+
+from itertools import accumulate, pairwise
+from typing import Any
+
+from fastinfer.graph import dims, ops
+from fastinfer.graph.tensor import Tensor
+from fastinfer.layers.call import LayerCall, axis_list
+from fastinfer.layers.operations.operands import along, axes_of, promoted, result_dtype, tensor
+from fastinfer.layers.operations.sizes import as_integers, as_sizes, from_sizes
+from fastinfer.layers.operations.table import operation
+
+
+@operation("shape")
+def shape_of(call: LayerCall, x: Tensor, out_type: str = "int32") -> Tensor:
+    return from_sizes(x.shape, out_type)
+
+
+@operation("size")
+def size_of(call: LayerCall, x: Tensor, out_type: str = "int32") -> Tensor:
+    return ops.cast(dims.size(x.shape), out_type)
+
+
+@operation("fill")
+def fill(call: LayerCall, shape: Any, value: Any) -> Tensor:
+    return broadcast_to(call, value, shape)
+
+
+@operation("zeros")
+def zeros(call: LayerCall, shape: Any, dtype: str = "float32") -> Tensor:
+    return fill(call, shape, tensor(0, result_dtype(call, dtype, dtype)))
+
+
+@operation("ones")
+def ones(call: LayerCall, shape: Any, dtype: str = "float32") -> Tensor:
+    return fill(call, shape, tensor(1, result_dtype(call, dtype, dtype)))
+
+
+@operation("full_like")
+def full_like(call: LayerCall, x: Tensor, fill_value: Any, dtype: str | None = None) -> Tensor:
+    return ops.broadcast_to(tensor(fill_value, result_dtype(call, dtype, x.dtype)), x.shape)
+
+
+@operation("zeros_like")
+def zeros_like(call: LayerCall, x: Tensor, dtype: str | None = None, optimize: bool = True) -> Tensor:
+    return full_like(call, x, 0, dtype)
+
+
+@operation("ones_like")
+def ones_like(call: LayerCall, x: Tensor, dtype: str | None = None, optimize: bool = True) -> Tensor:
+    return full_like(call, x, 1, dtype)
+
+
+@operation("range")
+def integer_range(
+    call: LayerCall, start: Any, limit: Any = None, delta: Any = 1, dtype: str | None = None
+) -> Tensor:
+    given_dtype = promoted(call, *(x for x in (start, limit, delta) if x is not None))[0].dtype
+    if given_dtype.startswith("float"):
+        raise call.unsupported("a range between floats is not implemented")
+    first, last = as_sizes(call, [0, start] if limit is None else [start, limit])
+    step = as_integers(call, delta)
+    count = dims.ceil_div(last - first if step > 0 else first - last, abs(step))
+    return ops.cast(ops.arange(count) * step + first, result_dtype(call, dtype, given_dtype))
+
+
+@operation("broadcast_to")
+def broadcast_to(call: LayerCall, x: Any, shape: Any) -> Tensor:
+    x, sizes = tensor(x), axis_list(as_sizes(call, shape))
+    # Keras 3 writes None for a size that it did not know.
+    return ops.broadcast_to(
+        x, [x.shape[i] if size is None else size for i, size in enumerate(sizes, -len(sizes))]
+    )
+
+
+@operation("reshape", newshape="shape")
+def reshape(call: LayerCall, x: Any, shape: Any) -> Tensor:
+    return ops.reshape(tensor(x), axis_list(as_sizes(call, shape)))
+
+
+@operation("ensure_shape")
+def ensure_shape(call: LayerCall, x: Tensor, shape: Any) -> Tensor:
+    for size, wanted in zip(x.shape, as_sizes(call, shape), strict=True):
+        x = x if wanted is None else ops.require(x, size, "==", wanted, f"the shape is not {shape}")
+    return x
+
+
+@operation("ravel")
+def ravel(call: LayerCall, x: Tensor) -> Tensor:
+    return ops.reshape(x, [-1])
+
+
+@operation("expand_dims", dim="axis")
+def expand_dims(call: LayerCall, x: Any, axis: Any) -> Tensor:
+    x, axes = tensor(x), axis_list(as_integers(call, axis))
+    for position in sorted([ops.normal_axis(each, x.rank + len(axes)) for each in axes]):
+        x = ops.expand_dims(x, position)
+    return x
+
+
+@operation("squeeze", squeeze_dims="axis")
+def squeeze(call: LayerCall, x: Tensor, axis: Any = None) -> Tensor:
+    """With no axis given, open sizes stay, the batch's too: a rank cannot depend on the input."""
+    axes = [i for i, size in enumerate(x.shape) if size == 1] if axis is None else axes_of(call, x, axis)
+    for position in sorted([ops.normal_axis(each, x.rank) for each in axes], reverse=True):
+        x = ops.squeeze(x, position)
+    return x
+
+
+@operation("transpose", perm="axes")
+def transpose(call: LayerCall, x: Any, axes: Any = None) -> Tensor:
+    x = tensor(x)
+    return ops.transpose(x, range(x.rank)[::-1] if axes is None else as_integers(call, axes))
+
+
+@operation("swapaxes matrix_transpose")
+def swapaxes(call: LayerCall, x: Tensor, axis1: int = -2, axis2: int = -1) -> Tensor:
+    order = list(range(x.rank))
+    order[axis1], order[axis2] = order[axis2], order[axis1]
+    return ops.transpose(x, order)
+
+
+@operation("moveaxis")
+def moveaxis(call: LayerCall, x: Tensor, source: Any, destination: Any) -> Tensor:
+    sources, targets = (
+        [ops.normal_axis(i, x.rank) for i in axis_list(each)] for each in (source, destination)
+    )
+    order = [axis for axis in range(x.rank) if axis not in sources]
+    for target, axis in sorted(zip(targets, sources, strict=True)):
+        order.insert(target, axis)
+    return ops.transpose(x, order)
+
+
+@operation("concatenate concat concat_v2")
+def concatenate(call: LayerCall, parts: Any, axis: Any = 0) -> Tensor:
+    return ops.concat(promoted(call, *axis_list(parts)), as_integers(call, axis))
+
+
+@operation("stack pack")
+def stack(call: LayerCall, parts: Any, axis: int = 0) -> Tensor:
+    return ops.stack(promoted(call, *axis_list(parts)), axis)
+
+
+@operation("hstack")
+def hstack(call: LayerCall, parts: list[Any]) -> Tensor:
+    return concatenate(call, parts, min(tensor(parts[0]).rank - 1, 1))
+
+
+@operation("unstack unpack")
+def unstack(call: LayerCall, x: Tensor, num: int | None = None, axis: int = 0) -> list[Tensor]:
+    return [ops.squeeze(part, axis) for part in split(call, x, as_integers(call, num or x.shape[axis]), axis)]
+
+
+@operation("split split_v", indices_or_sections="sections", num_or_size_splits="sections", num_split="num")
+def split(call: LayerCall, x: Tensor, sections: Any, axis: Any = 0, num: int | None = None) -> list[Tensor]:
+    sections, axis = as_sizes(call, sections), as_integers(call, axis)
+    length = x.shape[axis]
+    if isinstance(sections, list) and call.writer.generation >= 3:  # where to cut, not the parts' sizes
+        return [ops.slice_axis(x, axis, start, stop) for start, stop in pairwise([None, *sections, None])]
+    sizes = sections if isinstance(sections, list) else [length // sections] * sections
+    sizes = [length - sum(sizes) - 1 if size == -1 else size for size in sizes]
+    x = ops.require(x, sum(sizes), "==", length, "the parts do not add up to the axis")
+    parts = [ops.slice_axis(x, axis, start, stop) for start, stop in pairwise([0, *accumulate(sizes)])]
+    return [_with_size(part, axis, size) for part, size in zip(parts, sizes, strict=True)]
+
+
+@operation("tile", multiples="repeats")
+def tile(call: LayerCall, x: Any, repeats: Any) -> Tensor:
+    x, counts = tensor(x), axis_list(as_sizes(call, repeats))
+    x = ops.reshape(x, (*[1] * (len(counts) - x.rank), *x.shape))
+    for axis, count in enumerate(counts, x.rank - len(counts)):
+        x = _repeated(x, axis, count, new_axis=axis)
+    return x
+
+
+@operation("repeat")
+def repeat(call: LayerCall, x: Any, repeats: Any, axis: Any = None) -> Tensor:
+    (x, axis), counts = along(call, x, axis), axis_list(as_sizes(call, repeats))
+    if len(counts) == 1:
+        return _repeated(x, axis, counts[0], new_axis=axis + 1)
+    x = ops.require(x, x.shape[axis], "==", len(counts), "there must be a count for each element")
+    positions = [i for i, count in enumerate(as_integers(call, counts)) for _ in range(count)]
+    return ops.gather(x, ops.constant(positions, "int64"), axis)
+
+
+@operation("flip reverse reverse_v2")
+def flip(call: LayerCall, x: Tensor, axis: Any = None) -> Tensor:
+    for each in axes_of(call, x, axis):
+        x = ops.flip(x, each)
+    return x
+
+
+@operation("roll")
+def roll(call: LayerCall, x: Tensor, shift: Any, axis: Any = None) -> Tensor:
+    if axis is None:
+        return ops.reshape(roll(call, ravel(call, x), shift, 0), x.shape)
+    axes, shifts = axes_of(call, x, axis), axis_list(as_sizes(call, shift))
+    for each, steps in zip(axes, shifts * len(axes) if len(shifts) == 1 else shifts, strict=True):
+        cut = -steps % x.shape[each]
+        rolled = ops.concat([ops.slice_axis(x, each, cut, None), ops.slice_axis(x, each, None, cut)], each)
+        x = _with_size(rolled, each, x.shape[each])
+    return x
+
+
+@operation("pad pad_v2 mirror_pad", pad_width="paddings")
+def pad(
+    call: LayerCall, x: Tensor, paddings: Any, mode: str = "constant", constant_values: Any = 0
+) -> Tensor:
+    widths = as_sizes(call, paddings)
+    widths = (
+        [[widths] * 2] if isinstance(widths, int) else widths if isinstance(widths[0], list) else [widths]
+    )
+    widths = widths * x.rank if len(widths) == 1 else widths
+    if mode.lower() == "constant":
+        if isinstance(constant_values, Tensor):
+            raise call.unsupported("padding with the value of a tensor is not implemented")
+        return ops.pad(x, widths, float(constant_values))
+    if mode.lower() not in ("reflect", "symmetric"):
+        raise call.unsupported(f"mode={mode!r} is not implemented")
+    edge = int(mode.lower() == "reflect")  # which does not repeat the outermost element
+    for axis, (before, after) in enumerate(widths):
+        x = ops.require(
+            x,
+            x.shape[axis],
+            ">=",
+            dims.maximum(before, after) + edge * bool(before or after),
+            "the padding is too wide to mirror",
+        )
+        head = _with_size(ops.slice_axis(x, axis, edge, edge + before), axis, before)
+        tail = _with_size(ops.slice_axis(ops.flip(x, axis), axis, edge, edge + after), axis, after)
+        x = ops.concat([part for part in (ops.flip(head, axis), x, tail) if part.shape[axis] != 0], axis)
+    return x
+
+
+def _with_size(x: Tensor, axis: int, size: dims.Dim) -> Tensor:
+    """`x`, with a simpler expression for the size of an axis."""
+    shape = list(x.shape)
+    shape[axis] = size
+    return ops.reshape(x, shape)
+
+
+def _repeated(x: Tensor, axis: int, count: dims.Dim, new_axis: int) -> Tensor:
+    if count == 1:
+        return x
+    copies = ops.broadcast_to(ops.expand_dims(x, new_axis), (*x.shape[:new_axis], count, *x.shape[new_axis:]))
+    return ops.reshape(copies, (*x.shape[:axis], x.shape[axis] * count, *x.shape[axis + 1 :]))

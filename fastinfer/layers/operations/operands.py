@@ -1,0 +1,86 @@
+"""Constants to tensors, and tensors to the dtype in which an operation computes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fastinfer.formats import flatten
+from fastinfer.graph import ops
+from fastinfer.graph.tensor import DTYPES, Tensor
+from fastinfer.layers.call import LayerCall, axis_list
+from fastinfer.layers.dtypes import HALVES, common_dtype
+from fastinfer.layers.operations.sizes import as_integers
+
+_DEFAULT_DTYPES = {"b": "bool", "i": "int32", "u": "int32", "f": "float32"}  # by NumPy's kind
+
+
+def tensor(operand: Any, dtype: str | None = None) -> Tensor:
+    """`operand` as a tensor. It may be a number, an array, or nested lists of numbers and tensors."""
+    if isinstance(operand, Tensor):
+        return ops.cast(operand, dtype or operand.dtype)
+    if inside := [x for x in flatten(operand) if isinstance(x, Tensor)]:
+        return ops.stack([tensor(item, dtype or inside[0].dtype) for item in operand], 0)
+    return ops.constant(operand, dtype or _dtype_of(operand))
+
+
+def promoted(call: LayerCall, *operands: Any) -> list[Tensor]:
+    """The operands as tensors of one dtype."""
+    if call.writer.generation < 3:  # TensorFlow gives every constant the dtype of the tensors beside it
+        deciding = [x for x in flatten(operands) if isinstance(x, Tensor)]
+    else:  # Keras 3 does so only for Python's numbers, and not if they are of a higher kind
+        deciding = [x for x in operands if not isinstance(x, int | float)]
+    dtype = common_dtype(map(_dtype_of, deciding or operands))
+    if call.writer.generation >= 3:
+        for number in (x for x in operands if type(x) in (int, float)):
+            if dtype == "bool" or (isinstance(number, float) and not dtype.startswith("float")):
+                dtype = _dtype_of(number)
+    if any(isinstance(x, np.ndarray) and x.dtype == np.float32 for x in deciding):
+        call.half = None
+    return [tensor(x, dtype) for x in operands]
+
+
+def floating(call: LayerCall, operand: Any) -> Tensor:
+    """`operand` in the dtype in which a function of real numbers takes it."""
+    x = tensor(operand)
+    widens = x.dtype == "int64" and call.writer.version >= (3, 16)
+    return x if x.is_float else ops.cast(x, "float64" if widens else "float32")
+
+
+def result_dtype(call: LayerCall, name: str | None, default: str) -> str:
+    """The graph's dtype for one that the operation is asked to give."""
+    if name is None:
+        return default
+    if name not in (*DTYPES, *HALVES):
+        raise call.unsupported(f"the dtype {name!r} is not implemented")
+    call.half = name if name in HALVES else None
+    return "float32" if call.half else name
+
+
+def axes_of(call: LayerCall, x: Tensor, axis: Any) -> list[int]:
+    """The axes that an `axis` argument names. None is all."""
+    return list(range(x.rank)) if axis is None else axis_list(as_integers(call, axis))
+
+
+def along(
+    call: LayerCall, operand: Any, axis: Any, tensorflow_default: int | None = None
+) -> tuple[Tensor, int]:
+    """An operand and one of its axes. With none given, NumPy's convention is to flatten it."""
+    x = tensor(operand)
+    if axis is None and call.writer.generation < 3:
+        axis = tensorflow_default
+    if axis is None:
+        return ops.reshape(x, [-1]), 0
+    [only] = axis_list(as_integers(call, axis))
+    return x, ops.normal_axis(only, x.rank)
+
+
+def _dtype_of(operand: Any) -> str:
+    if isinstance(operand, Tensor):
+        return operand.dtype
+    if isinstance(operand, np.ndarray):
+        return operand.dtype.name if operand.dtype.name in DTYPES else _DEFAULT_DTYPES[operand.dtype.kind]
+    if inside := [x for x in flatten(operand) if isinstance(x, Tensor)]:
+        return inside[0].dtype
+    return _DEFAULT_DTYPES[np.asarray(operand).dtype.kind]
