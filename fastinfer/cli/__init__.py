@@ -1,0 +1,56 @@
+"""The `fastinfer` command. Each subcommand is a module with a docstring, `add_arguments` and `run`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from fastinfer._version import __version__
+from fastinfer.cli import bench, inspect
+from fastinfer.errors import FastInferError
+
+_COMMANDS = {"inspect": inspect, "bench": bench}
+
+# As a shell reports a process that the signal ended.
+_INTERRUPTED = 130
+_BROKEN_PIPE = 141
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    # An abbreviation that works today would break when a later flag shares it.
+    parser = _Parser("fastinfer", description="Run Keras models without TensorFlow.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"fastinfer {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        about = module.__doc__
+        module.add_arguments(commands.add_parser(name, help=about, description=about, allow_abbrev=False))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        _COMMANDS[options.command].run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader has seen enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
+        return _BROKEN_PIPE
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except (FastInferError, OSError, MemoryError) as error:
+        print(f"fastinfer {options.command}: {_one_line(error)}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _one_line(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    heading, *items = [line.strip() for line in str(error).splitlines()] or [type(error).__name__]
+    return f"{heading} {'; '.join(items)}".strip()

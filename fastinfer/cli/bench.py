@@ -1,0 +1,52 @@
+"""Time a model in fastinfer and in the other engines that are installed."""
+
+import argparse
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import fastinfer
+from fastinfer.benchmark.case import Case
+from fastinfer.benchmark.compare import Comparison, fastest_peer
+from fastinfer.benchmark.engines import ENGINES
+from fastinfer.benchmark.process import usable_cores
+from fastinfer.benchmark.table import results_table
+from fastinfer.cli.arguments import add_model, positive_int
+from fastinfer.errors import DeviceError, FastInferError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("--batch", type=positive_int, default=1, metavar="N", help="rows a call (default: 1)")
+    parser.add_argument(
+        "--threads", type=positive_int, default=1, metavar="N", help="cores for each engine (default: 1)"
+    )
+    parser.add_argument(
+        "--engine",
+        action="append",
+        choices=ENGINES,
+        metavar="NAME",
+        help=f"compare only with this engine; may be repeated. One of {', '.join(list(ENGINES)[1:])}",
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.threads > len(usable_cores()):
+        raise DeviceError(f"--threads is {options.threads}, but only {len(usable_cores())} cores can be used")
+    fastinfer.load(options.model)  # a file that fastinfer refuses never reaches another engine
+    names = dict.fromkeys(["fastinfer", *(options.engine or ENGINES)])
+    with TemporaryDirectory() as folder, Comparison() as comparison:
+        case = Case.of(options.model, options.batch, Path(folder))
+        print(
+            f"Converting and timing, on random {case.describe_inputs()}. This can take minutes.", flush=True
+        )
+        results = comparison.run(case, [(name, options.threads) for name in names])
+
+    print(f"\n{results_table(results)}\n")
+    ours, peer = results[0], fastest_peer(results)
+    if ours.median is None:
+        raise FastInferError(f"fastinfer has no time: {ours.problem}")
+    if ours.error is None:
+        print("The results are unchecked, since no installed Keras runs this file.")
+    if peer and peer.median:
+        title, ratio = ENGINES[peer.engine].title, peer.median / ours.median
+        print(f"The fastest other engine, {title}, takes {ratio:.2f} times fastinfer's time.")
