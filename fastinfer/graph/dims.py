@@ -143,6 +143,12 @@ def evaluate(
     return total
 
 
+def substitute(dim: Dim, old: Symbolic, new: Dim) -> Dim:
+    values = {name: new if name == str(old) else symbol(name) for name in symbols_in(dim)}
+    result: Dim = evaluate(dim, values, minimum, maximum)
+    return result
+
+
 def _terms(dim: Dim) -> tuple[tuple[_Product, int], ...]:
     if isinstance(dim, Symbolic):
         return dim.terms

@@ -44,7 +44,7 @@ class Tensor:
 
     def _needs_run_time(self) -> bool:
         match self.op:
-            case p.Input() | p.State() | p.Current() | p.Carry() | p.Require() | p.Check():
+            case p.Input() | p.State() | p.Current() | p.Carry() | p.Require() | p.Check() | p.Fused():
                 return True
             case p.Arange(start):
                 sizes: Shape = (start,)

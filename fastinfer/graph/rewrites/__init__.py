@@ -1,0 +1,35 @@
+"""Rewrites that make a graph faster and keep its meaning, in the order in which they run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from fastinfer import debug
+from fastinfer.graph.graph import Graph
+from fastinfer.graph.rewrites.fold import fold_affine_after, fold_affine_before
+from fastinfer.graph.rewrites.fuse import fuse, one_kernel_each
+from fastinfer.graph.rewrites.guards import Guards
+from fastinfer.graph.rewrites.heads import join_heads
+from fastinfer.graph.rewrites.simplify import lift_requirements, share_equal, simplify
+
+__all__ = ["REWRITES", "Guards", "optimize"]
+
+REWRITES: list[Callable[[Graph, Guards], Graph]] = [
+    simplify,
+    share_equal,
+    fold_affine_after,
+    fold_affine_before,
+    fuse,
+    join_heads,
+]
+
+
+def optimize(graph: Graph, guards: Guards) -> Graph:
+    """In the result, everything that computes at run time is `Fused`."""
+    debug.dump("graph", "as lowered", graph)
+    graph = lift_requirements(graph)
+    for rewrite in REWRITES:
+        if not debug.skips(rewrite.__name__):
+            graph = rewrite(graph, guards)
+            debug.dump("rewrites", rewrite.__name__, graph)
+    return one_kernel_each(graph)
