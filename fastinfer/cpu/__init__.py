@@ -1,0 +1,1 @@
+"""From a fused graph to native code for the CPU."""

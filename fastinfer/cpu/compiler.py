@@ -1,0 +1,92 @@
+"""Joins the CPU's steps: pack, schedule, plan, emit, compile and load."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastinfer import debug
+from fastinfer.cpu import work
+from fastinfer.cpu.cache import cached
+from fastinfer.cpu.entry import Callee, Plan, emit_run, emit_sizes, input_symbols
+from fastinfer.cpu.native import Library, build_object
+from fastinfer.cpu.packing import pack
+from fastinfer.cpu.target import Target
+from fastinfer.cpu.tuned import EMITTERS
+from fastinfer.cpu.tuned.frame import Frame
+from fastinfer.cpu.vector import Module
+from fastinfer.graph import dims
+from fastinfer.graph.graph import Graph
+from fastinfer.graph.memory import ALIGNMENT, plan_memory
+from fastinfer.graph.oracle import Array, Oracle
+from fastinfer.graph.program import Kernel
+from fastinfer.graph.rows import rows_are_independent
+from fastinfer.graph.schedule import schedule
+
+
+@dataclass(frozen=True)
+class Build:
+    """A graph, planned for one CPU."""
+
+    plan: Plan
+    target: Target
+    tuned: bool  # or else only plain Numba kernels
+
+    @staticmethod
+    def of(graph: Graph, target: Target, tuned: bool = True) -> Build:
+        """`graph` must have been through `optimize`."""
+        program = schedule(pack(graph, target) if tuned else graph)
+        debug.dump("schedule", target.isa, program)
+        memory = plan_memory(program)
+        block_rows = work.block_rows(memory) if rows_are_independent(graph) else None
+        return Build(Plan(program, memory, input_symbols(program), block_rows), target, tuned)
+
+    def object_code(self, timed: bool = False) -> bytes:
+        module = Module(self.target)
+        libraries: dict[str, str] = {}
+        callees: dict[Kernel, Callee] = {}
+        for kernel in dict.fromkeys(launch.kernel for launch in self.plan.program.launches()):
+            emitter = EMITTERS.get(type(kernel.op.core)) if self.tuned else None
+            if emitter is None:
+                from fastinfer.cpu import plain  # importing Numba takes longer than most models take to load
+
+                name, libraries[name] = plain.compile_kernel(kernel)
+                module.declare(name, "void", ["ptr", "i64", "i64"])
+                callees[kernel] = Callee(name, plain.geometry(kernel))
+            else:
+                name = f"{kernel.name}.{len(callees)}"
+                code = module.function(name, ["int64*", "int64", "int64"], private=True)
+                emitter(Frame(code, kernel, work.may_be_shared(kernel)), kernel.op.core)
+                callees[kernel] = Callee(name, [dims.symbol(each) for each in kernel.symbols])
+        emit_sizes(module, self.plan)
+        emit_run(module, self.plan, callees, timed)
+        debug.dump("ir", "as emitted", module)
+        return build_object(str(module), list(libraries.values()), self.target)
+
+    def load(self, timed: bool = False) -> Library:
+        if debug.wants("ir") or debug.wants("asm"):
+            return Library(self.object_code(timed), self.target)
+        plan, graph = self.plan, self.plan.program.graph
+        needs = [(x.requirement.left, x.requirement.relation, x.requirement.right) for x in graph.conditions]
+        interface = (plan.symbols, plan.block_rows, needs, [x.shape for x in graph.outputs])
+        spaces = (plan.offsets("weights"), plan.offsets("state"))
+        description = repr((self.target, self.tuned, timed, interface, spaces, plan.program.steps))
+        return Library(cached(description, lambda: self.object_code(timed)), self.target)
+
+    def packed_weights(self, weights: Sequence[Array]) -> Array:
+        """Replay the recipe: the bytes of the "weights" space, for these weights of the file."""
+        constants, offsets = self.plan.program.constants, self.plan.offsets("weights")
+        packed = aligned_zeros(dims.evaluate(offsets[-1], {}))
+        for offset, value in zip(offsets, Oracle(weights).values(constants), strict=False):
+            np.ndarray(value.shape, value.dtype, packed, dims.evaluate(offset, {}))[...] = value
+        return packed
+
+    def fresh_state(self) -> Array:
+        return aligned_zeros(dims.evaluate(self.plan.offsets("state")[-1], {}))
+
+
+def aligned_zeros(nbytes: int) -> Array:
+    spare = np.zeros(nbytes + ALIGNMENT, np.uint8)
+    return spare[-spare.ctypes.data % ALIGNMENT :][:nbytes]

@@ -1,0 +1,171 @@
+"""The two functions that a compiled model offers.
+
+    int32 sizes(const int64 *symbols, int64 *found)
+    int32 run(weights, state, scratch, void **inputs, void **outputs, const int64 *symbols, context)
+
+`sizes` tests the graph's conditions, and finds the scratch bytes, the rows in a block, the work for all
+rows, and then every dimension of every output. Each returns 0, or the number (from 1) of the condition
+or test that failed. `context` is the `fi_context` of csrc/fastinfer.h. The code holds no address.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from fastinfer.cpu import work
+from fastinfer.cpu.tuned.frame import SHARE_BITS
+from fastinfer.cpu.vector import Code, Module, Pointer
+from fastinfer.graph import dims
+from fastinfer.graph.dims import BATCH, Dim
+from fastinfer.graph.memory import MemoryPlan, starts
+from fastinfer.graph.places import Buffer, Place
+from fastinfer.graph.program import Kernel, Launch, Program, Repeat, Test
+
+
+@dataclass(frozen=True)
+class Callee:
+    """A kernel's function, and the integers that follow the pointers in its arguments."""
+
+    name: str
+    integers: Sequence[Dim]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that decides a model's machine code."""
+
+    program: Program
+    memory: MemoryPlan
+    symbols: list[str]  # in the order in which the caller passes them; the batch size is the first
+    block_rows: Dim | None  # None if the rows of a batch cannot be run apart
+
+    def offsets(self, space: str) -> list[Dim]:
+        """Of the buffers of the weights or the state, in bytes; the last is the total."""
+        tensors = self.program.constants if space == "weights" else self.program.graph.updates
+        return starts(Place.whole("weights", 0, x.dtype, x.shape).buffer.nbytes for x in tensors)
+
+
+def emit_sizes(module: Module, plan: Plan) -> None:
+    code = module.function("sizes", ["int64*", "int64*"], "int32")
+    symbols, found = code.pointers
+    _read_symbols(code, plan, symbols)
+    graph = plan.program.graph
+    for number, condition in enumerate(graph.conditions, 1):
+        need = condition.requirement
+        left = code.value(need.left)
+        with code.when(left.differs(need.right) if need.relation == "==" else left < need.right):
+            code.finish(code.constant(number, "int32"))
+    block = BATCH if plan.block_rows is None else plan.block_rows
+    results = [block, work.of_program(plan.program), *(dim for x in graph.outputs for dim in x.shape)]
+    for i, dim in enumerate(results, 1):
+        (found + i).store(code.value(dim))
+    code.symbols[str(BATCH)] = code.value(code.smaller(BATCH, block))
+    found.store(code.value(starts(plan.memory.slot_bytes)[-1]))
+
+
+def emit_run(module: Module, plan: Plan, callees: Mapping[Kernel, Callee], timed: bool) -> None:
+    """With `timed`, each launch adds its clock ticks to its counter, and the time after all counters."""
+    code = module.function("run", ["uint8*"] * 3 + ["int64*"] * 4, "int32")
+    _Run(code, plan, callees, timed).emit()
+
+
+def _read_symbols(code: Code, plan: Plan, symbols: Pointer) -> None:
+    code.symbols = {name: (symbols + i).load() for i, name in enumerate(plan.symbols)}
+
+
+class _Run:
+    def __init__(self, code: Code, plan: Plan, callees: Mapping[Kernel, Callee], timed: bool) -> None:
+        self.code, self.plan, self.callees, self.timed = code, plan, callees, timed
+        self.weights, self.state, self.scratch, self.inputs, self.outputs, symbols, self.context = (
+            code.pointers
+        )
+        _read_symbols(code, plan, symbols)
+        longest = [len(x.places) + len(callees[x.kernel].integers) for x in plan.program.launches()]
+        self.arguments = code.local_array("int64", max(longest, default=1))
+        self.offsets = {space: plan.offsets(space) for space in ("weights", "state")}
+        self.slots: list[Pointer] = []
+        self.first_row = code.constant(0)
+        self.tests = self.launches = 0
+
+    def emit(self) -> None:
+        code, rows = self.code, self.code.value(BATCH)
+        if self.plan.block_rows is None:
+            self._block()
+            return
+        block, position = code.value(self.plan.block_rows), code.variable(code.constant(0))
+        with code.until(position, rows) as self.first_row:
+            code.symbols[str(BATCH)] = block.at_most(rows - self.first_row)
+            self._block()
+            position.value = self.first_row + block
+
+    def _block(self) -> None:
+        self.slots = [self.scratch + start for start in starts(self.plan.memory.slot_bytes)[:-1]]
+        for step in self.plan.program.steps:
+            if isinstance(step, Repeat):
+                for time in self.code.loop(0, step.loop.count):
+                    self.code.symbols[str(step.loop.step)] = self.code.value(time)
+                    for leaf in step.steps:
+                        self._leaf(leaf)
+
+            else:
+                self._leaf(step)
+
+    def _leaf(self, step: Launch | Test) -> None:
+        if isinstance(step, Test):
+            self._test(step)
+        elif not self.timed:
+            self._launch(step)
+        else:
+            started = self.code.external("llvm.readcyclecounter", [], "int64")
+            self._launch(step)
+            now = self.code.external("llvm.readcyclecounter", [], "int64")
+            counters = (self.context + 1).load_pointer("int64")
+            (counters + self.launches).store((counters + self.launches).load() + now - started)
+            (counters + len(self.plan.program.launches())).store(now)
+            self.launches += 1
+
+    def _test(self, test: Test) -> None:
+        self.tests += 1
+        (flags,) = test.places
+        for i in self.code.loop(0, flags.layout.shape[0]):
+            with self.code.when((self._address(flags) + i * flags.layout.strides[0]).load()):
+                self.code.finish(self.code.constant(self.tests, "int32"))
+
+    def _launch(self, launch: Launch) -> None:
+        code, callee = self.code, self.callees[launch.kernel]
+        for i, place in enumerate(launch.places):
+            (self.arguments + i).store_pointer(self._address(place))
+        for i, integer in enumerate(callee.integers, len(launch.places)):
+            (self.arguments + i).store(code.value(integer))
+        whole = [self.arguments, code.constant(0), code.constant(1 << SHARE_BITS)]
+        if not work.may_be_shared(launch.kernel):
+            code.call(callee.name, whole)
+            return
+        amount, parallel = code.value(work.of_kernel(launch.kernel)), self.context.load_pointer("uint8")
+        for is_shared in code.either((amount >= work.WORTH_SHARING) & parallel.address().differs(0)):
+            if is_shared:
+                code.call(
+                    parallel, [self.context, code.function_pointer(callee.name), self.arguments, amount]
+                )
+            else:
+                code.call(callee.name, whole)
+
+    def _address(self, place: Place) -> Pointer:
+        return self._buffer(place.buffer).to(place.layout.dtype) + place.offset
+
+    def _buffer(self, buffer: Buffer) -> Pointer:
+        if buffer.space == "scratch":
+            return self.slots[self.plan.memory.slots[buffer]]
+        if buffer.space in self.offsets:
+            base = self.weights if buffer.space == "weights" else self.state
+            return base + self.offsets[buffer.space][buffer.index]
+        whole = ((self.inputs if buffer.space == "inputs" else self.outputs) + buffer.index).load_pointer(
+            "uint8"
+        )
+        return whole if self.plan.block_rows is None else whole + self.first_row * (buffer.nbytes // BATCH)
+
+
+def input_symbols(program: Program) -> list[str]:
+    used = dims.symbols_in(*(dim for x in program.graph.inputs for dim in x.shape))
+    return [str(BATCH), str(dims.DRAW), *sorted(used - {str(BATCH)})]

@@ -1,0 +1,80 @@
+"""Compiles a plain kernel with Numba, to LLVM IR that links like a tuned kernel and needs no Python."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
+
+from fastinfer.cpu.native import isolate
+from fastinfer.cpu.tuned.frame import SHARE_BITS
+from fastinfer.graph import primitives as p
+from fastinfer.graph.dims import Dim
+from fastinfer.graph.program import Kernel
+from fastinfer.kernels import assemble, layouts
+
+# No exceptions and no reference counts: either would need Numba's run-time library.
+# Inlining shows LLVM that no call fails, so that it drops the code that would report a failure to Python.
+_OPTIONS = {"error_model": "numpy", "boundscheck": False, "_nrt": False, "forceinline": True}
+types: Any = numba.types
+_NUMBERS = itertools.count()
+
+
+def geometry(kernel: Kernel) -> list[Dim]:
+    """The integers that follow the pointers: every shape and byte stride, then an `Arange`'s start."""
+    integers = [n for x in layouts(kernel) for n in (*x.shape, *(s * x.itemsize for s in x.strides))]
+    return [*integers, kernel.op.core.start] if isinstance(kernel.op.core, p.Arange) else integers
+
+
+def compile_kernel(kernel: Kernel) -> tuple[str, str]:
+    """The function's name, and its module. Kernels that differ only in their sizes get the same one."""
+    op = replace(kernel.op, core=p.Arange(0)) if isinstance(kernel.op.core, p.Arange) else kernel.op
+    return _compile(op, tuple((x.dtype, len(x.shape)) for x in layouts(kernel)), repr(op))
+
+
+@lru_cache(maxsize=1024)
+def _compile(op: p.Fused, arrays: tuple[tuple[str, int], ...], exact_key: str) -> tuple[str, str]:
+    """`exact_key` tells -0.0 from 0.0, which compare equal."""
+    kernel = assemble(op, arrays, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS))
+    body, unravel, axes = kernel.body, kernel.unravel, kernel.axes
+    unpack = _unpacker(arrays, with_start=isinstance(op.core, p.Arange))
+
+    def run(arguments: Any, begin: int, end: int) -> None:
+        operands = unpack(arguments)
+        domain, count = operands[-1].shape[:axes], 1
+        for size in domain + (1,):
+            count *= size
+        for number in range(count * begin >> SHARE_BITS, count * end >> SHARE_BITS):
+            body(unravel(number, domain), operands)
+
+    compiled = numba.cfunc(types.void(types.CPointer(types.int64), types.int64, types.int64), **_OPTIONS)(run)
+    name = f"plain_{type(op.core).__name__.lower()}.{next(_NUMBERS)}"
+    return name, isolate(compiled.inspect_llvm(), compiled.native_name, name)
+
+
+def _unpacker(arrays: Sequence[tuple[str, int]], with_start: bool) -> Any:
+    """A function from a kernel's arguments to a tuple of arrays that own no memory."""
+    kinds = [types.Array(numba.from_dtype(np.dtype(dtype)), rank, "A") for dtype, rank in arrays]
+    result = types.Tuple([types.int64] * with_start + kinds)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        count = len(arrays) + sum(2 * rank for _, rank in arrays) + with_start
+        words = iter([builder.load(cgutils.gep(builder, arguments[0], i)) for i in range(count)])
+        values = []
+        for kind, address in [(kind, next(words)) for kind in kinds]:
+            array, element = context.make_array(kind)(context, builder), context.get_data_type(kind.dtype)
+            shape, strides = ([next(words) for _ in range(kind.ndim)] for _ in range(2))
+            data = builder.inttoptr(address, element.as_pointer())
+            populate_array(array, data, shape, strides, context.get_abi_sizeof(element), meminfo=None)
+            values.append(array._getvalue())
+        return context.make_tuple(builder, result, [*words, *values])
+
+    return intrinsic(lambda typing_context, arguments: (result(arguments), generate))

@@ -1,0 +1,26 @@
+"""The tuned CPU kernels. Each is a Python function that emits its loop nest in the vector language."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from fastinfer.cpu.tuned.depthwise import Depthwise, depthwise
+from fastinfer.cpu.tuned.elementwise import arange, elementwise, gather
+from fastinfer.cpu.tuned.frame import Frame
+from fastinfer.cpu.tuned.matmul import Tiled, tiled
+from fastinfer.cpu.tuned.reduce import reduce
+from fastinfer.cpu.tuned.rowwise import softmax, standardize
+from fastinfer.graph import primitives as p
+
+# By the type of the kernel's core. Any other runs as its plain Numba kernel.
+EMITTERS: dict[type, Callable[[Frame, Any], None]] = {
+    type(None): lambda frame, _: elementwise(frame),
+    p.Arange: arange,
+    p.Gather: gather,
+    p.Reduce: reduce,
+    p.Softmax: softmax,
+    p.Standardize: standardize,
+    Tiled: tiled,
+    Depthwise: depthwise,
+}

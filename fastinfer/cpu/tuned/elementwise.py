@@ -1,0 +1,61 @@
+"""Kernels in which each result comes from one element of each operand: formulas, copies and lookups."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fastinfer.cpu.tuned.frame import Array, Frame, pieces
+from fastinfer.graph import dims
+from fastinfer.graph import primitives as p
+from fastinfer.graph.places import Layout, merge_axes
+
+
+def elementwise(frame: Frame) -> None:
+    """for row: for vector of row: result = formula(operands)"""
+    shape, strides = merge_axes(frame.shape, [x.strides for x in frame.outer])
+    if strides[-1][-1:] != (1,):  # the result's rows are single elements
+        shape, strides = (*shape, 1), [(*each, 0) for each in strides]
+    frame.shape = shape
+    frame.outer = [
+        replace(x, layout=Layout(x.layout.dtype, shape, each))
+        for x, each in zip(frame.outer, strides, strict=True)
+    ]
+    code, length, lanes = frame.code, shape[-1], frame.lanes_for(shape[-1])
+    if len(shape) > 1:
+        for _, rows in frame.each_row():
+            for column, count in pieces(code, length, lanes):
+                frame.finish(None, rows, column, count, lanes)
+        return
+    begin, end = frame.share(dims.ceil_div(length, lanes))  # one long row is shared out by vectors
+    rows = frame.outer_rows([begin * lanes * x.strides[0] for x in frame.outer])
+    for column, count in pieces(
+        code, code.smaller(end * lanes, length) - code.smaller(begin * lanes, length), lanes
+    ):
+        frame.finish(None, rows, column, count, lanes)
+
+
+def arange(frame: Frame, op: p.Arange) -> None:
+    for _, rows in frame.each_row():
+        for column, count in pieces(frame.code, frame.shape[-1], frame.lanes):
+            frame.finish(frame.code.lane_numbers(frame.lanes) + column + op.start, rows, column, count)
+
+
+def gather(frame: Frame, op: p.Gather) -> None:
+    """Where a whole row has one index, as in an embedding, it is read with plain vector loads."""
+    code, lanes = frame.code, frame.lanes_for(frame.shape[-1])
+    table, indices = frame.operands
+    last, step = table.shape[op.axis] - 1, table.strides[op.axis]
+    strides = [0 if axis == op.axis else stride for axis, stride in enumerate(table.strides)]
+    table = Array(table.pointer, Layout.of(table.layout.dtype, frame.shape, strides))
+    for (in_table, in_indices), rows in frame.each_row(table, indices):
+        for column, count in pieces(code, frame.shape[-1], lanes):
+            if indices.strides[-1] == 0:
+                chosen = (indices.pointer + in_indices).load().cast("int64").at_least(0).at_most(last)
+                found = table.row(in_table + chosen * step).load(column, lanes, count)
+            else:
+                chosen = (
+                    indices.row(in_indices).load(column, lanes, count).cast("int64").at_least(0).at_most(last)
+                )
+                offsets = chosen * step + (code.lane_numbers(lanes) + column) * table.strides[-1]
+                found = (table.pointer + in_table).gather(offsets, count)
+            frame.finish(found, rows, column, count)

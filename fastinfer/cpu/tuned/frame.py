@@ -1,0 +1,162 @@
+"""What every tuned kernel starts from: its arrays, its share of the work, and its fused epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from fastinfer.cpu.vector import Code, Index, Pointer, Value
+from fastinfer.cpu.vector.math import evaluate
+from fastinfer.graph import dims
+from fastinfer.graph.dims import Dim, Shape
+from fastinfer.graph.places import Layout, merge_axes
+from fastinfer.graph.program import Kernel
+
+SHARE_BITS = 16  # a thread's share of a kernel runs from one fraction to another, in units of 2⁻¹⁶
+
+
+@dataclass(frozen=True)
+class Array:
+    pointer: Pointer
+    layout: Layout
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def strides(self) -> Shape:
+        return self.layout.strides
+
+    def row(self, offset: Index) -> Row:
+        return Row(self.pointer + offset, self.strides[-1] if self.strides else 0)
+
+
+@dataclass(frozen=True)
+class Row:
+    """The last axis of an array."""
+
+    start: Pointer
+    stride: Dim
+
+    def at(self, column: Index) -> Pointer:
+        return self.start + column * self.stride
+
+    def load(self, column: Index, lanes: int, count: Index) -> Value:
+        return self.at(column).load(lanes, count, self.stride)
+
+
+class Frame:
+    """The function `void kernel(int64 *arguments, int64 from, int64 to)`.
+
+    The arguments are a pointer for each operand and for the result, and then the kernel's symbols.
+    """
+
+    def __init__(self, code: Code, kernel: Kernel, is_shared: bool) -> None:
+        self.code, self.formula, self._is_shared = code, kernel.op.formula, is_shared
+        layouts = [*kernel.operands, kernel.result]
+        (arguments,) = code.pointers
+        arrays = [Array((arguments + i).load_pointer(each.dtype), each) for i, each in enumerate(layouts)]
+        code.symbols = {name: (arguments + i).load() for i, name in enumerate(kernel.symbols, len(arrays))}
+        self.operands = arrays[: kernel.op.arity]
+        self.outer = arrays[kernel.op.arity :]  # the formula's own operands, and last the result
+        self.shape = kernel.result.shape or (1,)
+        self.outer = [replace(x, layout=x.layout.broadcast_to(self.shape)) for x in self.outer]
+        self.lanes = min(code.target.lanes(each.dtype) for each in layouts)
+
+    def lanes_for(self, length: Dim) -> int:
+        """A short row takes a short vector."""
+        return (
+            min(self.lanes, 1 << max(length - 1, 3).bit_length()) if isinstance(length, int) else self.lanes
+        )
+
+    def share(self, count: Dim) -> tuple[Index, Index]:
+        """The part of `range(count)` that this call is to do."""
+        if not self._is_shared:
+            return 0, count
+        begin, end = (fraction * count >> SHARE_BITS for fraction in self.code.scalars)
+        return begin, end
+
+    def outer_rows(self, offsets: Sequence[Index]) -> list[Row]:
+        return [array.row(offset) for array, offset in zip(self.outer, offsets, strict=True)]
+
+    def finish(
+        self, core: Value | None, rows: Sequence[Row], column: Index, count: Index, lanes: int = 0
+    ) -> None:
+        """Apply the formula to a vector of the core's results, and store it. `rows` are of `outer`."""
+        lanes = lanes if core is None else core.lanes
+        *extras, result = rows
+        operands = [row.load(column, lanes, count) for row in extras]
+        value = evaluate(self.code, self.formula, operands if core is None else [core, *operands], lanes)
+        result.at(column).store(value, count)
+
+    def each_row(self, *arrays: Array) -> Iterator[tuple[list[Index], list[Row]]]:
+        """Loops over this call's share of the result's rows: the offsets in `arrays`, and `outer`'s rows."""
+        leading = len(self.shape) - 1
+        walk = Walk(self.code, self.shape[:-1], [x.strides[:leading] for x in (*arrays, *self.outer)])
+        for offsets in walk.between(*self.share(walk.count)):
+            yield offsets[: len(arrays)], self.outer_rows(offsets[len(arrays) :])
+
+
+class Walk:
+    """Counts through the positions of a shape, and gives each one's offset in several arrays."""
+
+    def __init__(self, code: Code, shape: Shape, strides: Sequence[Shape]) -> None:
+        self.code, self.count = code, dims.size(shape)
+        self.sizes, self.strides = merge_axes(shape, strides)
+
+    def coordinates(self, position: Index) -> list[Index]:
+        found: list[Index] = []
+        for size in self.sizes[:0:-1]:
+            if isinstance(position, int) and (isinstance(size, int) or position == 0):
+                position, coordinate = divmod(position, size) if isinstance(size, int) else (0, 0)
+                found.append(coordinate)
+            else:
+                position, remainder = self.code.value(position).divmod(size)
+                found.append(remainder)
+        return [position, *found[::-1]] if self.sizes else []
+
+    def offsets(self, position: Index) -> list[Index]:
+        return self._offsets(self.coordinates(position))
+
+    def _offsets(self, coordinates: Sequence[Index]) -> list[Index]:
+        return [
+            sum(x * stride for x, stride in zip(coordinates, strides, strict=True) if stride != 0)
+            for strides in self.strides
+        ]
+
+    def between(self, begin: Index, end: Index) -> Iterator[list[Index]]:
+        """A loop that divides only when the innermost axis wraps."""
+        if len(self.sizes) <= 1:
+            yield from map(self.offsets, self.code.loop(begin, end))
+            return
+        position = self.code.variable(self.code.value(begin))
+        with self.code.until(position, end) as first:
+            *outer, start = self.coordinates(first)
+            run = self.code.smaller(end - first, self.sizes[-1] - start)
+            for inner in self.code.loop(start, start + run):
+                yield self._offsets([*outer, inner])
+            position.value = first + run
+
+    def nested(self, axes: int) -> Iterator[list[Index]]:
+        """Plain nested loops over the first `axes` axes."""
+        if axes == 0:
+            yield [0] * len(self.strides)
+            return
+        for offsets in self.nested(axes - 1):
+            for i in self.code.loop(0, self.sizes[axes - 1]):
+                yield [
+                    offset + i * each[axes - 1] for offset, each in zip(offsets, self.strides, strict=True)
+                ]
+
+
+def pieces(code: Code, length: Index, width: int) -> Iterator[tuple[Index, Index]]:
+    """Loops over (start, count) for the whole pieces of `length`, and then for a partial one."""
+    rest = length % width if isinstance(length, int) else code.value(length).divmod(width)[1]
+    for start in code.loop(0, length - rest, width):
+        yield start, width
+    if isinstance(rest, Value):
+        with code.when(rest > 0):
+            yield length - rest, rest
+    elif rest:
+        yield length - rest, rest

@@ -1,0 +1,92 @@
+"""Reductions, and so pooling."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+
+from fastinfer.cpu.tuned.frame import Array, Frame, Row, pieces
+from fastinfer.cpu.vector import Code, Index, Value, math
+from fastinfer.graph import dims
+from fastinfer.graph import primitives as p
+from fastinfer.graph.oracle import neutral
+from fastinfer.graph.places import Layout
+
+Combine = Callable[[Value, Value], Value]
+_COMBINE: dict[str, Combine] = {
+    "sum": operator.add,
+    "prod": operator.mul,
+    "max": math.maximum,
+    "min": math.minimum,
+}
+_UNROLLED = 4  # a window axis up to this size gets no loop
+_SIDE_BY_SIDE = 4  # vectors of results in flight, to hide the latency of combining
+
+
+def reduce(frame: Frame, op: p.Reduce) -> None:
+    """Lanes run along whichever is dense: the results (the channels, in pooling) or the reduced axis."""
+    code, (x,) = frame.code, frame.operands
+    if len(x.shape) == op.count:
+        x = Array(x.pointer, x.layout.broadcast_to((1, *x.shape)))
+    length, stride = frame.shape[-1], x.strides[-op.count - 1]
+    reduced = Layout(x.layout.dtype, x.shape[-op.count :], x.strides[-op.count :])
+    along_reduced = stride != 1 and reduced.strides[-1] == 1 and op.kind in _COMBINE
+    lanes = frame.lanes_for(length)
+    for (offset,), rows in frame.each_row(x):
+        source = Row(x.pointer + offset, stride)
+        if along_reduced:
+            for column in code.loop(0, length):
+                lanes = frame.lanes_for(reduced.shape[-1])
+                (partial,) = _fold(code, op, reduced, Row(source.at(column), 1), lanes, None)
+                frame.finish(partial.across(_COMBINE[op.kind]).shuffle([0]), rows, column, 1)
+            continue
+        group = lanes * (_SIDE_BY_SIDE if isinstance(length, int) and op.kind in _COMBINE else 1)
+        for first, width in pieces(code, length, group):
+            counts = (
+                [min(width - i, lanes) for i in range(0, width, lanes)] if isinstance(width, int) else [width]
+            )
+            start = Row(source.at(first), stride)
+            if op.kind in _COMBINE:
+                results = _fold(code, op, reduced, start, lanes, counts)
+            else:
+                results = [_position(code, op, reduced, start, lanes, width)]
+            for i, (result, count) in enumerate(zip(results, counts, strict=True)):
+                frame.finish(result, rows, first + i * lanes, count)
+
+
+def _fold(
+    code: Code, op: p.Reduce, axes: Layout, start: Row, lanes: int, counts: Sequence[Index] | None
+) -> list[Value]:
+    """Reduce `axes` for vectors of `counts` results; or, for None, with the lanes along the last axis.
+
+    Each axis has its own running totals, which keeps a sum over a large image accurate.
+    """
+    if not axes.shape:
+        return [start.load(i * lanes, lanes, count) for i, count in enumerate(counts or [])]
+    combine, empty = _COMBINE[op.kind], code.constant(neutral(op.kind, axes.dtype), axes.dtype, lanes)
+    size, inner = axes.shape[0], Layout(axes.dtype, axes.shape[1:], axes.strides[1:])
+    totals = [code.variable(empty) for _ in counts or [lanes]]
+    if counts is None and not inner.shape:
+        for column, count in pieces(code, size, lanes):
+            loaded = code.first_lanes(count, lanes).choose(start.load(column, lanes, count), empty)
+            totals[0].value = combine(totals[0].value, loaded)
+    else:
+        is_short = isinstance(size, int) and dims.surely_at_least(_UNROLLED**2, dims.size(axes.shape))
+        for i in range(size) if isinstance(size, int) and is_short else code.loop(0, size):
+            parts = _fold(
+                code, op, inner, Row(start.start + i * axes.strides[0], start.stride), lanes, counts
+            )
+            for total, part in zip(totals, parts, strict=True):
+                total.value = part if i == 0 else combine(total.value, part)
+    return [total.value for total in totals]
+
+
+def _position(code: Code, op: p.Reduce, axis: Layout, start: Row, lanes: int, count: Index) -> Value:
+    """argmax or argmin: the first of equals, and the first NaN before any number."""
+    best = code.variable(start.load(0, lanes, count))
+    position = code.variable(code.constant(0, "int64", lanes))
+    for i in code.loop(1, axis.shape[0]):
+        new, old = Row(start.start + i * axis.strides[0], start.stride).load(0, lanes, count), best.value
+        is_better = (new > old if op.kind == "argmax" else new < old) | (new.differs(new) & old.equals(old))
+        best.value, position.value = is_better.choose(new, old), is_better.choose(i, position.value)
+    return position.value

@@ -1,0 +1,55 @@
+"""Rough costs, for deciding how to cut work up. The unit is one multiply-add in a tuned matmul."""
+
+from __future__ import annotations
+
+from fastinfer.graph import dims
+from fastinfer.graph import primitives as p
+from fastinfer.graph.dims import BATCH, Dim
+from fastinfer.graph.memory import MemoryPlan
+from fastinfer.graph.program import Kernel, Launch, Program, Repeat
+
+WORTH_SHARING = 1 << 20  # about ten microseconds: less is done before a second thread has its data
+_PER_ELEMENT = 8  # reading or writing an element that is in cache
+_BLOCK_BYTES = 512 << 10  # of scratch, so that a block stays in a level-2 cache through all layers
+_ROW_MULTIPLE = 12  # whole tiles, of any usual height
+_MOST_ROWS = 192
+
+
+def of_kernel(kernel: Kernel) -> Dim:
+    results = dims.size(kernel.result.shape)
+    traffic = _PER_ELEMENT * (results + sum(dims.size(x.shape) for x in kernel.operands[: kernel.op.arity]))
+    return traffic + results * _depth(kernel)
+
+
+def _depth(kernel: Kernel) -> Dim:
+    """Multiply-adds for each element of the result."""
+    match kernel.op.core:
+        case p.Conv():
+            return dims.size(kernel.operands[1].shape[:-1])
+        case p.Gather() | p.Search():
+            return 0
+    return kernel.operands[1].shape[-2] if kernel.op.arity > 1 else 0
+
+
+def of_program(program: Program) -> Dim:
+    total: Dim = 0
+    for step in program.steps:
+        count, leaves = (step.loop.count, step.steps) if isinstance(step, Repeat) else (1, (step,))
+        total += count * sum(of_kernel(leaf.kernel) for leaf in leaves if isinstance(leaf, Launch))
+    return total
+
+
+def may_be_shared(kernel: Kernel) -> bool:
+    """Whether one launch can be worth several threads. Many blocks of rows are shared out regardless."""
+    amount = of_kernel(kernel)
+    if dims.symbols_in(amount) - {str(BATCH)}:
+        return True
+    return bool(dims.evaluate(amount, {str(BATCH): 4 * _ROW_MULTIPLE}) >= WORTH_SHARING)
+
+
+def block_rows(memory: MemoryPlan) -> Dim:
+    """How many rows go through all layers together."""
+    row_bytes = dims.maximum(dims.substitute(memory.total, BATCH, 1), 1)
+    # Even rows that overflow the cache go a tile at a time, unless one of them fills it many times.
+    fitting = dims.maximum(_BLOCK_BYTES // row_bytes // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE
+    return dims.minimum(dims.minimum(fitting, _MOST_ROWS), dims.maximum(8 * _BLOCK_BYTES // row_bytes, 1))

@@ -1,0 +1,45 @@
+"""Joins a primitive's body with its fused formula."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastinfer.graph import primitives as p
+from fastinfer.graph.places import Layout
+from fastinfer.graph.program import Kernel
+from fastinfer.kernels.bodies import BY_ELEMENT, BY_ROW, Function, Toolkit
+from fastinfer.kernels.epilogue import finisher
+
+
+@dataclass(frozen=True)
+class PlainKernel:
+    body: Function
+    axes: int  # the domain is this many leading axes of the result
+    unravel: Function  # (number, the domain's shape) -> index
+
+
+def assemble(
+    op: p.Fused, arrays: Sequence[tuple[str, int]], jit: Callable[[Function], Function]
+) -> PlainKernel:
+    """`arrays` has the dtype and rank of each of the kernel's `layouts`. `jit` picks the device."""
+    kit = Toolkit(jit, jit(finisher(op)), np.dtype(arrays[0][0]).type, op.arity)
+    kind = type(op.core)
+    axes = arrays[-1][1] - (kind in BY_ROW)
+    return PlainKernel(jit((BY_ELEMENT | BY_ROW)[kind](op.core, kit)), axes, kit.unravel(axes))
+
+
+def layouts(kernel: Kernel) -> list[Layout]:
+    """The operands and the result as the body expects them, with nothing left to broadcast."""
+    arrays, shape = [*kernel.operands, kernel.result], kernel.result.shape
+    match kernel.op.core:
+        case p.MatMul():
+            arrays[:2] = [x.broadcast_to((*shape[:-2], *x.shape[-2:])) for x in arrays[:2]]
+        case p.Gather(axis):
+            table, indices = arrays[:2]
+            beside = [0 if i == axis else stride for i, stride in enumerate(table.strides)]
+            choices = Layout.of(table.dtype, (*shape, table.shape[axis]), (*beside, table.strides[axis]))
+            arrays[:2] = [choices, indices.broadcast_to(shape)]
+    return arrays

@@ -1,0 +1,269 @@
+"""The plain kernels. Each function returns a body for `assemble` to compile.
+
+`arrays` holds the core's operands, the formula's, and the result. `finish` applies the formula and stores.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fastinfer.graph import primitives as p
+from fastinfer.graph.oracle import neutral
+
+Function = Callable[..., Any]
+Index = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    jit: Callable[[Function], Function]
+    finish: Function
+    number: Any  # the NumPy type of the first operand: without it Numba would compute in float64
+    arity: int
+
+    def unravel(self, rank: int) -> Function:
+        """`np.unravel_index` for shapes of one rank."""
+        if rank == 0:
+            return self.jit(lambda flat, shape: ())
+        outer = self.unravel(rank - 1)
+        return self.jit(lambda flat, shape: outer(flat // shape[-1], shape[:-1]) + (flat % shape[-1],))
+
+
+def elementwise(op: None, kit: Toolkit) -> Function:
+    finish = kit.finish
+
+    def body(index: Index, arrays: Any) -> None:
+        finish(index, 0, arrays)
+
+    return body
+
+
+def arange(op: p.Arange, kit: Toolkit) -> Function:
+    finish = kit.finish
+
+    def body(index: Index, arrays: Any) -> None:
+        finish(index, arrays[0] + index[0], arrays)  # the start comes first, as a number
+
+    return body
+
+
+def _bias(kit: Toolkit) -> Function:
+    zero = kit.number(0)
+    return kit.jit(
+        (lambda column, arrays: arrays[2][column]) if kit.arity == 3 else lambda column, arrays: zero
+    )
+
+
+def matmul(op: p.MatMul, kit: Toolkit) -> Function:
+    finish, bias = kit.finish, _bias(kit)
+
+    def body(index: Index, arrays: Any) -> None:
+        row, matrix, column = arrays[0][index[:-1]], arrays[1][index[:-2]], index[-1]
+        total = bias(column, arrays)
+        for k in range(len(row)):
+            total += row[k] * matrix[k, column]
+        finish(index, total, arrays)
+
+    return body
+
+
+def conv(op: p.Conv, kit: Toolkit) -> Function:
+    finish, bias, groups, unravel = kit.finish, _bias(kit), op.groups, kit.unravel(len(op.strides))
+
+    def mover(axes: int) -> Function:
+        """Gives the pixel that a tap of the window reads, for a position of the result."""
+        if axes == 0:
+            return kit.jit(lambda position, tap: position[:1])
+        outer, stride, dilation = mover(axes - 1), op.strides[axes - 1], op.dilations[axes - 1]
+        return kit.jit(lambda at, tap: outer(at[:-1], tap[:-1]) + (at[-1] * stride + tap[-1] * dilation,))
+
+    pixel_of = mover(len(op.strides))
+
+    def body(index: Index, arrays: Any) -> None:
+        x, kernel, column = arrays[0], arrays[1], index[-1]
+        channels, filters = kernel.shape[-2:]
+        first_channel = column // (filters // groups) * channels
+        total = bias(column, arrays)
+        for number in range(kernel.size // (channels * filters)):
+            tap = unravel(number, kernel.shape[:-2])
+            pixel, matrix = x[pixel_of(index[:-1], tap)], kernel[tap]
+            for k in range(channels):
+                total += pixel[first_channel + k] * matrix[k, column]
+        finish(index, total, arrays)
+
+    return body
+
+
+def reduce(op: p.Reduce, kit: Toolkit) -> Function:
+    if op.kind in ("argmax", "argmin"):
+        return _position(op.kind == "argmax", kit)
+    combiners: dict[str, Function] = {
+        "sum": lambda a, b: a + b,
+        "prod": lambda a, b: a * b,
+        "max": lambda a, b: b if a < b or b != b else a,
+        "min": lambda a, b: b if a > b or b != b else a,
+    }
+    finish, combine, number = kit.finish, kit.jit(combiners[op.kind]), kit.number
+    empty = number(neutral(op.kind, number(0).dtype.name))
+
+    def folder(axes: int) -> Function:
+        """Each axis has its own running total, which keeps a sum over a large image accurate."""
+        inner = folder(axes - 1) if axes > 1 else kit.jit(lambda element: element)
+
+        def fold(x: Any) -> Any:
+            total = empty
+            for i in range(len(x)):
+                total = number(combine(total, inner(x[i])))
+            return total
+
+        return kit.jit(fold)
+
+    fold = folder(op.count)
+
+    def body(index: Index, arrays: Any) -> None:
+        finish(index, fold(arrays[0][index]), arrays)
+
+    return body
+
+
+def _position(of_largest: bool, kit: Toolkit) -> Function:
+    finish = kit.finish
+
+    def body(index: Index, arrays: Any) -> None:
+        x, best = arrays[0][index], 0
+        for i in range(1, len(x)):
+            if (x[i] > x[best] if of_largest else x[i] < x[best]) or (x[i] != x[i] and x[best] == x[best]):
+                best = i
+        finish(index, best, arrays)
+
+    return body
+
+
+def gather(op: p.Gather, kit: Toolkit) -> Function:
+    finish = kit.finish
+
+    def body(index: Index, arrays: Any) -> None:
+        choices = arrays[0][index]  # `layouts` has made the gathered axis an extra, last one
+        finish(index, choices[min(max(int(arrays[1][index]), 0), len(choices) - 1)], arrays)
+
+    return body
+
+
+def search(op: p.Search, kit: Toolkit) -> Function:
+    finish = kit.finish
+
+    def body(index: Index, arrays: Any) -> None:
+        x, table = arrays[0][index], arrays[1]
+        low, high = 0, len(table)
+        while low < high:
+            middle = (low + high) // 2
+            if x < table[middle]:
+                high = middle
+            else:
+                low = middle + 1
+        finish(index, low, arrays)
+
+    return body
+
+
+# These compute a whole row of the result for each index.
+
+
+def softmax(op: p.Softmax, kit: Toolkit) -> Function:
+    finish, zero, lowest = kit.finish, kit.number(0), kit.number(-math.inf)
+
+    def body(row: Index, arrays: Any) -> None:
+        x, largest, total = arrays[0][row], lowest, zero
+        for i in range(len(x)):
+            largest = max(largest, x[i])
+        for i in range(len(x)):
+            total += math.exp(x[i] - largest)
+        for i in range(len(x)):
+            finish(row + (i,), math.exp(x[i] - largest) / total, arrays)
+
+    return body
+
+
+def standardize(op: p.Standardize, kit: Toolkit) -> Function:
+    finish, number, centred, epsilon = kit.finish, kit.number, op.centred, kit.number(op.epsilon)
+
+    def body(row: Index, arrays: Any) -> None:
+        x, mean, variance = arrays[0][row], number(0), number(0)
+        if centred:
+            for i in range(len(x)):
+                mean += x[i]
+            mean /= number(len(x))
+        for i in range(len(x)):
+            variance += (x[i] - mean) * (x[i] - mean)
+        deviation = math.sqrt(variance / number(len(x)) + epsilon)
+        for i in range(len(x)):
+            finish(row + (i,), (x[i] - mean) / deviation, arrays)
+
+    return body
+
+
+def cumsum(op: p.CumSum, kit: Toolkit) -> Function:
+    finish, number = kit.finish, kit.number
+
+    def body(row: Index, arrays: Any) -> None:
+        x, total = arrays[0][row], number(0)
+        for i in range(len(x)):
+            total = number(total + x[i])
+            finish(row + (i,), total, arrays)
+
+    return body
+
+
+def rank(op: p.Rank, kit: Toolkit) -> Function:
+    """A heap sort within the result, since it needs no other memory. No formula is fused to it."""
+
+    def _follows(x: Any, i: int, j: int) -> Any:
+        if x[i] == x[j] or (x[i] != x[i] and x[j] != x[j]):
+            return i > j
+        return x[i] < x[j] or x[j] != x[j]
+
+    follows = kit.jit(_follows)
+
+    def _sink(x: Any, heap: Any, node: int, size: int) -> None:
+        while 2 * node + 1 < size:
+            child = 2 * node + 1
+            if child + 1 < size and follows(x, heap[child + 1], heap[child]):
+                child += 1
+            if follows(x, heap[node], heap[child]):
+                return
+            heap[node], heap[child] = heap[child], heap[node]
+            node = child
+
+    sink = kit.jit(_sink)
+
+    def body(row: Index, arrays: Any) -> None:
+        x, heap = arrays[0][row], arrays[-1][row]
+        for i in range(len(x)):
+            heap[i] = i
+        for node in range(len(x) // 2 - 1, -1, -1):
+            sink(x, heap, node, len(x))
+        for size in range(len(x) - 1, 0, -1):
+            heap[0], heap[size] = heap[size], heap[0]
+            sink(x, heap, 0, size)
+
+    return body
+
+
+BY_ELEMENT: dict[type, Callable[[Any, Toolkit], Function]] = {
+    type(None): elementwise,
+    p.Arange: arange,
+    p.MatMul: matmul,
+    p.Conv: conv,
+    p.Reduce: reduce,
+    p.Gather: gather,
+    p.Search: search,
+}
+BY_ROW: dict[type, Callable[[Any, Toolkit], Function]] = {
+    p.Softmax: softmax,
+    p.Standardize: standardize,
+    p.CumSum: cumsum,
+    p.Rank: rank,
+}

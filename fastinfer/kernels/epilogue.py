@@ -1,0 +1,70 @@
+"""A formula as a Python function, which finishes one element and stores it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastinfer.graph import primitives as p
+from fastinfer.graph.tensor import DTYPES
+
+_FROM_MATH = "sqrt exp expm1 log log1p tanh erf sin cos tan asin acos atan sinh cosh"
+EXPRESSIONS = {
+    "cast": "{0}",
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "divide": "{0} / {1}",
+    "floor_divide": "{0} // {1}",
+    "remainder": "{0} % {1}",
+    "power": "{0} ** {1}",
+    "maximum": "{1} if {0} < {1} or {1} != {1} else {0}",
+    "minimum": "{1} if {0} > {1} or {1} != {1} else {0}",
+    "negative": "-{0}",
+    "abs": "abs({0})",
+    "floor": "np.floor({0})",
+    "ceil": "np.ceil({0})",
+    "rint": "np.rint({0})",
+    "sigmoid": "{type}(1) / ({type}(1) + math.exp(-{0}))",
+    "atan2": "math.atan2({0}, {1})",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "equal": "{0} == {1}",
+    "not_equal": "{0} != {1}",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "xor": "{0} ^ {1}",
+    "shift_right": "{0} >> {1}",
+    "where": "{1} if {0} else {2}",
+} | {name: f"math.{name}({{0}})" for name in _FROM_MATH.split()}
+_TYPES = {dtype: "np.bool_" if dtype == "bool" else f"np.{dtype}" for dtype in DTYPES}
+
+
+def finisher(op: p.Fused) -> Callable[..., None]:
+    """`finish(index, core, arrays)`, where `arrays` ends with the formula's operands and the result.
+
+    The source is put together from the tables above and from counters. Nothing of a model file is in it:
+    even the constants come through the namespace.
+    """
+    terms = op.formula.terms
+    operands = sum(term.function == "operand" for term in terms)
+    namespace: dict[str, Any] = {"math": math, "np": np, "__name__": __name__}
+    lines = ["def finish(index, core, arrays):"]
+    for i, term in enumerate(terms):
+        if term.function == "constant":
+            namespace[f"c{i}"] = np.array(term.value, term.dtype)[()]
+            expression = f"c{i}"
+        elif term.function == "operand":
+            is_core = op.core is not None and term.value == 0
+            expression = "core" if is_core else f"arrays[{int(term.value) - operands - 1}][index]"
+        else:
+            names = (f"t{argument}" for argument in term.arguments)
+            expression = EXPRESSIONS[term.function].format(*names, type=_TYPES[term.dtype])
+        lines.append(f"    t{i} = {_TYPES[term.dtype]}({expression})")
+    lines.append(f"    arrays[-1][index] = t{len(terms) - 1}")
+    exec("\n".join(lines), namespace)
+    finish: Callable[..., None] = namespace["finish"]
+    return finish
