@@ -6,6 +6,11 @@ os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 import pytest
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_compile_cache(tmp_path_factory):
+    os.environ["FASTINFER_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(params=["keras", "tf_keras"])
 def keras(request):
     """Each generation of real Keras in turn."""

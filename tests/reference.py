@@ -6,9 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fastinfer.formats import flatten, map_structure, open_model
-from fastinfer.graph import oracle
-from fastinfer.layers import lower
+import fastinfer
+from fastinfer.formats import flatten, map_structure
 
 FORMATS = ("keras", "h5")
 
@@ -60,18 +59,7 @@ def assert_close(got, want, tolerance=2e-5):
 
 
 def predictor(path, **options):
-    with open_model(path) as saved:
-        lowered = lower(saved, **options)
-        stored = saved.read_weights(lowered.needs)
-    weights = [stored[spec] for spec in lowered.weights]
-
-    def predict(x):
-        inputs = lowered.prepare(flatten(x)) if lowered.prepare else flatten(x)
-        states = [np.zeros(update.shape, update.dtype) for update in lowered.graph.updates]
-        results = iter(oracle.run(lowered.graph, weights, inputs, states))
-        return map_structure(lambda port: next(results).astype(port.dtype), lowered.outputs)
-
-    return predict
+    return fastinfer.load(path, **options).predict
 
 
 def assert_matches_keras(model, *inputs, formats=FORMATS, tolerance=2e-5, **options):

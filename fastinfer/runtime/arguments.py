@@ -1,0 +1,101 @@
+"""From whatever a caller passes to one array for each input, or to an error that says what is wrong."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastinfer.errors import InputError
+from fastinfer.formats import flatten
+from fastinfer.layers import Port
+
+
+def arrays_for(ports: Any, x: Any) -> list[NDArray[Any]]:
+    """`ports` are in the structure that the model declares. The arrays keep their dtypes."""
+    flat: list[Port] = flatten(ports)
+    arrays = [
+        _shaped(port, as_array(port.name, item)) for port, item in zip(flat, _match(ports, x), strict=True)
+    ]
+    if len({len(array) for array in arrays}) > 1:
+        counts = ", ".join(
+            f"{port.name!r} has {len(array)}" for port, array in zip(flat, arrays, strict=True)
+        )
+        raise InputError(f"all inputs must have the same number of rows, but {counts}")
+    return arrays
+
+
+def _match(ports: Any, x: Any) -> list[Any]:
+    """The caller's items in the order of `flatten(ports)`."""
+    flat: list[Port] = flatten(ports)
+    names = [port.name for port in flat]
+    if isinstance(x, Mapping) or (len(flat) > 1 and hasattr(x, "columns")):
+        by_name = not isinstance(ports, dict) or (
+            all(name in x for name in names) and not set(ports) <= set(x)
+        )
+        wanted: dict[str, Any] = (
+            dict(zip(names, flat, strict=True)) if by_name else dict(sorted(ports.items()))
+        )
+        if missing := [key for key in wanted if key not in x]:
+            raise InputError(f"the inputs {missing} are missing; the given keys are {list(x)}")
+        return [item for key, part in wanted.items() for item in _match(part, x[key])]
+    is_sequence = isinstance(x, list | tuple)
+    if len(flat) == 1:
+        is_wrapped = is_sequence and len(x) == 1 and _is_batch(flat[0], x[0])
+        return _match(ports, x[0]) if is_wrapped else [x]
+    if is_sequence and len(x) == len(flat):
+        return list(x)
+    if is_sequence and isinstance(ports, list | tuple) and len(x) == len(ports):
+        return [item for part, given in zip(ports, x, strict=True) for item in _match(part, given)]
+    given = f"{len(x)} items" if is_sequence else f"one {type(x).__name__}"
+    raise InputError(f"the model takes {len(flat)} inputs, {names}, as a list or a dict, but got {given}")
+
+
+def _is_batch(port: Port, item: Any) -> bool:
+    """Whether `[item]` is the list of the model's one input, as opposed to a batch of one row."""
+    if isinstance(item, Mapping):
+        return True
+    if not hasattr(item, "shape"):
+        return False
+    is_row = len(item.shape) == len(port.shape) - 1 and _fits((1, *item.shape), port.shape)
+    return len(item.shape) > 0 and not is_row
+
+
+def as_array(name: str, item: Any) -> NDArray[Any]:
+    try:
+        return np.asarray(item.toarray() if hasattr(item, "toarray") else item)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"input {name!r}: this {type(item).__name__} does not make an array: {error}"
+        ) from error
+
+
+def _shaped(port: Port, array: NDArray[Any]) -> NDArray[Any]:
+    if port.dtype != "string" and array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16":
+        found = type(array.item()).__name__ if array.ndim == 0 else f"an array of {array.dtype}"
+        raise InputError(f"input {port.name!r}: expected an array of real numbers, but got {found}")
+    given = array.shape
+    # Like Keras, make up for a last axis of size 1 that is surplus or missing.
+    if array.ndim == len(port.shape) + 1 and given[-1] == 1:
+        array = array[..., 0]
+    elif array.ndim == len(port.shape) - 1 > 0 and port.shape[-1] == 1:
+        array = array[..., None]
+    if _fits(array.shape, port.shape):
+        return array
+    hint = "; for one sample, add the batch axis: x[None]" if _fits((1, *given), port.shape) else ""
+    raise InputError(f"input {port.name!r}: expected shape {(None, *port.shape[1:])}, but got {given}{hint}")
+
+
+def _fits(given: Sequence[int], declared: Sequence[int | None]) -> bool:
+    """Any batch size fits, and any open size but 0."""
+    pairs = zip(given[1:], declared[1:], strict=False)
+    return len(given) == len(declared) and all(n > 0 if size is None else n == size for n, size in pairs)
+
+
+def positive_or_none(name: str, value: Any) -> int | None:
+    if value is not None and not (hasattr(value, "__index__") and operator.index(value) > 0):
+        raise InputError(f"{name} must be a positive integer or None, not {value!r}")
+    return None if value is None else operator.index(value)

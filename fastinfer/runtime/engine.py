@@ -1,0 +1,160 @@
+"""A graph with its weights, compiled and ready to run on arrays."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fastinfer.cpu.compiler import Build
+from fastinfer.cpu.native import Library
+from fastinfer.cpu.target import host_target
+from fastinfer.errors import InputError
+from fastinfer.graph import dims
+from fastinfer.graph.graph import Graph
+from fastinfer.graph.oracle import Array, Oracle
+from fastinfer.graph.program import Test
+from fastinfer.graph.rewrites import Guards, optimize
+from fastinfer.runtime.native import Executable
+
+_PART_BYTES = 8 << 20  # of an input that NumPy has to convert, so that its copy stays small
+
+
+@dataclass(frozen=True)
+class Settings:
+    tuned: bool
+    threads: int
+    seed: int
+
+
+class Engine:
+    def __init__(
+        self, graph: Graph, weights: Sequence[Array], settings: Settings, like: Engine | None = None
+    ) -> None:
+        """`like` is an engine of the same graph, whose state this takes over, and its code if that fits."""
+        self.settings = settings
+        if like is not None and like._guards.hold_for(weights):
+            self._guards: Guards = replace(like._guards, weights=weights)
+            self.build: Build = like.build
+            self._library: Library = like._library
+        else:
+            self._guards = Guards(weights)
+            self.build = Build.of(optimize(graph, self._guards), host_target(), settings.tuned)
+            self._library = self.build.load()
+        self.graph = self.build.plan.program.graph
+        self._weights = self.build.packed_weights(weights)
+        self._state: Array = self.build.fresh_state() if like is None else like._state
+        self._state_lock: threading.Lock = threading.Lock() if like is None else like._state_lock
+        self.executable = self._link(self._library)
+
+    @property
+    def rows_are_independent(self) -> bool:
+        return self.build.plan.block_rows is not None
+
+    def _link(self, library: Library, ticks: Array | None = None) -> Executable:
+        symbols = self.build.plan.symbols
+        inputs = [
+            (x.dtype, [dim if isinstance(dim, int) else -1 - symbols.index(str(dim)) for dim in x.shape])
+            for x in self.graph.inputs
+        ]
+        outputs = [(x.dtype, [0] * x.rank) for x in self.graph.outputs]
+        threads = self.settings.threads if ticks is None else 1
+        state = self._state if ticks is None else self._state.copy()
+        return Executable(
+            library, inputs, outputs, len(symbols), self._weights, state, threads, self.settings.seed, ticks
+        )
+
+    def run(self, arrays: Sequence[Array], batch_size: int | None = None) -> list[Array]:
+        """The outputs for arrays of the right shapes. `batch_size` counts only for dependent rows."""
+        rows = len(arrays[0])
+        if rows == 0:
+            return self._empty_results(arrays)
+        if self.rows_are_independent:
+            return self._run_independent(arrays)
+        step = batch_size or rows
+        with self._state_lock if self.graph.updates else nullcontext():
+            batches = [[x[first : first + step] for x in arrays] for first in range(0, rows, step)]
+            self._sizes_for(batches[-1])  # refuse a short last batch before any has changed the state
+            parts = [self._run_once(self.executable, batch) for batch in batches]
+        return (
+            parts[0]
+            if len(parts) == 1
+            else [np.concatenate([np.atleast_1d(y) for y in ys]) for ys in zip(*parts, strict=True)]
+        )
+
+    def _run_independent(self, arrays: Sequence[Array]) -> list[Array]:
+        if (results := self._checked(self.executable.run(list(arrays)))) is not None:
+            return results
+        rows, sizes = len(arrays[0]), self._sizes_for(arrays)
+        block = dims.evaluate(self.build.plan.block_rows or 1, sizes) * self.settings.threads
+        step = block * (_PART_BYTES * rows // (block * max(sum(x.nbytes for x in arrays), 1)) + 1)
+        if step >= rows:
+            return self._run_once(self.executable, arrays)
+        results = self._empty_results(arrays)
+        for first in range(0, rows, step):
+            part = self._run_once(self.executable, [x[first : first + step] for x in arrays])
+            for whole, y in zip(results, part, strict=True):
+                whole[first : first + step] = y
+        return results
+
+    def _run_once(self, executable: Executable, arrays: Sequence[Array]) -> list[Array]:
+        with np.errstate(all="ignore"):
+            converted = [
+                np.require(
+                    x.astype("float32", copy=False) if x.dtype.kind in "fV" else x,
+                    declared.dtype,
+                    ["C", "A", "E"],
+                )
+                for x, declared in zip(arrays, self.graph.inputs, strict=True)
+            ]
+        results = self._checked(executable.run(converted))
+        if results is None:
+            self._sizes_for(arrays)
+            raise InputError(f"arrays of the shapes {[x.shape for x in arrays]} do not fit the model")
+        return results
+
+    def _checked(self, outcome: Array | list[Array] | int | None) -> list[Array] | None:
+        if isinstance(outcome, int):
+            tests = [step for step in self.build.plan.program.leaves() if isinstance(step, Test)]
+            raise InputError(tests[outcome - 1].message)
+        return [outcome] if isinstance(outcome, np.ndarray) else outcome
+
+    def _sizes_for(self, arrays: Sequence[Array]) -> dict[str, int]:
+        """The value of each symbol. Raises the error of the first condition that they break."""
+        declared = (dim for x in self.graph.inputs for dim in x.shape)
+        given = (size for x in arrays for size in x.shape)
+        oracle = Oracle(symbols={str(dim): size for dim, size in zip(declared, given, strict=True)})
+        try:
+            for condition in self.graph.conditions if len(arrays[0]) else ():
+                oracle.require(condition.requirement, condition.layers)
+        except InputError as error:
+            raise InputError(f"inputs of the shapes {[x.shape for x in arrays]} do not fit {error}") from None
+        return oracle.symbols
+
+    def _empty_results(self, arrays: Sequence[Array]) -> list[Array]:
+        sizes = self._sizes_for(arrays)
+        shapes = [[max(dims.evaluate(dim, sizes), 0) for dim in y.shape] for y in self.graph.outputs]
+        if not len(arrays[0]):
+            shapes = [[0, *shape[1:]] for shape in shapes]
+        return [np.empty(shape, y.dtype) for shape, y in zip(shapes, self.graph.outputs, strict=True)]
+
+    def reset_states(self) -> None:
+        with self._state_lock:
+            self._state[:] = 0
+
+    def profile(self, arrays: Sequence[Array], seconds: float) -> list[float]:
+        """The time of each launch in one call on one thread, averaged over `seconds` of calls."""
+        ticks = np.zeros(len(self.build.plan.program.launches()) + 1, np.int64)
+        executable = self._link(self.build.load(timed=True), ticks)
+        self._run_once(executable, arrays)
+        started, first_reading = time.perf_counter(), int(ticks[-1])
+        ticks[:] = calls = 0
+        while not calls or time.perf_counter() - started < seconds:
+            self._run_once(executable, arrays)
+            calls += 1
+        tick = (time.perf_counter() - started) / max(int(ticks[-1]) - first_reading, 1)
+        return [float(count) * tick / calls for count in ticks[:-1]]

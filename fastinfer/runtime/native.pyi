@@ -1,0 +1,32 @@
+from typing import Any, Protocol, final
+
+from numpy.typing import NDArray
+
+class _Library(Protocol):
+    def address(self, function: str) -> int: ...
+
+@final
+class Executable:
+    def __init__(
+        self,
+        library: _Library,
+        inputs: list[tuple[str, list[int]]],
+        outputs: list[tuple[str, list[int]]],
+        symbol_count: int,
+        weights: NDArray[Any],
+        state: NDArray[Any],
+        threads: int,
+        seed: int,
+        ticks: NDArray[Any] | None = None,
+    ) -> None: ...
+    def run(self, arrays: list[NDArray[Any]]) -> NDArray[Any] | list[NDArray[Any]] | int | None: ...
+
+class Predictor:
+    def _set_shortcut(
+        self, executable: Executable | None, input_keys: list[str] | None, output_keys: list[str] | None
+    ) -> None: ...
+    def predict(
+        self, x: Any, batch_size: int | None = None, verbose: int | str = "auto", steps: int | None = None
+    ) -> Any: ...
+    def predict_on_batch(self, x: Any) -> Any: ...
+    def __call__(self, x: Any, training: bool | None = False) -> Any: ...

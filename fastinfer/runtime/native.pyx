@@ -1,0 +1,269 @@
+# cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
+# cython: binding=False
+"""The path of a call, with no Python frame on it. Whatever is unusual is handed back to Python."""
+
+cimport cython
+cimport numpy as np
+from cpython.exc cimport PyErr_CheckSignals
+from cpython.list cimport PyList_New, PyList_SET_ITEM
+from cpython.object cimport PyObject, PyTypeObject
+from cpython.ref cimport Py_INCREF
+from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
+
+import numpy
+
+np.import_array()
+
+cdef extern from "<alloca.h>":
+    void *alloca(size_t)
+
+cdef extern from "numpy/arrayobject.h":
+    PyTypeObject PyArray_Type
+    ctypedef struct Descr "PyArray_Descr"
+    object PyArray_NewFromDescr(PyTypeObject *, Descr *, int, np.npy_intp *, void *, void *, int, void *)
+
+cdef extern from "fastinfer.h" nogil:
+    enum: FI_MOST_THREADS
+    ctypedef int32_t (*fi_sizes)(const int64_t *, int64_t *) noexcept
+    ctypedef void *fi_run
+    ctypedef void *fi_converter
+    ctypedef struct fi_operand:
+        char *data
+        int64_t row_bytes, row_elements, converted_row_bytes
+        fi_converter convert
+    ctypedef struct fi_call:
+        fi_run run
+        const void *weights
+        void *state
+        const int64_t *symbols
+        fi_operand *operands
+        int symbol_count, input_count, output_count, threads
+        int64_t scratch_bytes, block_rows, work
+        int64_t *ticks
+    fi_converter fi_find_converter(char, int, char, int)
+    int32_t fi_run_rows(const fi_call *, char *, int64_t, int64_t)
+    int64_t fi_workspace_bytes(const fi_call *)
+
+cdef enum:
+    STACK_WORKSPACE = 16 << 10
+    KEPT_WORKSPACE = 128 << 20  # a larger one is not kept for the next call
+    SMALL_COPY = 4 << 20  # a larger array of an awkward layout is left to Python, which copies it in parts
+    WORK_WITHOUT_GIL = 1 << 21  # about 20 microseconds; less is not worth the wait to get the GIL back
+    FOUND_SCRATCH = 0  # what `sizes` finds, by position
+    FOUND_BLOCK = 1
+    FOUND_WORK = 2
+    FOUND_SHAPES = 3
+cdef int64_t WORK_BETWEEN_SIGNALS = 1LL << 34  # for each thread: about 0.2 seconds
+
+
+cdef struct Port:
+    PyObject *dtype
+    char kind
+    int itemsize, rank
+    const int64_t *shape  # of an input: a size, or -1 - i where it is symbol i
+
+
+@cython.final
+cdef class Executable:
+    """Loaded code with its weights. Nothing in it changes during a call, but the state of a stateful model."""
+
+    cdef fi_sizes sizes
+    cdef fi_call template
+    cdef Port *ports  # the inputs, then the outputs
+    cdef int found_count
+    cdef uint64_t draws
+    cdef list workspaces  # of finished calls
+    cdef list keep_alive
+
+    def __init__(self, library, inputs, outputs, int symbol_count, np.ndarray weights, np.ndarray state,
+                 int threads, uint64_t seed, np.ndarray ticks=None):
+        """`inputs` and `outputs` are lists of a dtype and a shape."""
+        cdef np.ndarray table = numpy.zeros((len(inputs) + len(outputs)) * sizeof(Port), numpy.uint8), shape
+        cdef np.dtype dtype
+        self.ports = <Port *>table.data
+        self.keep_alive = [library, weights, state, ticks, table]
+        for i, (name, sizes) in enumerate(inputs + outputs):
+            dtype, shape = numpy.dtype(name), numpy.array(sizes, numpy.int64)
+            self.keep_alive += [dtype, shape]
+            self.ports[i] = Port(<PyObject *>dtype, dtype.kind, dtype.itemsize, len(sizes), <int64_t *>shape.data)
+        self.found_count = FOUND_SHAPES + sum([len(sizes) for _, sizes in outputs])
+        self.sizes = <fi_sizes><uintptr_t>library.address("sizes")
+        self.template.run = <fi_run><uintptr_t>library.address("run")
+        self.template.weights, self.template.state = weights.data, state.data
+        self.template.input_count, self.template.output_count = len(inputs), len(outputs)
+        self.template.symbol_count = symbol_count
+        self.template.threads = min(threads, FI_MOST_THREADS)
+        self.template.ticks = NULL if ticks is None else <int64_t *>ticks.data
+        self.draws, self.workspaces = seed, []
+
+    def run(self, list arrays):
+        """The outputs, or the only one. None if the arrays do not fit; the status if a test in the model fails."""
+        return self.run_list(arrays) if len(arrays) == self.template.input_count else None
+
+    cdef object run_list(self, list arrays):
+        cdef tuple held = tuple(arrays)  # the list could change while the GIL is released
+        cdef PyObject **pointers = <PyObject **>alloca(len(held) * sizeof(PyObject *))
+        for i in range(len(held)):
+            pointers[i] = <PyObject *>held[i]
+        return self.call(pointers)
+
+    cdef object call(self, PyObject **arrays):
+        cdef fi_call call = self.template
+        cdef int i, count = call.input_count + call.output_count
+        cdef int64_t *symbols = <int64_t *>alloca((call.symbol_count + self.found_count) * sizeof(int64_t))
+        cdef int64_t *found = symbols + call.symbol_count
+        cdef list copies = None
+        call.symbols, call.operands = symbols, <fi_operand *>alloca(count * sizeof(fi_operand))
+
+        symbols[0] = 0
+        for i in range(call.input_count):
+            x = <object>arrays[i]
+            if not np.PyArray_CheckExact(x) or not read_shape(<np.ndarray>x, &self.ports[i], symbols):
+                return None
+            if not np.PyArray_ISCARRAY_RO(<np.ndarray>x):
+                if not np.PyArray_ISNOTSWAPPED(<np.ndarray>x) or np.PyArray_NBYTES(<np.ndarray>x) > SMALL_COPY:
+                    return None
+                x = np.PyArray_NewCopy(<np.ndarray>x, np.NPY_CORDER)
+                copies = [x, copies]
+            if not read_elements(<np.ndarray>x, &self.ports[i], &call.operands[i]):
+                return None
+        symbols[1] = self.draw()
+        if self.sizes(symbols, found):
+            return None
+        call.scratch_bytes, call.block_rows, call.work = found[FOUND_SCRATCH], found[FOUND_BLOCK], found[FOUND_WORK]
+
+        found += FOUND_SHAPES
+        if call.output_count == 1:
+            results = allocate(&self.ports[call.input_count], found, &call.operands[call.input_count])
+        else:
+            results = PyList_New(call.output_count)
+            for i in range(call.input_count, count):
+                result = allocate(&self.ports[i], found, &call.operands[i])
+                Py_INCREF(result)
+                PyList_SET_ITEM(results, i - call.input_count, result)
+                found += self.ports[i].rank
+        cdef int32_t status = self.execute(&call)
+        if status:
+            return status
+        return results
+
+    cdef int32_t execute(self, fi_call *call) except -1:
+        cdef char[STACK_WORKSPACE] on_stack
+        cdef int64_t rows = call.symbols[0], needed = fi_workspace_bytes(call), first = 0, step = rows
+        cdef int32_t status = 0
+        if needed <= STACK_WORKSPACE and call.work < WORK_WITHOUT_GIL:
+            return fi_run_rows(call, on_stack, 0, rows)
+
+        cdef np.ndarray workspace = self.workspaces.pop() if self.workspaces else None
+        if workspace is None or np.PyArray_SIZE(workspace) < needed:
+            workspace = numpy.empty(needed, numpy.uint8)
+        cdef char *memory = workspace.data
+        if call.work < WORK_WITHOUT_GIL:
+            status = fi_run_rows(call, memory, 0, rows)
+        else:
+            if call.work > WORK_BETWEEN_SIGNALS:
+                step = WORK_BETWEEN_SIGNALS / (call.work / rows * call.block_rows) + 1
+                step *= call.block_rows * call.threads
+            while first < rows and not status:
+                with nogil:
+                    status = fi_run_rows(call, memory, first, min(first + step, rows))
+                first += step
+                PyErr_CheckSignals()
+        if needed <= KEPT_WORKSPACE:
+            self.workspaces.append(workspace)
+        return status
+
+    cdef inline int64_t draw(self) noexcept:
+        """The model hashes it with each element's position, so it only has to differ widely between calls."""
+        self.draws = self.draws * 6364136223846793005ULL + 1442695040888963407ULL
+        return self.draws >> 2
+
+
+cdef inline bint read_shape(np.ndarray x, const Port *port, int64_t *symbols) noexcept:
+    """Check the shape, and note the sizes that the model leaves open."""
+    cdef np.npy_intp *shape = np.PyArray_DIMS(x)
+    if np.PyArray_NDIM(x) != port.rank or (symbols[0] and symbols[0] != shape[0]):
+        return False
+    for axis in range(port.rank):
+        if port.shape[axis] < 0 and shape[axis] > 0:
+            symbols[-1 - port.shape[axis]] = shape[axis]
+        elif port.shape[axis] != shape[axis]:
+            return False
+    return True
+
+
+cdef inline bint read_elements(np.ndarray x, const Port *port, fi_operand *operand) noexcept:
+    cdef char kind = x.descr.kind
+    cdef int itemsize = np.PyArray_ITEMSIZE(x)
+    operand.data, operand.convert = x.data, NULL
+    operand.row_elements = row_elements(<int64_t *>np.PyArray_DIMS(x), port.rank)
+    operand.row_bytes = operand.row_elements * itemsize
+    if kind == port.kind and itemsize == port.itemsize and not (kind == b"f" and itemsize == 8):
+        return True
+    operand.convert = fi_find_converter(kind, itemsize, port.kind, port.itemsize)
+    operand.converted_row_bytes = operand.row_elements * port.itemsize
+    return operand.convert != NULL
+
+
+cdef inline object allocate(const Port *port, const int64_t *shape, fi_operand *operand):
+    Py_INCREF(<object>port.dtype)  # the new array takes this reference
+    result = PyArray_NewFromDescr(&PyArray_Type, <Descr *>port.dtype, port.rank, <np.npy_intp *>shape, NULL, NULL, 0, NULL)
+    operand.data, operand.convert = (<np.ndarray>result).data, NULL
+    operand.row_bytes = row_elements(shape, port.rank) * port.itemsize
+    return result
+
+
+cdef inline int64_t row_elements(const int64_t *shape, int rank) noexcept:
+    cdef int64_t count = 1
+    for axis in range(1, rank):
+        count *= shape[axis]
+    return count
+
+
+cdef class Predictor:
+    """The base of `Model`. It answers plain arrays itself, and passes the rest to `_predict_any`."""
+
+    cdef Executable shortcut  # None if every call needs Python
+    cdef list input_keys, output_keys  # None unless the model takes or gives a dict
+
+    def _set_shortcut(self, Executable executable, list input_keys, list output_keys):
+        self.shortcut, self.input_keys, self.output_keys = executable, input_keys, output_keys
+
+    def predict(self, x, batch_size=None, verbose="auto", steps=None):
+        """predict($self, x, batch_size=None, verbose='auto', steps=None)
+--
+
+The model's outputs for the rows of `x`, as new arrays. Takes and returns what Keras's `predict` does."""
+        results = self.try_shortcut(x) if steps is None else None
+        return self._predict_any(x, batch_size, steps) if results is None else results
+
+    def predict_on_batch(self, x):
+        """predict_on_batch($self, x)
+--
+
+Like `predict`, with all of `x` as one batch."""
+        results = self.try_shortcut(x)
+        return self._predict_batch(x) if results is None else results
+
+    def __call__(self, x, training=False):
+        results = None if training else self.try_shortcut(x)
+        return self._predict_batch(x, training) if results is None else results
+
+    cdef inline object try_shortcut(self, x):
+        cdef Executable executable = self.shortcut
+        cdef PyObject *only = <PyObject *>x
+        if executable is None:
+            return None
+        if np.PyArray_CheckExact(x):
+            results = executable.call(&only) if executable.template.input_count == 1 else None
+        elif type(x) is dict and self.input_keys is not None:
+            results = executable.run_list([(<dict>x).get(key) for key in self.input_keys])
+        elif (type(x) is list or type(x) is tuple) and len(x) == executable.template.input_count:
+            results = executable.run_list(list(x))
+        else:
+            return None
+        if results is None or type(results) is int:
+            return None
+        if self.output_keys is None:
+            return results
+        return dict(zip(self.output_keys, results if type(results) is list else [results]))

@@ -1,0 +1,78 @@
+"""An engine with Keras's view of it: structured inputs and outputs, text, and weights in Keras's order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fastinfer.formats import Layer, SavedModel, flatten, map_structure
+from fastinfer.graph.oracle import Array
+from fastinfer.layers import Lowered, Port, lower
+from fastinfer.runtime.engine import Engine, Settings
+from fastinfer.runtime.native import Executable
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    lowered: Lowered
+    layers: list[Layer]  # of the top model
+    weights: list[Array]  # in Keras's order
+    positions: list[int]  # in `weights`, of the graph's weight 0, 1, ...
+    engine: Engine
+
+    @staticmethod
+    def build(
+        saved: SavedModel,
+        outputs: Sequence[str] | None,
+        input_shape: tuple[int | None, ...] | None,
+        settings: Settings,
+    ) -> Pipeline:
+        lowered = lower(saved, outputs, input_shape)
+        stored = saved.read_weights(lowered.needs)
+        position = {spec: i for i, spec in enumerate(stored)}
+        engine = Engine(lowered.graph, [stored[spec] for spec in lowered.weights], settings)
+        positions = [position[spec] for spec in lowered.weights]
+        return Pipeline(lowered, saved.network.layers, list(stored.values()), positions, engine)
+
+    def with_weights(self, weights: list[Array]) -> Pipeline:
+        ordered = [weights[position] for position in self.positions]
+        engine = Engine(self.lowered.graph, ordered, self.engine.settings, like=self.engine)
+        return replace(self, weights=weights, engine=engine)
+
+    def encode(self, arrays: list[Array]) -> list[Array]:
+        """The graph's inputs: text as numbers, and halves rounded as Keras rounds them."""
+        ports = flatten(self.lowered.inputs)
+        arrays = [_narrowed(x, port) for x, port in zip(arrays, ports, strict=True)]
+        return self.lowered.prepare(arrays) if self.lowered.prepare else arrays
+
+    def run(self, arrays: list[Array], batch_size: int | None) -> Any:
+        results = self.engine.run(self.encode(arrays), batch_size)
+        by_port = {
+            id(port): _narrowed(y, port)
+            for port, y in zip(flatten(self.lowered.outputs), results, strict=True)
+        }
+        shaped = map_structure(lambda port: by_port[id(port)], self.lowered.outputs)
+        return shaped[0] if isinstance(shaped, list) and len(shaped) == 1 else shaped
+
+    def shortcut(self) -> tuple[Executable | None, list[str] | None, list[str] | None]:
+        """The code with the keys of dict inputs and outputs, if a call needs nothing of this class."""
+        inputs, outputs = self.lowered.inputs, self.lowered.outputs
+        is_plain = _is_flat(inputs) and _is_flat(outputs) and not self.lowered.prepare
+        if not (is_plain and self.engine.rows_are_independent):
+            return None, None, None
+        input_keys = sorted(inputs) if isinstance(inputs, dict) else [port.name for port in flatten(inputs)]
+        return self.engine.executable, input_keys, sorted(outputs) if isinstance(outputs, dict) else None
+
+
+def _is_flat(ports: Any) -> bool:
+    items = ports.values() if isinstance(ports, dict) else ports if isinstance(ports, list) else [ports]
+    return all(isinstance(port, Port) and port.dtype != "float16" for port in items)
+
+
+def _narrowed(array: Array, port: Port) -> Array:
+    """The graph holds float16 as float32. bfloat16 stays so, since NumPy has no such dtype."""
+    with np.errstate(over="ignore"):
+        return array.astype("float16") if port.dtype == "float16" else array
