@@ -61,8 +61,6 @@ def lower(
 
 def _chosen(walker: Walker, outputs: Sequence[str]) -> tuple[list[str], list[Masked]]:
     """The results of the named layers, each with its name. A layer of the top model hides nested ones."""
-    if isinstance(outputs, str) or not outputs:
-        raise InputError(f"outputs must be a list of layer names, not {outputs!r}")
     names, results = list[str](), list[Masked]()
     for name in outputs:
         layers = [layer for layer in walker.saved.network.layers if layer.name == name]

@@ -6,15 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from fastinfer.formats import OtherLayout
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.call import LayerCall
 from fastinfer.layers.categories import declared_dtype, output_mode
 
-# What `adapt` needs, and what only repeats the vocabulary.
+# What `adapt` needs, and what the vocabulary and the weights repeat.
 LOOKUP_IGNORES = ("encoding", "has_input_vocabulary", "idf_weights", "max_tokens", "vocabulary_dtype")
 
 
@@ -76,9 +73,4 @@ def weigh(call: LayerCall, vocabulary: Vocabulary, encoded: Tensor) -> Tensor:
     """`encoded`, times the inverse document frequencies if the layer's mode is "tf_idf"."""
     if vocabulary.mode != "tf_idf":
         return encoded
-    if (given := call.setting("idf_weights", None)) is not None:  # HDF5 files have them in the config only
-        values = np.array(given, "float32")
-        unlisted = vocabulary.first_token + len(vocabulary.tokens) - len(values)
-        values = np.pad(values, (unlisted, 0), constant_values=values.mean())
-        call.accept(OtherLayout([], lambda _: [np.pad(values, (0, vocabulary.depth - len(values)))]))
     return ops.cast(encoded, call.dtype) * call.weight("idf_weights", [vocabulary.depth], trainable=False)

@@ -103,19 +103,22 @@ _OF_TWO: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def _register(names: str, function: Callable[..., Tensor], needs_floats: bool) -> None:
-    @operation(names, other="y", x="y", x2="y")  # `x` is the second operand of `scalar_mul`
-    def implementation(
-        call: LayerCall, first: Any, y: Any = None, incompatible_shape_error: bool = True
-    ) -> Tensor:
-        operands = [tensor(first)] if y is None else promoted(call, first, y)
-        return function(*(floating(call, x) if needs_floats else x for x in operands))
+def _register_unary(names: str, function: Callable[[Tensor], Tensor], needs_floats: bool) -> None:
+    @operation(names)
+    def implementation(call: LayerCall, x: Any) -> Tensor:
+        return function(floating(call, x) if needs_floats else tensor(x))
 
 
-for _names, _function in (_OF_ONE_FLOAT | _OF_TWO_FLOATS).items():
-    _register(_names, _function, needs_floats=True)
-for _names, _function in (_OF_ONE | _OF_TWO).items():
-    _register(_names, _function, needs_floats=False)
+def _register_binary(names: str, function: Callable[[Tensor, Tensor], Tensor], needs_floats: bool) -> None:
+    @operation(names, other="y", x="y")  # `scalar_mul` calls its second operand x
+    def implementation(call: LayerCall, first: Any, y: Any, incompatible_shape_error: bool = True) -> Tensor:
+        return function(*(floating(call, x) if needs_floats else x for x in promoted(call, first, y)))
+
+
+for _names, _unary in (_OF_ONE_FLOAT | _OF_ONE).items():
+    _register_unary(_names, _unary, _names in _OF_ONE_FLOAT)
+for _names, _binary in (_OF_TWO_FLOATS | _OF_TWO).items():
+    _register_binary(_names, _binary, _names in _OF_TWO_FLOATS)
 
 
 @operation("divide true_divide truediv real_div")
@@ -128,13 +131,13 @@ def divide(call: LayerCall, x: Any, y: Any) -> Tensor:
 
 @operation("power pow")
 def power(call: LayerCall, x: Any, y: Any) -> Tensor:
-    x, y = promoted(call, x, y)
-    exponent = y.op.array.item() if isinstance(y.op, p.Constant) and not y.rank else None
-    if exponent in range(1, 5 if x.is_float else 64):
-        return reduce(operator.mul, [x] * int(exponent))
-    if not x.is_float:
+    base, exponent = promoted(call, x, y)
+    count = exponent.op.array.item() if isinstance(exponent.op, p.Constant) and not exponent.rank else 0
+    if count in range(1, 5 if base.is_float else 64):
+        return reduce(operator.mul, [base] * int(count))
+    if not base.is_float:
         raise call.unsupported("an integer is raised to a power that is not a small, positive constant")
-    return ops.elementwise("power", x, y)
+    return ops.elementwise("power", base, exponent)
 
 
 @operation("round")

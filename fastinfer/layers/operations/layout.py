@@ -24,7 +24,7 @@ def size_of(call: LayerCall, x: Tensor, out_type: str = "int32") -> Tensor:
 
 
 @operation("fill")
-def fill(call: LayerCall, shape: Any, value: Any) -> Tensor:
+def fill(call: LayerCall, shape: Any, value: Any, index_type: str = "int32") -> Tensor:
     return broadcast_to(call, value, shape)
 
 
@@ -92,9 +92,14 @@ def ravel(call: LayerCall, x: Tensor) -> Tensor:
     return ops.reshape(x, [-1])
 
 
+@operation("batch_flatten")
+def batch_flatten(call: LayerCall, x: Tensor) -> Tensor:
+    return ops.reshape(x, [x.shape[0], -1])
+
+
 @operation("expand_dims", dim="axis")
-def expand_dims(call: LayerCall, x: Any, axis: Any) -> Tensor:
-    x, axes = tensor(x), axis_list(as_integers(call, axis))
+def expand_dims(call: LayerCall, operand: Any, axis: Any) -> Tensor:
+    x, axes = tensor(operand), axis_list(as_integers(call, axis))
     for position in sorted([ops.normal_axis(each, x.rank + len(axes)) for each in axes]):
         x = ops.expand_dims(x, position)
     return x
@@ -167,8 +172,8 @@ def split(call: LayerCall, x: Tensor, sections: Any, axis: Any = 0, num: int | N
 
 
 @operation("tile", multiples="repeats")
-def tile(call: LayerCall, x: Any, repeats: Any) -> Tensor:
-    x, counts = tensor(x), axis_list(as_sizes(call, repeats))
+def tile(call: LayerCall, operand: Any, repeats: Any) -> Tensor:
+    x, counts = tensor(operand), axis_list(as_sizes(call, repeats))
     x = ops.reshape(x, (*[1] * (len(counts) - x.rank), *x.shape))
     for axis, count in enumerate(counts, x.rank - len(counts)):
         x = _repeated(x, axis, count, new_axis=axis)

@@ -43,9 +43,9 @@ def softmax(call: LayerCall, x: Tensor, axis: Any = -1) -> Tensor:
 
 
 @operation("bias_add")
-def bias_add(call: LayerCall, x: Any, bias: Any, data_format: str = "NHWC") -> Tensor:
-    x, bias = promoted(call, x, bias)
-    return x + (ops.reshape(bias, (-1, *[1] * (x.rank - 2))) if data_format.startswith("NC") else bias)
+def bias_add(call: LayerCall, value: Any, bias: Any, data_format: str = "NHWC") -> Tensor:
+    x, y = promoted(call, value, bias)
+    return x + (ops.reshape(y, (-1, *[1] * (x.rank - 2))) if data_format.startswith("NC") else y)
 
 
 @operation("l2_normalize", dim="axis")

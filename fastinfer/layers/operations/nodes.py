@@ -16,8 +16,9 @@ _NOTE = "the operations listed below"
 _NAMESPACE = re.compile(r"^(compat\.v1\.)?((__operators__|bitwise|debugging|dtypes|linalg|math|nn)\.)?")
 
 # Names that mean something else in one spelling than in the table: the right name, or "" if there is none.
-_FUNCTION_NAMES = {"normalize": ""}
-_KERNEL_NAMES = {"Concat": "", "Mod": "", "Reverse": "", "Select": "where"}
+_FUNCTION_NAMES = {"keras.backend.batch_flatten": "batch_flatten", "normalize": ""}
+_KERNEL_NAMES = {"Concat": "", "IdentityN": "identity", "Mod": "", "Reverse": "", "Select": "where"}
+_LOSE_OPERANDS = ("__operators__.eq", "__operators__.ne", "einsum", "linalg.einsum")
 _KERNEL_DTYPES = {"DT_DOUBLE": "float64", "DT_FLOAT": "float32", "DT_HALF": "float16"}
 
 
@@ -53,8 +54,12 @@ def keras_operation(call: LayerCall, *operands: Any, **keywords: Any) -> Any:
     return _apply(call, operands, settings | keywords)
 
 
-@layer("TFOpLambda", "SlicingOpLambda", ignores=["function"], objection=_objection, note=_NOTE)
+@layer("TFOpLambda", "SlicingOpLambda", objection=_objection, note=_NOTE)
 def tensorflow_function(call: LayerCall, *operands: Any, **keywords: Any) -> Any:
+    if call.setting("function") in _LOSE_OPERANDS and "other" not in keywords:
+        raise call.malformed(
+            "Keras 2 leaves this function's operands out of the file, and cannot load it either"
+        )
     return _apply(call, operands, keywords)
 
 
@@ -77,6 +82,8 @@ def tensorflow_kernel(call: LayerCall, inputs: Any) -> Any:
             operands = [operands[:-1], operands[-1]]
         case "Einsum":
             operands = [keywords.pop("equation"), *operands]
+        case "IdentityN":  # it carries a custom gradient
+            return operands
         case "PadV2":
             keywords["constant_values"] = operands.pop()
         case "Select" if len({x.rank for x in operands if isinstance(x, Tensor)}) > 1:
@@ -95,6 +102,8 @@ def _attribute(value: dict[str, Any]) -> Any:
             return base64.b64decode(text).decode()
         case {"type": name}:
             return _KERNEL_DTYPES.get(name, name.removeprefix("DT_").lower())
+        case {"shape": {"dim": list(sizes)}}:
+            return [None if (size := int(each.get("size", 0))) < 0 else size for each in sizes]
         case {"list": dict(lists)}:
             return [_attribute({kind: item}) for kind, items in lists.items() for item in items] or None
     [plain] = value.values()

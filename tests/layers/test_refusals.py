@@ -1,0 +1,79 @@
+"""What cannot be computed as Keras would is refused, by the layer's name."""
+
+import json
+
+import h5py
+import numpy as np
+import pytest
+from reference import predictor, save
+from side_by_side import side_by_side
+
+from fastinfer.errors import ModelFileError, UnsupportedError
+
+
+def with_settings(keras, folder, layer, **settings):
+    """An HDF5 file of one layer, whose config was changed after saving."""
+    path = save(side_by_side(keras, (4,), [layer]), folder, "h5")
+    with h5py.File(path, "r+") as file:
+        model = json.loads(file.attrs["model_config"])
+        model["config"]["layers"][1]["config"].update(settings)
+        file.attrs["model_config"] = json.dumps(model)
+    return path
+
+
+def test_one_error_lists_all_unsupported_layers(keras, tmp_path):
+    class Doubling(keras.layers.Layer):
+        def call(self, x):
+            return x * 2
+
+    def squash(x):
+        return x / 2
+
+    erfinv = keras.ops.erfinv if hasattr(keras, "ops") else pytest.importorskip("tensorflow").math.erfinv
+    layers = [
+        Doubling(name="mine"),
+        keras.Sequential([keras.layers.Lambda(lambda x: x, name="nested_code")]),
+        keras.layers.Dense(2, squash, name="own_activation"),
+        keras.layers.Dense(2, name="innocent"),
+        erfinv,
+    ]
+    with pytest.raises(UnsupportedError) as raised:
+        predictor(save(side_by_side(keras, (4,), layers), tmp_path, "keras"))
+    _, *lines = str(raised.value).lower().splitlines()
+    assert len(lines) == 4
+    for words in ("'mine' (doubling)", "'nested_code' (lambda)", "squash", "erfinv is not implemented"):
+        assert any(words in line for line in lines)
+
+
+def test_an_unknown_setting(keras, tmp_path):
+    path = with_settings(keras, tmp_path, keras.layers.Dense(3, name="head"), temperature=2)
+    with pytest.raises(UnsupportedError, match=r"'head'.*temperature=2"):
+        predictor(path)
+
+
+@pytest.mark.parametrize("saved_with_bias", [False, True], ids=["missing", "left over"])
+def test_a_weight_too_few_or_too_many(keras, tmp_path, saved_with_bias):
+    layer = keras.layers.Dense(3, use_bias=saved_with_bias, name="head")
+    with pytest.raises(ModelFileError, match="head"):
+        predictor(with_settings(keras, tmp_path, layer, use_bias=not saved_with_bias))
+
+
+@pytest.mark.parametrize("units", ["3", -1, None, [3], 2.5])
+def test_a_setting_of_the_wrong_kind(keras3, tmp_path, units):
+    with pytest.raises(ModelFileError, match="head"):
+        predictor(with_settings(keras3, tmp_path, keras3.layers.Dense(3, name="head"), units=units))
+
+
+def test_batch_statistics(keras, tmp_path):
+    layer = keras.layers.BatchNormalization(name="live")
+    path = save(side_by_side(keras, (4,), [lambda x: layer(x, training=True)]), tmp_path, "keras")
+    with pytest.raises(UnsupportedError, match=r"'live'.*training=True"):
+        predictor(path)
+
+
+def test_a_quantized_layer(keras3, tmp_path):
+    model = side_by_side(keras3, (4,), [keras3.layers.Dense(3, name="head")])
+    model(np.zeros((1, 4)))
+    model.quantize("int8")
+    with pytest.raises(UnsupportedError, match=r"'head'.*int8"):
+        predictor(save(model, tmp_path, "keras"))
