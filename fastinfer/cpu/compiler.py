@@ -22,6 +22,7 @@ from fastinfer.graph.graph import Graph
 from fastinfer.graph.memory import ALIGNMENT, plan_memory
 from fastinfer.graph.oracle import Array, Oracle
 from fastinfer.graph.program import Kernel
+from fastinfer.graph.rewrites import Guards, optimize
 from fastinfer.graph.rows import rows_are_independent
 from fastinfer.graph.schedule import schedule
 
@@ -35,9 +36,9 @@ class Build:
     tuned: bool  # or else only plain Numba kernels
 
     @staticmethod
-    def of(graph: Graph, target: Target, tuned: bool = True) -> Build:
-        """`graph` must have been through `optimize`."""
-        program = schedule(pack(graph, target) if tuned else graph)
+    def of(graph: Graph, guards: Guards, target: Target, tuned: bool = True) -> Build:
+        graph = optimize(graph, guards)
+        program = schedule(pack(graph, guards, target) if tuned else graph)
         debug.dump("schedule", target.isa, program)
         memory = plan_memory(program)
         block_rows = work.block_rows(memory) if rows_are_independent(graph) else None

@@ -6,91 +6,167 @@ On an operand that is computed, such as attention's keys, the same operations be
 
 from __future__ import annotations
 
-from dataclasses import replace
+import math
+from dataclasses import dataclass, replace
 
+import numpy as np
+
+from fastinfer import debug
 from fastinfer.cpu.target import Target
 from fastinfer.cpu.tuned.depthwise import Depthwise
-from fastinfer.cpu.tuned.matmul import Tiled, panel_vectors
+from fastinfer.cpu.tuned.matmul import Tiled, choose_tile
+from fastinfer.cpu.tuned.winograd import FromPoints, ToPoints, filter_transform
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
+from fastinfer.graph.dims import Shape
+from fastinfer.graph.formula import Formula
 from fastinfer.graph.graph import Graph
 from fastinfer.graph.ops.layout import view
+from fastinfer.graph.rewrites import Guards
 from fastinfer.graph.rewrites.fuse import copy
 from fastinfer.graph.tensor import Tensor
 
+_CACHED_WEIGHTS = 1 << 18  # elements: the weights of a larger model come from beyond the level-2 cache
+_SKIPPING_DEPTHS = range(32, 16385)  # the kernel lists the positions on its stack
+_SKIPPING_COLUMNS = 48  # with fewer, a step costs no more than finding out that it can be skipped
 
-def pack(graph: Graph, target: Target) -> Graph:
+Packed = tuple[p.Primitive, tuple[Tensor, ...]]  # a core and its operands
+
+
+def pack(graph: Graph, guards: Guards, target: Target) -> Graph:
+    packer = _Packer(guards, target, sum(weight.size for weight in guards.weights) > _CACHED_WEIGHTS)
+
     def rule(y: Tensor, _: Tensor) -> Tensor | None:
         if not (isinstance(y.op, p.Fused) and isinstance(y.op.core, p.MatMul | p.Conv)):
             return None
         x, weights, *bias = y.inputs[: y.op.arity]
         if isinstance(y.op.core, p.MatMul):
-            core, operands = _matmul(x, weights, bias, target)
-        elif weights.shape[-2] == 1 and y.op.core.groups > 1 and weights.is_static:
-            core, operands = _depthwise(y.op.core, x, weights, bias, target)
+            core, operands = packer.matmul(x, weights, bias, y.shape)
+        elif weights.shape[-2] == 1 and y.op.core.groups > 1:
+            core, operands = packer.depthwise(y.op.core, x, weights, bias)
+        elif size := _winograd_size(y.op.core, weights, y.shape):
+            core, operands = packer.winograd(size, x, weights, bias, y.shape)
         else:
-            core, operands = _conv(y.op.core, x, weights, bias, y.shape, target)
+            core, operands = packer.conv(y.op.core, x, weights, bias, y.shape)
         op = p.Fused(core, len(operands), y.op.formula)
         return replace(y, op=op, inputs=(*operands, *y.inputs[y.op.arity :]))
 
     return graph.rebuild(rule)
 
 
-Packed = tuple[p.Primitive, tuple[Tensor, ...]]
+@dataclass(frozen=True)
+class _Packer:
+    guards: Guards
+    target: Target
+    is_large_model: bool
+
+    def matmul(self, a: Tensor, b: Tensor, bias: list[Tensor], shape: Shape) -> Packed:
+        core, panels = self._tiled(_with_bias(b, bias), shape[b.rank - 2 : -1], 1, bool(bias))
+        one_row_each = a.shape[:-1] == (dims.BATCH,) and b.rank == 2 and b.is_static
+        if one_row_each and b.shape[0] in _SKIPPING_DEPTHS and dims.fixed(b.shape[1]) >= _SKIPPING_COLUMNS:
+            # Zero times infinity is NaN, so only finite weights may be skipped.
+            core = replace(core, skips_zeros=_is_rectified(a) and self.guards.assume(abs(b) < math.inf))
+        return core, (a, panels)
+
+    def conv(self, op: p.Conv, x: Tensor, kernel: Tensor, bias: list[Tensor], shape: Shape) -> Packed:
+        *window, channels, filters = map(dims.fixed, kernel.shape)
+        groups = [(x.rank - 1, channels, op.groups)] * (op.groups > 1)
+        positions = [(axis, step, shape[axis]) for axis, step in enumerate((1, *op.strides))]
+        taps = [(axis + 1, step, window[axis]) for axis, step in enumerate(op.dilations)]
+        windows = view(x, [0] * x.rank, [*groups, *positions, *taps, (x.rank - 1, 1, channels)])
+        matrix = _with_bias(ops.reshape(kernel, (-1, filters)), bias)
+        if groups:
+            matrix = ops.transpose(ops.reshape(matrix, (-1, op.groups, filters // op.groups)), (1, 0, 2))
+        core, panels = self._tiled(matrix, shape[:-1], len(window) + 1, bool(bias))
+        return replace(core, groups=op.groups), (windows, panels)
+
+    def depthwise(self, op: p.Conv, x: Tensor, kernel: Tensor, bias: list[Tensor]) -> Packed:
+        *window, _, filters = map(dims.fixed, kernel.shape)
+        if filters != op.groups:  # several filters for each channel: give each its own copy
+            repeated = ops.broadcast_to(ops.expand_dims(x, -1), (*x.shape, filters // op.groups))
+            x = Tensor(p.Reshape(), (repeated,), (*x.shape[:-1], filters), x.dtype)
+        matrix = _with_bias(ops.reshape(kernel, (-1, filters)), bias or [ops.full((filters,), 0, x.dtype)])
+        panels = _panels(matrix, self.target.lanes(x.dtype, filters))
+        return Depthwise(tuple(window), op.strides, op.dilations), (x, panels)
+
+    def winograd(self, size: int, x: Tensor, kernel: Tensor, bias: list[Tensor], shape: Shape) -> Packed:
+        (batch, height, width, filters), channels, side = shape, x.shape[-1], size + 2
+        where = (batch, dims.ceil_div(height, size), dims.ceil_div(width, size))
+        x = _extended(x, (batch, where[1] * size + 2, where[2] * size + 2, channels))
+        moves = [
+            (0, 1, batch),
+            (1, size, where[1]),
+            (2, size, where[2]),
+            (1, 1, side),
+            (2, 1, side),
+            (3, 1, channels),
+        ]
+        points = _kernel(ToPoints(size), [view(x, [0] * 4, moves)], (side * side, *where, channels))
+        both_ways = ops.constant(np.kron(filter_transform(size), filter_transform(size)), x.dtype)
+        matrices = ops.reshape(ops.matmul(both_ways, ops.reshape(kernel, (9, -1))), (-1, channels, filters))
+        core, panels = self._tiled(matrices, where, 1, False)
+        return FromPoints(size), (_kernel(core, [points, panels], (side * side, *where, filters)), *bias)
+
+    def _tiled(self, matrix: Tensor, rows: Shape, depth_axes: int, biased: bool) -> tuple[Tiled, Tensor]:
+        tile = choose_tile(self.target, matrix.dtype, dims.size(rows), matrix.shape[-1])
+        streams = self.is_large_model and matrix.is_static
+        return Tiled(tile, matrix.rank - 2, depth_axes, biased, 1, streams), _panels(matrix, tile.width)
 
 
-def _matmul(a: Tensor, b: Tensor, bias: list[Tensor], target: Target) -> Packed:
-    return Tiled(b.rank - 2, 1, bool(bias)), (a, _panels(_with_bias(b, bias), _panel_width(b, target)))
+def _winograd_size(op: p.Conv, kernel: Tensor, shape: Shape) -> int:
+    """The side of the tiles with which this convolution is fastest, or 0 if it is fastest as it is."""
+    is_plain = op == p.Conv((1, 1), (1, 1), 1) and kernel.shape[:2] == (3, 3) and kernel.dtype == "float32"
+    if not (is_plain and kernel.is_static) or debug.skips("winograd"):
+        return 0
+    height, width, channels, filters = (
+        n if isinstance(n, int) else 32 for n in (*shape[1:3], *kernel.shape[2:])
+    )
+
+    def cost(size: int) -> float:
+        """In multiply-adds, for one sample."""
+        products = -(-height // size) * -(-width // size) * (size + 2) ** 2 if size else height * width * 9
+        transforms = 10 * products * (max(channels, 16) + max(filters, 16)) if size else 0
+        weights = channels * filters * ((size + 2) ** 2 if size else 9)
+        return products * channels * filters + transforms + (10 * weights if weights > _CACHED_WEIGHTS else 0)
+
+    # Tiles of four take four times the memory for weights, which is too much for the widest layers.
+    return min((0, 2, 4) if channels * filters <= 256 * 256 else (0, 2), key=cost)
 
 
-def _conv(
-    op: p.Conv, x: Tensor, kernel: Tensor, bias: list[Tensor], shape: dims.Shape, target: Target
-) -> Packed:
-    *window, channels, filters = kernel.shape
-    groups = [(x.rank - 1, dims.evaluate(channels, {}), op.groups)] * (op.groups > 1)
-    positions = [(axis, step, shape[axis]) for axis, step in enumerate((1, *op.strides))]
-    taps = [(axis + 1, step, window[axis]) for axis, step in enumerate(op.dilations)]
-    windows = view(x, [0] * x.rank, [*groups, *positions, *taps, (x.rank - 1, 1, channels)])
-    matrix = _with_bias(ops.reshape(kernel, (-1, filters)), bias)
-    if groups:
-        matrix = ops.transpose(ops.reshape(matrix, (-1, op.groups, filters // op.groups)), (1, 0, 2))
-    core = Tiled(len(groups), len(window) + 1, bool(bias), op.groups)
-    return core, (windows, _panels(matrix, _panel_width(matrix, target)))
+def _kernel(core: p.Primitive, operands: list[Tensor], shape: Shape) -> Tensor:
+    dtype = operands[0].dtype
+    return Tensor(p.Fused(core, len(operands), Formula.identity(dtype)), tuple(operands), shape, dtype)
 
 
-def _depthwise(op: p.Conv, x: Tensor, kernel: Tensor, bias: list[Tensor], target: Target) -> Packed:
-    *window, _, filters = (dims.evaluate(dim, {}) for dim in kernel.shape)
-    if filters != op.groups:  # several filters for each channel: give each its own copy
-        repeated = ops.broadcast_to(ops.expand_dims(x, -1), (*x.shape, filters // op.groups))
-        x = Tensor(p.Reshape(), (repeated,), (*x.shape[:-1], filters), x.dtype)
-    matrix = _with_bias(ops.reshape(kernel, (-1, filters)), bias or [ops.full((filters,), 0, x.dtype)])
-    panels = _panels(matrix, _lanes(matrix, target))
-    return Depthwise(tuple(window), op.strides, op.dilations), (x, panels)
+def _is_rectified(x: Tensor) -> bool:
+    """Whether `x` comes out of a ReLU, and so is about half zeros."""
+    while isinstance(x.op, p.Reshape):
+        x = x.inputs[0]
+    if not isinstance(x.op, p.Fused) or (last := x.op.formula.terms[-1]).function != "maximum":
+        return False
+    bound = x.op.formula.terms[last.arguments[1]]
+    return (bound.function, bound.value) == ("constant", 0)
 
 
 def _with_bias(matrix: Tensor, bias: list[Tensor]) -> Tensor:
     return ops.concat([ops.expand_dims(bias[0], 0), matrix], 0) if bias else matrix
 
 
-def _lanes(matrix: Tensor, target: Target) -> int:
-    columns, lanes = matrix.shape[-1], target.lanes(matrix.dtype)
-    return min(lanes, 1 << max(columns - 1, 3).bit_length()) if isinstance(columns, int) else lanes
-
-
-def _panel_width(matrix: Tensor, target: Target) -> int:
-    lanes = _lanes(matrix, target)
-    return lanes * panel_vectors(target, matrix.shape[-1], lanes)
+def _extended(x: Tensor, shape: Shape) -> Tensor:
+    """`x` with zeros after it, up to `shape`."""
+    if x.shape == shape:
+        return x
+    if isinstance(x.op, p.Pad) and x.op.value == 0:
+        return replace(x, shape=shape)
+    return Tensor(p.Pad((0,) * x.rank, 0), (x,), shape, x.dtype)
 
 
 def _panels(matrix: Tensor, width: int) -> Tensor:
     """matrix[..., k, column] as [..., panel, k, column within it], the last panel filled up with zeros."""
     *leading, depth, columns = matrix.shape
     count, last = dims.ceil_div(columns, width), matrix.rank - 1
-    if count * width != columns:
-        matrix = Tensor(
-            p.Pad((0,) * matrix.rank, 0), (matrix,), (*leading, depth, count * width), matrix.dtype
-        )
-    elif not (matrix.is_static or _has_dense_rows(matrix)):
+    matrix = _extended(matrix, (*leading, depth, count * width))
+    if not (matrix.is_static or _has_dense_rows(matrix)):
         matrix = copy(matrix)
     batch = [(axis, 1, size) for axis, size in enumerate(leading)]
     return view(

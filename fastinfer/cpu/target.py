@@ -9,6 +9,7 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from fastinfer.errors import DeviceError
+from fastinfer.graph.dims import Dim
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,10 @@ class Target:
     vector_bytes: int
     registers: int  # vector registers that a kernel may fill
 
-    def lanes(self, dtype: str) -> int:
-        """Elements in a vector. Other dtypes go in step with float32, whatever their width."""
-        return self.vector_bytes // (8 if dtype == "float64" else 4)
+    def lanes(self, dtype: str, length: Dim | None = None) -> int:
+        """Elements in a vector: fewer for a short row. Integers go in step with float32 at any width."""
+        most = self.vector_bytes // (8 if dtype == "float64" else 4)
+        return min(most, 1 << max(length - 1, 3).bit_length()) if isinstance(length, int) else most
 
     @property
     def cpu(self) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from fastinfer.cpu.tuned.depthwise import Depthwise
+from fastinfer.cpu.tuned.matmul import Tiled
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import BATCH, Dim
@@ -26,9 +28,9 @@ def _depth(kernel: Kernel) -> Dim:
     match kernel.op.core:
         case p.Conv():
             return dims.size(kernel.operands[1].shape[:-1])
-        case p.Gather() | p.Search():
-            return 0
-    return kernel.operands[1].shape[-2] if kernel.op.arity > 1 else 0
+        case p.MatMul() | Tiled() | Depthwise():
+            return kernel.operands[1].shape[-2]
+    return 0
 
 
 def of_program(program: Program) -> Dim:

@@ -93,6 +93,12 @@ def size(shape: Iterable[Dim]) -> Dim:
     return math.prod(shape)
 
 
+def fixed(dim: Dim) -> int:
+    """A size that is known not to depend on the input."""
+    assert isinstance(dim, int), f"{dim} is known only at run time"
+    return dim
+
+
 def ceil_div(dim: Dim, divisor: Dim) -> Dim:
     return (dim + divisor - 1) // divisor
 

@@ -18,7 +18,7 @@ from fastinfer.graph import dims
 from fastinfer.graph.graph import Graph
 from fastinfer.graph.oracle import Array, Oracle
 from fastinfer.graph.program import Test
-from fastinfer.graph.rewrites import Guards, optimize
+from fastinfer.graph.rewrites import Guards
 from fastinfer.runtime.native import Executable
 
 _PART_BYTES = 8 << 20  # of an input that NumPy has to convert, so that its copy stays small
@@ -43,7 +43,7 @@ class Engine:
             self._library: Library = like._library
         else:
             self._guards = Guards(weights)
-            self.build = Build.of(optimize(graph, self._guards), host_target(), settings.tuned)
+            self.build = Build.of(graph, self._guards, host_target(), settings.tuned)
             self._library = self.build.load()
         self.graph = self.build.plan.program.graph
         self._weights = self.build.packed_weights(weights)

@@ -52,7 +52,10 @@ class Sketch:
 
     def compile(self, backend, *outputs):
         target = runnable_targets().get(backend) or next(iter(runnable_targets().values()))
-        return Fenced(Build.of(self.optimized(*outputs), target, tuned=backend != "numba"), self.weights)
+        return Fenced(
+            Build.of(self.graph(*outputs), Guards(self.weights), target, tuned=backend != "numba"),
+            self.weights,
+        )
 
     def check(self, backend, outputs, *cases, tolerance=1e-5):
         """Each case is a dict of sizes, or a list of inputs."""

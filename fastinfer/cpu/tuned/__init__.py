@@ -11,6 +11,7 @@ from fastinfer.cpu.tuned.frame import Frame
 from fastinfer.cpu.tuned.matmul import Tiled, tiled
 from fastinfer.cpu.tuned.reduce import reduce
 from fastinfer.cpu.tuned.rowwise import softmax, standardize
+from fastinfer.cpu.tuned.winograd import FromPoints, ToPoints, from_points, to_points
 from fastinfer.graph import primitives as p
 
 # By the type of the kernel's core. Any other runs as its plain Numba kernel.
@@ -23,4 +24,6 @@ EMITTERS: dict[type, Callable[[Frame, Any], None]] = {
     p.Standardize: standardize,
     Tiled: tiled,
     Depthwise: depthwise,
+    ToPoints: to_points,
+    FromPoints: from_points,
 }

@@ -33,7 +33,7 @@ def depthwise(frame: Frame, op: Depthwise) -> None:
     """
     code, (x, weights) = frame.code, frame.operands
     *lines, width, channels = frame.shape
-    lanes = dims.evaluate(weights.shape[-1], {})
+    lanes = dims.fixed(weights.shape[-1])
     in_x = [stride * step for stride, step in zip(x.strides[:-2], (1, *op.strides[:-1]), strict=True)]
     walk = Walk(code, tuple(lines), [tuple(in_x), *(each.strides[:-2] for each in frame.outer)])
     for line, *offsets in walk.between(*frame.share(walk.count)):
@@ -54,7 +54,7 @@ def _runs(frame: Frame, width: dims.Dim) -> Iterator[tuple[Index, int]]:
     code = frame.code
     longest = 8 if math.is_cheap(frame.formula) else 4
     if isinstance(width, int):
-        length = dims.evaluate(dims.ceil_div(width, dims.ceil_div(width, longest)), {})
+        length = dims.fixed(dims.ceil_div(width, dims.ceil_div(width, longest)))
         for first in code.loop(0, width, length):
             yield first if width % length == 0 else code.smaller(first, width - length), length
         return
@@ -66,7 +66,7 @@ def _runs(frame: Frame, width: dims.Dim) -> Iterator[tuple[Index, int]]:
 
 def _sums(frame: Frame, op: Depthwise, corner: Row, taps: Row, pixels: int, count: Index) -> Sequence[Value]:
     code, (x, weights) = frame.code, frame.operands
-    lanes = dims.evaluate(weights.shape[-1], {})
+    lanes = dims.fixed(weights.shape[-1])
     in_x = tuple(stride * dilation for stride, dilation in zip(x.strides[1:-1], op.dilations, strict=True))
     in_weights = tuple(lanes * dims.size(op.window[axis + 1 :]) for axis in range(len(op.window)))
     unrolled = op.window[-1] if op.window[-1] <= _UNROLLED_TAPS else 1

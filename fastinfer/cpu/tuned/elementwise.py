@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fastinfer.cpu.tuned.frame import Array, Frame, pieces
+from fastinfer.cpu.tuned.frame import Array, Frame, Walk, pieces
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 from fastinfer.graph.places import Layout, merge_axes
@@ -21,6 +21,9 @@ def elementwise(frame: Frame) -> None:
         for x, each in zip(frame.outer, strides, strict=True)
     ]
     code, length, lanes = frame.code, shape[-1], frame.lanes_for(shape[-1])
+    if frame.formula.is_identity and len(shape) > 1 and strides[0][-2] == 1 and strides[0][-1] not in (0, 1):
+        _transpose(frame)
+        return
     if len(shape) > 1:
         for _, rows in frame.each_row():
             for column, count in pieces(code, length, lanes):
@@ -32,6 +35,30 @@ def elementwise(frame: Frame) -> None:
         code, code.smaller(end * lanes, length) - code.smaller(begin * lanes, length), lanes
     ):
         frame.finish(None, rows, column, count, lanes)
+
+
+def _transpose(frame: Frame) -> None:
+    """A copy that swaps the last two axes, a square of vectors at a time."""
+    code, (source, result) = frame.code, frame.outer
+    *leading, height, width = frame.shape
+    side = min(frame.lanes_for(height), frame.lanes_for(width))
+    halves = [[half + lane // 2 + lane % 2 * side for lane in range(side)] for half in (0, side // 2)]
+    walk = Walk(code, tuple(leading), [source.strides[:-2], result.strides[:-2]])
+    for read_at, write_at in walk.between(*frame.share(walk.count)):
+        for top, rows in pieces(code, height, side):
+            for left, columns in pieces(code, width, side):
+                # Past an edge, the last line is read or written again.
+                offsets = [(left + code.smaller(i, columns - 1)) * source.strides[-1] for i in range(side)]
+                lines = [(source.pointer + read_at + top + offset).load(side, rows) for offset in offsets]
+                for _ in range(side.bit_length() - 1):
+                    lines = [
+                        lines[i].shuffle(half, lines[i + side // 2])
+                        for i in range(side // 2)
+                        for half in halves
+                    ]
+                for i in reversed(range(min(rows, side) if isinstance(rows, int) else side)):
+                    row = result.row(write_at + (top + code.smaller(i, rows - 1)) * result.strides[-2])
+                    row.at(left).store(lines[i], columns)
 
 
 def arange(frame: Frame, op: p.Arange) -> None:

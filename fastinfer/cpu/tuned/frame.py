@@ -65,10 +65,7 @@ class Frame:
         self.lanes = min(code.target.lanes(each.dtype) for each in layouts)
 
     def lanes_for(self, length: Dim) -> int:
-        """A short row takes a short vector."""
-        return (
-            min(self.lanes, 1 << max(length - 1, 3).bit_length()) if isinstance(length, int) else self.lanes
-        )
+        return min(self.lanes, self.code.target.lanes("float32", length))
 
     def share(self, count: Dim) -> tuple[Index, Index]:
         """The part of `range(count)` that this call is to do."""

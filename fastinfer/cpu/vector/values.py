@@ -243,6 +243,11 @@ class Value:
             distance //= 2
         return result
 
+    def compress(self, is_kept: Value) -> Value:
+        """The chosen lanes moved to the front. The others are undefined."""
+        name = f"llvm.experimental.vector.compress.{ir_suffix(self.dtype, self.lanes)}"
+        return self.code.external(name, [self, is_kept, f"{self.type} undef"], self.dtype, self.lanes)
+
     def count_true(self) -> Value:
         bits = f"i{self.lanes}"
         packed = self.code.assign(f"bitcast {self} to {bits}")

@@ -1,0 +1,28 @@
+"""Matrix products in register tiles. Dense layers, attention and convolutions all come here.
+
+A convolution is a product whose left operand is a view of windows: several axes count its rows, and
+several are summed over. Nothing is copied to make it.
+"""
+
+from __future__ import annotations
+
+from fastinfer.cpu.tuned.frame import Frame
+from fastinfer.cpu.tuned.matmul.many_rows import many_rows
+from fastinfer.cpu.tuned.matmul.one_row import one_row
+from fastinfer.cpu.tuned.matmul.product import Product, Tiled
+from fastinfer.cpu.tuned.matmul.tiling import choose_tile
+from fastinfer.graph import dims
+
+__all__ = ["Tiled", "choose_tile", "tiled"]
+
+
+def tiled(frame: Frame, op: Tiled) -> None:
+    product = Product(frame, op)
+    rows = product.rows.count
+    if dims.surely_at_least(rows, 2):
+        many_rows(product)
+    elif rows == 1:
+        one_row(product)
+    else:
+        for is_single in frame.code.either(frame.code.value(rows).equals(1)):
+            (one_row if is_single else many_rows)(product)

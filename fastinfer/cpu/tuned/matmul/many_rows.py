@@ -1,0 +1,141 @@
+"""A matrix times a matrix.
+
+for chunk of rows:                  # small enough to stay in cache while all panels pass over it
+    for panel of columns:           # the weights are packed panel by panel
+        for tile of rows:
+            sums[row, vector] = bias
+            for k: sums[row, vector] += a[row, k] * panel[k, vector]
+            result = formula(sums)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import gcd
+
+from fastinfer.cpu.tuned.frame import Walk
+from fastinfer.cpu.tuned.matmul.product import Panel, Product
+from fastinfer.cpu.vector import Index, Value, math
+from fastinfer.graph import dims
+
+_SHORT = 2  # rows in the tile for leftovers
+_LINE = 64  # bytes
+_CACHED_BYTES = 512 << 10  # what can be counted on to stay in a level-2 cache
+_CHUNK_BYTES = {True: 16 << 10, False: 256 << 10}  # of the left operand, by whether the weights stay cached
+
+
+def many_rows(product: Product) -> None:
+    code, rows, tall = product.code, product.rows.count, product.op.tile.height
+    chunk = _chunk_rows(product)
+    chunks = dims.ceil_div(rows, chunk)
+    for task in code.loop(*product.frame.share(product.batches.count * chunks * product.panel_count)):
+        rest, number = code.value(task).divmod(product.panel_count)
+        batch, which = (0, rest) if product.batches.count == 1 else rest.divmod(chunks)
+        end = code.value(code.smaller(which * chunk + chunk, rows))
+        for panel in product.panel(batch, number):
+            row = code.variable(which * chunk)
+            ahead = _Ahead(product, panel, end - row.value) if product.op.streams_weights else None
+            # A tile that would pass the last row moves back instead, and computes some rows again.
+            # Only what is too little for that to pay is left to short tiles.
+            stops = {tall: end}
+            if tall > _SHORT and not dims.surely_at_least(rows, tall):
+                spared = _SHORT * (1 if len(panel.counts) < 4 else 2)
+                stops = {tall: (code.value(rows) < tall).choose(0, end - spared), _SHORT: end}
+            for height, stop in stops.items():
+                with code.until(row, stop) as first:
+                    _tile(product, panel, first.at_most(rows - height), height, ahead)
+                    row.value = first + height
+
+
+class _Ahead:
+    """Fetches the next panel's weights from memory, bit by bit while this panel's tiles are computed."""
+
+    def __init__(self, product: Product, panel: Panel, rows: Value) -> None:
+        code, tile, itemsize = product.code, product.op.tile, product.a.layout.itemsize
+        self._next = (panel.weights + product.panels.shape[-2] * tile.width).to("uint8")
+        self._pace = code.value(tile.width * itemsize * tile.height).divmod(rows)[0].at_most(2 * _LINE)
+        self._done = code.variable(code.constant(0))
+        few_tiles = dims.surely_at_least(
+            tile.vectors * tile.height - 1, dims.substitute(product.rows.count, dims.BATCH, 1)
+        )
+        self._lines = 2 if few_tiles else 1
+
+    def step(self) -> None:
+        for line in range(self._lines):
+            (self._next + self._done.value + line * _LINE).prefetch(level=2)
+        self._done.value += self._pace
+
+
+def _tile(product: Product, panel: Panel, first: Index, height: int, ahead: _Ahead | None) -> None:
+    starts = [panel.a + offset for (offset,) in _row_offsets(product.a_rows, first, height)]
+    _prefetch_outer(product, panel, first, height)
+    sums = [product.start_sums(panel) for _ in starts]
+    for _, in_a, in_panel in product.each_step(_unroll(product, height * len(panel.counts))):
+        weights = product.weights_at(panel, in_panel)
+        for start, row_sums in zip(starts, sums, strict=True):
+            product.accumulate(row_sums, start + in_a, weights)
+        if ahead is not None:
+            ahead.step()
+    _finish(product, panel, first, [[total.value for total in row] for row in sums])
+
+
+def _unroll(product: Product, sums: int) -> int:
+    inner = product.depth.sizes[-1] if product.depth.sizes else 1
+    return max(inner, 1) if isinstance(inner, int) and inner <= 3 else 2 if sums < 16 else 1
+
+
+def _prefetch_outer(product: Product, panel: Panel, first: Index, height: int) -> None:
+    """A tile touches short pieces of a large result and residual, which the CPU's own prefetcher misses."""
+    result = product.frame.outer[-1].layout
+    size = dims.substitute(dims.size(result.shape), dims.BATCH, 1) * result.itemsize
+    if product.panel_count == 1 or dims.surely_at_least(_CACHED_BYTES // 2, size):
+        return
+    for offsets in _row_offsets(product.rows, first, height):
+        for row, array in zip(product.outer_rows(panel, offsets), product.frame.outer, strict=True):
+            if any(array.strides[:-1]) and row.stride == 1:
+                for column in range(0, len(panel.counts) * product.lanes, _LINE // array.layout.itemsize):
+                    row.at(panel.column + column).prefetch()
+
+
+def _finish(product: Product, panel: Panel, first: Index, sums: Sequence[Sequence[Value]]) -> None:
+    if math.is_cheap(product.frame.formula):
+        for values, offsets in zip(sums, _row_offsets(product.rows, first, len(sums)), strict=True):
+            product.finish_row(values, panel, offsets)
+        return
+    # A long formula would push the sums out of their registers anyway, and its copies compile slowly.
+    width = product.op.tile.width
+    parked = product.code.local_array(product.a.layout.dtype, len(sums) * width)
+    for row, values in enumerate(sums):
+        for i, value in enumerate(values):
+            (parked + row * width + i * product.lanes).store(value)
+    for index in product.code.loop(0, len(sums)):
+        values = product.vectors(panel, parked + index * width)
+        product.finish_row(values, panel, product.rows.offsets(first + index))
+
+
+def _chunk_rows(product: Product) -> int:
+    depth, columns, height = product.depth.count, product.columns, product.op.tile.height
+    if not (isinstance(depth, int) and isinstance(columns, int)):
+        return 8 * height
+    itemsize = product.a.layout.itemsize
+    budget = _CHUNK_BYTES[depth * columns * itemsize <= _CACHED_BYTES]
+    return min(max(budget // (max(depth, 1) * itemsize * height), 12), 40) * height
+
+
+def _row_offsets(walk: Walk, first: Index, count: int) -> list[list[Index]]:
+    """The offsets of rows `first` to `first + count`, with few divisions.
+
+    Tiles start at multiples of `group`, so the rows of a group lie at fixed distances from its first.
+    """
+    group = 1
+    for size in walk.sizes[:0:-1]:
+        factor = gcd(size, count // group) if isinstance(size, int) else 1
+        group *= factor
+        if factor != size:
+            break
+    else:
+        group = count
+    bases = [walk.offsets(first + start) for start in range(0, count, group)]
+    return [
+        [a + b for a, b in zip(base, walk.offsets(i), strict=True)] for base in bases for i in range(group)
+    ]

@@ -1,0 +1,61 @@
+"""A vector times a matrix. Each weight is used once, so the time goes into latency and into loading them.
+
+for panel of columns:
+    for k, or only those where a[k] is not zero:
+        sums[k % sets, vector] += a[k] * panel[k, vector]
+    result = formula(sums added up)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from fastinfer.cpu.tuned.frame import pieces
+from fastinfer.cpu.tuned.matmul.product import Product, unrolled
+from fastinfer.cpu.tuned.matmul.tiling import IN_FLIGHT
+from fastinfer.cpu.vector import Index, Pointer, Value
+from fastinfer.graph import dims
+
+
+def one_row(product: Product) -> None:
+    code = product.code
+    nonzero = _find_nonzero(product) if product.op.skips_zeros else None
+    for task in code.loop(*product.frame.share(product.batches.count * product.panel_count)):
+        batch, number = (
+            (0, task) if product.batches.count == 1 else code.value(task).divmod(product.panel_count)
+        )
+        for panel in product.panel(batch, number):
+            # One row has too few sums to hide their latency, so the depth is dealt out to several sets.
+            count = min(-(-IN_FLIGHT // len(panel.counts)), 4)
+            sets = [product.start_sums(panel, with_bias=i == 0) for i in range(count)]
+            steps = product.each_step(count) if nonzero is None else _each_nonzero(product, *nonzero, count)
+            for turn, in_a, in_panel in steps:
+                product.accumulate(sets[turn], panel.a + in_a, product.weights_at(panel, in_panel))
+            sums = [_pairwise_sum([total.value for total in column]) for column in zip(*sets, strict=True)]
+            product.finish_row(sums, panel, product.rows.offsets(0))
+
+
+def _find_nonzero(product: Product) -> tuple[Pointer, Value]:
+    """The positions in `a` that are not zero, NaN included, and their number. It has no branch to miss."""
+    code, lanes = product.code, product.frame.lanes
+    depth, row = dims.fixed(product.depth.count), product.a.row(0)
+    positions, found = code.local_array("int32", depth + lanes), code.variable(code.constant(0))
+    for first, count in pieces(code, depth, lanes):
+        is_kept = row.load(first, lanes, count).differs(0) & code.first_lanes(count, lanes)
+        numbers = code.lane_numbers(lanes, "int32") + code.value(first).cast("int32")
+        (positions + found.value).store(numbers.compress(is_kept))
+        found.value += is_kept.count_true()
+    return positions, found.value
+
+
+def _each_nonzero(
+    product: Product, positions: Pointer, count: Value, unroll: int
+) -> Iterator[tuple[int, Index, Index]]:
+    for turn, i in unrolled(product, count, unroll):
+        k = (positions + i).load().cast("int64")
+        yield turn, k * product.a.strides[-1], k * product.row_stride
+
+
+def _pairwise_sum(values: Sequence[Value]) -> Value:
+    half = len(values) // 2
+    return _pairwise_sum(values[:half]) + _pairwise_sum(values[half:]) if half else values[0]

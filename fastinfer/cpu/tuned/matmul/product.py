@@ -1,0 +1,120 @@
+"""The geometry of a product, and the steps that all its loop nests share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from fastinfer.cpu.tuned.frame import Frame, Row, Walk, pieces
+from fastinfer.cpu.tuned.matmul.tiling import Tile
+from fastinfer.cpu.vector import Index, Pointer, Value, Variable
+from fastinfer.graph import primitives as p
+from fastinfer.graph.places import Layout
+
+
+@dataclass(frozen=True)
+class Tiled(p.Primitive):
+    """a[*batch, *rows, *depth] times panels[*batch, panel, 1 if biased + k, column]."""
+
+    tile: Tile
+    batch_axes: int
+    depth_axes: int
+    biased: bool  # row 0 of each panel is the bias
+    groups: int = 1  # if more, they are the only batch axis, which the result has within its last
+    streams_weights: bool = False  # the panels follow one another in memory, and are likely not in cache
+    skips_zeros: bool = False  # many elements of `a` are likely zero, and all weights are finite
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One task's operands: a panel of columns, within one entry of the batch."""
+
+    a: Pointer
+    weights: Pointer
+    outer: Sequence[Index]  # offsets in the frame's `outer` arrays
+    column: Index  # the first
+    counts: Sequence[Index]  # of the columns that exist, in each vector
+
+
+class Product:
+    def __init__(self, frame: Frame, op: Tiled) -> None:
+        self.frame, self.code, self.op, self.lanes = frame, frame.code, op, op.tile.lanes
+        self.a, self.panels = a, panels = frame.operands
+        if op.groups > 1:
+            frame.outer = [replace(x, layout=_groups_first(x.layout, op.groups)) for x in frame.outer]
+        shape, self.columns = frame.outer[-1].shape[:-1], frame.outer[-1].shape[-1]
+        batch, summed = op.batch_axes, len(shape)
+        self.batches = Walk(self.code, shape[:batch], [x.strides[:batch] for x in (a, panels, *frame.outer)])
+        self.a_rows = Walk(self.code, shape[batch:], [a.strides[batch:summed]])
+        self.rows = Walk(self.code, shape[batch:], [x.strides[batch:-1] for x in frame.outer])
+        self.panel_count, self.row_stride = panels.shape[-3], panels.strides[-2]
+        in_panel = tuple(self.row_stride * stride for stride in Layout.dense("", a.shape[summed:]).strides)
+        self.depth = Walk(self.code, a.shape[summed:], [a.strides[summed:], in_panel])
+
+    def panel(self, batch: Index, number: Index) -> Iterator[Panel]:
+        """Yields once, or in two branches if the last panel is narrower than the others."""
+        in_a, in_panels, *outer = self.batches.offsets(batch)
+        width = self.op.tile.width
+        weights = self.panels.pointer + in_panels + number * self.panels.strides[-3]
+        panel = Panel(
+            self.a.pointer + in_a, weights, outer, number * width, [self.lanes] * self.op.tile.vectors
+        )
+        if not isinstance(self.columns, int):
+            rest = self.code.value(self.columns) - panel.column
+            yield replace(panel, counts=[rest - first for first in range(0, width, self.lanes)])
+            return
+        whole, last = divmod(self.columns, width)
+        narrow = replace(
+            panel, counts=[min(last - first, self.lanes) for first in range(0, last, self.lanes)]
+        )
+        for is_last in self.code.either(self.code.value(number) >= whole) if whole and last else [bool(last)]:
+            yield narrow if is_last else panel
+
+    def vectors(self, panel: Panel, start: Pointer) -> list[Value]:
+        return [(start + i * self.lanes).load(self.lanes) for i in range(len(panel.counts))]
+
+    def weights_at(self, panel: Panel, offset: Index) -> list[Value]:
+        return self.vectors(panel, panel.weights + self.row_stride * self.op.biased + offset)
+
+    def start_sums(self, panel: Panel, with_bias: bool = True) -> list[Variable]:
+        zeros = [self.code.constant(0, self.a.layout.dtype, self.lanes)] * len(panel.counts)
+        initial = self.vectors(panel, panel.weights) if with_bias and self.op.biased else zeros
+        return [self.code.variable(value) for value in initial]
+
+    def accumulate(self, sums: Sequence[Variable], element: Pointer, weights: Sequence[Value]) -> None:
+        factor = element.load(self.lanes, stride=0)
+        for total, weight in zip(sums, weights, strict=True):
+            total.value = factor.times_plus(weight, total.value)
+
+    def each_step(self, unroll: int) -> Iterator[tuple[int, Index, Index]]:
+        """Loops over the depth: the step's number within its turn, and its offsets in `a` and the panel."""
+        sizes = self.depth.sizes or (1,)
+        a_stride, panel_stride = (each[-1] if each else 0 for each in self.depth.strides)
+        for in_a, in_panel in self.depth.nested(len(sizes) - 1):
+            for number, k in unrolled(self, sizes[-1], unroll):
+                yield number, in_a + k * a_stride, in_panel + k * panel_stride
+
+    def outer_rows(self, panel: Panel, offsets: Sequence[Index]) -> list[Row]:
+        return self.frame.outer_rows(
+            [base + offset for base, offset in zip(panel.outer, offsets, strict=True)]
+        )
+
+    def finish_row(self, sums: Sequence[Value], panel: Panel, offsets: Sequence[Index]) -> None:
+        rows = self.outer_rows(panel, offsets)
+        for i, (value, count) in enumerate(zip(sums, panel.counts, strict=True)):
+            self.frame.finish(value, rows, panel.column + i * self.lanes, count)
+
+
+def unrolled(product: Product, length: Index, unroll: int) -> Iterator[tuple[int, Index]]:
+    """Loops over `range(length)`, `unroll` steps to a turn, with each step's number within its turn."""
+    for first, count in pieces(product.code, length, unroll):
+        if isinstance(count, int):
+            yield from ((i, first + i) for i in range(count))
+        else:
+            yield from ((0, first + i) for i in product.code.loop(0, count))
+
+
+def _groups_first(layout: Layout, groups: int) -> Layout:
+    each = layout.shape[-1] // groups
+    strides = (each * layout.strides[-1], *layout.strides)
+    return Layout.of(layout.dtype, (groups, *layout.shape[:-1], each), strides)

@@ -1,0 +1,47 @@
+"""Choosing the shape of a register tile."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fastinfer.cpu.target import Target
+from fastinfer.graph import dims
+from fastinfer.graph.dims import BATCH, Dim
+
+IN_FLIGHT = 8  # independent sums that keep two multiply-add units with a latency of four busy
+_TALLEST, _WIDEST = 14, 6
+_TYPICAL = 360  # stands in for a size that is not known: tiles of nearly every height divide it
+
+
+@dataclass(frozen=True)
+class Tile:
+    height: int  # rows
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+
+def choose_tile(target: Target, dtype: str, rows: Dim, columns: Dim) -> Tile:
+    """The tile that takes the fewest cycles for one sample's rows, or for many if a sample has just one."""
+    lanes = target.lanes(dtype, columns)
+    vectors = max(-(-columns // lanes), 1) if isinstance(columns, int) else 4
+    per_sample = dims.substitute(rows, BATCH, 1)
+    count = per_sample if isinstance(per_sample, int) and per_sample > 1 else _TYPICAL
+
+    def cycles(tile: Tile) -> float:
+        """For one step of the depth, in multiply-adds. Loads are not free, though they mostly overlap."""
+        whole, rest = divmod(vectors, tile.vectors)
+        panels = [(whole, tile.vectors), (bool(rest), rest)]
+        each = sum(n * (max(tile.height * v, IN_FLIGHT) + (tile.height + 2 * v) / 4) for n, v in panels)
+        return -(-count // tile.height) * each * (1.02 if rest else 1)
+
+    # Registers hold the sums, one row of the panel, and one element of the left operand.
+    candidates = [
+        Tile(height, width, lanes)
+        for width in range(min(vectors, _WIDEST), 0, -1)
+        for height in range(min((target.registers - width - 1) // width, _TALLEST, count), 1, -1)
+    ]
+    return min(candidates, key=cycles)

@@ -1,0 +1,139 @@
+"""The two transforms of Winograd's convolution, which needs a quarter of the products of a 3x3 one.
+
+An m x m tile of the result is A' ((G g G') * (B' d B)) A, for the filter g and the tile d of the input, two
+pixels larger. Summed over channels, the elementwise product is one matmul for each of the (m + 2)² points.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+
+import numpy as np
+from numpy.polynomial.polynomial import polyfromroots
+
+from fastinfer.cpu.tuned.frame import Frame, Walk, pieces
+from fastinfer.cpu.vector import Value
+from fastinfer.graph import dims
+from fastinfer.graph import primitives as p
+from fastinfer.graph.oracle import Array
+
+# The polynomials are evaluated at 0, at plus and minus each of these, and at infinity. The usual 1 and 2
+# for tiles of four would lose about twice as much to rounding.
+_POINTS = {2: (1.0,), 4: (0.625, 1.5)}
+
+
+@dataclass(frozen=True)
+class ToPoints(p.Primitive):
+    """From tiles[*where, row, column, channel] to result[point, *where, channel]."""
+
+    size: int  # m
+
+
+@dataclass(frozen=True)
+class FromPoints(p.Primitive):
+    """From points[point, batch, tile row, tile column, channel], and a bias if given, to the image."""
+
+    size: int
+
+
+def filter_transform(size: int) -> Array:
+    """G, which takes a filter's three taps to the points."""
+    points = _finite_points(size)
+    rows = [x ** np.arange(3) / np.prod([x - other for other in points if other != x]) for x in points]
+    return np.array([*rows, [0, 0, 1]])
+
+
+def _finite_points(size: int) -> list[float]:
+    return [0.0, *(sign * x for x in _POINTS[size] for sign in (1, -1))]
+
+
+def _combination(values: Sequence[Value], factors: Sequence[float]) -> Value:
+    (first, scale), *others = sorted(
+        ((x, factor) for x, factor in zip(values, factors, strict=False) if abs(factor) > 1e-12),
+        key=lambda term: term[1] != 1,
+    )
+    total = first if scale == 1 else first * scale
+    for x, factor in others:
+        total = total + x if factor == 1 else total - x if factor == -1 else x.times_plus(factor, total)
+    return total
+
+
+def _to_points(d: Sequence[Value]) -> list[Value]:
+    """B' d. The rows for x and -x share their even and odd parts."""
+    size = len(d) - 2
+    points = _finite_points(size)
+    found = [_combination(d, polyfromroots(points[1:]).tolist())]
+    for x in _POINTS[size]:
+        others = polyfromroots([other for other in points if abs(other) != x]).tolist()  # times (t ± x)
+        even, odd = _combination(d[1:], others), _combination(d, others)
+        found += [_combination([even, odd], [1, x]), _combination([even, odd], [1, -x])]
+    return [*found, _combination(d, polyfromroots(points).tolist())]
+
+
+def _from_points(values: Sequence[Value]) -> list[Value]:
+    """A' values"""
+    size, (at_zero, *paired, at_infinity) = len(values) - 2, values
+    sums = [a + b for a, b in zip(paired[::2], paired[1::2], strict=True)]
+    differences = [a - b for a, b in zip(paired[::2], paired[1::2], strict=True)]
+    found = [reduce(add, sums, at_zero)]
+    for power in range(1, size):
+        factors = [*(x**power for x in _POINTS[size]), float(power == size - 1)]
+        found.append(_combination([*(differences if power % 2 else sums), at_infinity], factors))
+    return found
+
+
+def to_points(frame: Frame, op: ToPoints) -> None:
+    code, (tiles,), (result,), side = frame.code, frame.operands, frame.outer, op.size + 2
+    *_, down, across, _ = tiles.strides
+    walk = Walk(code, tiles.shape[:-3], [tiles.strides[:-3], result.strides[1:-1]])
+    for corner, offset in walk.between(*frame.share(walk.count)):
+        for channel, count in pieces(code, frame.shape[-1], frame.lanes):
+            rows = [[tiles.row(corner + i * down + j * across) for j in range(side)] for i in range(side)]
+            across_done = [
+                _to_points([row.load(channel, frame.lanes, count) for row in line]) for line in rows
+            ]
+            for j, column in enumerate(zip(*across_done, strict=True)):
+                for i, value in enumerate(_to_points(column)):
+                    result.row(offset + (i * side + j) * result.strides[0]).at(channel).store(value, count)
+
+
+def from_points(frame: Frame, op: FromPoints) -> None:
+    code, (points, *bias), size, side = frame.code, frame.operands, op.size, op.size + 2
+    _, height, width, channels = frame.shape
+    for tile in code.loop(*frame.share(dims.size(points.shape[1:4]))):
+        rest, tile_column = code.value(tile).divmod(points.shape[3])
+        sample, tile_row = rest.divmod(points.shape[2])
+        top, left = tile_row * size, tile_column * size
+        offset = sum(
+            x * stride for x, stride in zip((sample, tile_row, tile_column), points.strides[1:], strict=False)
+        )
+        corners = [sample * x.strides[0] + top * x.strides[1] + left * x.strides[2] for x in frame.outer]
+        for channel, count in pieces(code, channels, frame.lanes):
+            rows = [
+                [points.row(offset + (i * side + j) * points.strides[0]) for j in range(side)]
+                for i in range(side)
+            ]
+            across_done = [
+                _from_points([row.load(channel, frame.lanes, count) for row in line]) for line in rows
+            ]
+            shift = [x.row(0).load(channel, frame.lanes, count) for x in bias]
+            for j, column in enumerate(zip(*across_done, strict=True)):
+                for i, value in enumerate(_from_points(column)):
+                    at = [
+                        c + i * x.strides[1] + j * x.strides[2]
+                        for c, x in zip(corners, frame.outer, strict=True)
+                    ]
+                    # The last tiles may hang over the image's edge.
+                    surely_inside = all(_always_inside(*each, size) for each in ((i, height), (j, width)))
+                    with (
+                        nullcontext() if surely_inside else code.when((top + i < height) & (left + j < width))
+                    ):
+                        frame.finish(reduce(add, shift, value), frame.outer_rows(at), channel, count)
+
+
+def _always_inside(position: int, length: dims.Dim, size: int) -> bool:
+    return position == 0 or (isinstance(length, int) and position < (length % size or size))
