@@ -23,6 +23,8 @@ _WRAPPED = {
     "StackedRNNCells": {"cells": "cells"},
     "Pipeline": {"layers": "layers"},
 }
+# The beginnings of the names of the layers whose config, in Keras 3, lacks what all other layers save.
+_OMIT_TRAINABLE = ("Discretization", "FeatureSpace", "HashedCrossing", "SpatialDropout", *_WRAPPED)
 
 
 def read_network(document: Any, writer: Writer) -> Network:
@@ -170,7 +172,7 @@ def _is_operation(entry: dict[str, Any], config: dict[str, Any]) -> bool:
             return f"{module}.".startswith(("keras.src.ops.", "keras.ops."))
         case {"inbound_nodes": [{"args": list()}, *_]}:
             # Keras 3 leaves the module out of an HDF5 file, but only a layer can be frozen.
-            return "trainable" not in config and entry["class_name"] not in _WRAPPED
+            return "trainable" not in config and not entry["class_name"].startswith(_OMIT_TRAINABLE)
     return False
 
 

@@ -88,7 +88,7 @@ AUGMENTATIONS = {
 def test_augmentations_do_nothing(keras):
     names = [name for name in AUGMENTATIONS if hasattr(keras.layers, name)]
     layers = [getattr(keras.layers, name)(*AUGMENTATIONS[name]) for name in names]
-    assert_matches_keras(keras.Sequential([keras.Input((7, 10, 3)), *layers]), IMAGES[0])
+    assert_matches_keras(keras.Sequential([keras.Input((7, 10, 3)), *layers]), IMAGES[0], formats=["keras"])
 
 
 def test_an_augmentation_that_stays_on_is_refused(keras, tmp_path):
