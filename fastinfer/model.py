@@ -27,7 +27,7 @@ class Model(Predictor):
     """
 
     def __init__(self, saved: SavedModel, outputs: Sequence[str] | None, settings: Settings) -> None:
-        self.name = saved.network.name
+        self.name, self._generation = saved.network.name, saved.writer.generation
         self._settings, self._chosen_outputs = settings, outputs
         self._pipeline: Pipeline | None = None
         self._unbuilt: SavedModel | None = None
@@ -60,11 +60,16 @@ class Model(Predictor):
     @property
     def input_shape(self) -> Any:
         """A tuple, with None for open sizes; or a list or dict of them."""
-        return _shapes(self._built.lowered.inputs)
+        return self._shapes(self._built.lowered.inputs)
 
     @property
     def output_shape(self) -> Any:
-        return _shapes(self._built.lowered.outputs)
+        return self._shapes(self._built.lowered.outputs)
+
+    def _shapes(self, ports: Any) -> Any:
+        if self._generation >= 3:  # Keras 3 lists the shapes even of a dict
+            ports = flat if len(flat := flatten(ports)) > 1 else flat[0]
+        return map_structure(lambda port: port.shape, ports)
 
     def count_params(self) -> int:
         return sum(weight.size for weight in self._built.weights)
@@ -165,7 +170,3 @@ class Model(Predictor):
     def _install(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._set_shortcut(*pipeline.shortcut())
-
-
-def _shapes(ports: Any) -> Any:
-    return map_structure(lambda port: port.shape, ports)

@@ -1,0 +1,94 @@
+"""The compile cache saves time when it is sound, and costs nothing else when it is not."""
+
+import numpy as np
+import pytest
+from native import Sketch
+
+from fastinfer.cpu import cache
+from fastinfer.cpu.compiler import Build
+from fastinfer.cpu.target import runnable_targets
+from fastinfer.graph import ops
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("FASTINFER_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    builds, compile_it = [], Build.object_code
+    monkeypatch.setattr(
+        Build, "object_code", lambda self, timed: builds.append(self) or compile_it(self, timed)
+    )
+    return builds
+
+
+def check_model(backend="auto", weight=1.0, bound=0.0):
+    s = Sketch()
+    y = ops.maximum(ops.matmul(s.input(2), s.weight(2, 1, value=weight)), bound)
+    (got,) = s.compile(backend, y).run([np.array([[1, 2], [-1, -2]], "float32")])
+    assert got.ravel().tolist() == [3 * weight, bound]
+
+
+def test_other_weights_share_code_but_other_graphs_and_options_do_not(folder, compilations):
+    check_model()
+    check_model(weight=2.0)
+    assert len(compilations) == 1
+    check_model(bound=0.5)
+    check_model("numba")
+    for isa in runnable_targets():
+        check_model(isa)
+    assert len(compilations) == 2 + len(runnable_targets())
+
+
+def test_a_new_version_of_the_compiler_compiles_again(folder, compilations, monkeypatch):
+    check_model()
+    monkeypatch.setattr(cache, "_code_version", lambda: b"next")
+    check_model()
+    assert len(compilations) == 2
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:200] + b"?" + data[201:]]
+)
+def test_a_damaged_entry_is_replaced(folder, compilations, damage):
+    check_model()
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    check_model()
+    check_model()
+    assert len(compilations) == 2
+
+
+def test_it_is_private_and_is_not_used_if_others_can_write_to_it(folder, compilations):
+    check_model()
+    assert [path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir())] == [0, 0]
+    folder.chmod(0o777)
+    check_model()
+    assert len(compilations) == 2
+
+
+def test_a_folder_that_cannot_be_made_or_written_is_no_error(folder, monkeypatch):
+    folder.write_text("a file is in the way")
+    check_model()
+    folder.unlink()
+
+    def refuse(*_):
+        raise OSError("read-only file system")
+
+    monkeypatch.setattr(cache.Path, "replace", refuse)
+    check_model()
+    assert not list(folder.iterdir())
+
+
+def test_the_entries_used_longest_ago_make_room(folder, monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_BYTES", 2500)
+    for age, name in enumerate("ab"):
+        before = set(folder.glob("*"))
+        cache.cached(name, lambda: bytes(1000))
+        cache.os.utime(*set(folder.glob("*")) - before, (age, age))
+    cache.cached("a", lambda: b"unused")
+    cache.cached("c", lambda: bytes(1000))
+    assert [cache.cached(name, lambda: b"new")[:3] for name in "acb"] == [bytes(3), bytes(3), b"new"]

@@ -1,0 +1,75 @@
+"""The tuned kernels, compiled for AArch64 and run under emulation."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from native import Sketch, assert_equal_within
+
+from fastinfer.cpu.compiler import Build
+from fastinfer.cpu.target import TARGETS
+from fastinfer.graph import dims, ops, oracle
+from fastinfer.graph.rewrites import Guards
+
+pytestmark = pytest.mark.skipif(
+    not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")),
+    reason="needs qemu-user and gcc-aarch64-linux-gnu",
+)
+
+DRIVER = r"""
+#include <stdio.h>
+#include <stdlib.h>
+#include "fastinfer.h"
+__typeof__(*(fi_sizes)0) sizes;
+__typeof__(*(fi_run)0) run;
+
+static void *read_bytes(size_t count) {
+    void *bytes = malloc(count);
+    return fread(bytes, 1, count, stdin) == count ? bytes : NULL;
+}
+
+int main(int argc, char **argv) { /* rows, and the bytes of the weights, the input and the output */
+    int64_t symbols[2] = {atol(argv[1])}, found[16];
+    void *weights = read_bytes(atol(argv[2])), *input = read_bytes(atol(argv[3]));
+    void *output = malloc(atol(argv[4]));
+    fi_context context = {0};
+    if (sizes(symbols, found)) return 1;
+    if (run(weights, NULL, malloc(found[0]), &input, &output, symbols, &context)) return 1;
+    return !fwrite(output, atol(argv[4]), 1, stdout);
+}
+"""
+
+
+def dense_net(s):
+    hidden = ops.maximum(ops.matmul(s.input(37), s.weight(37, 75)) + s.weight(75), 0)
+    return ops.softmax(ops.matmul(ops.tanh(ops.matmul(hidden, s.weight(75, 50))), s.weight(50, 7)))
+
+
+def conv_net(s):
+    y = ops.conv(s.input(9, 9, 33), s.weight(3, 3, 33, 34), (1, 1), (1, 1), "same")
+    y = ops.conv(ops.maximum(y, 0), s.weight(3, 3, 1, 34), (1, 1), (1, 1), groups=34)
+    return ops.reshape(ops.pool("max", y, (2, 2), (2, 2), "same"), (dims.BATCH, -1))
+
+
+@pytest.mark.parametrize("network", [dense_net, conv_net])
+def test_neon_kernels_agree_with_the_oracle(network, tmp_path):
+    s = Sketch()
+    graph = s.graph(network(s))
+    build = Build.of(graph, Guards(s.weights), TARGETS["neon"])
+    (tmp_path / "model.o").write_bytes(build.object_code())
+    (tmp_path / "driver.c").write_text(DRIVER)
+    csrc = Path(__file__).parents[2] / "csrc"
+    command = ["aarch64-linux-gnu-gcc", "-static", f"-I{csrc}", "driver.c", "model.o", "-lm"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    listing = subprocess.check_output(["aarch64-linux-gnu-objdump", "-d", "model.o"], cwd=tmp_path, text=True)
+    assert "fmla\tv" in listing
+
+    weights = build.packed_weights(s.weights)
+    for rows in (1, 17):
+        (x,) = s.random_inputs(n=rows)
+        (want,) = oracle.run(graph, s.weights, [x])
+        command = ["qemu-aarch64", "./a.out", *map(str, (rows, weights.nbytes, x.nbytes, want.nbytes))]
+        got = subprocess.check_output(command, cwd=tmp_path, input=weights.tobytes() + x.tobytes())
+        assert_equal_within(np.frombuffer(got, "float32").reshape(want.shape), want, 1e-5)

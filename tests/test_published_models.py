@@ -1,0 +1,46 @@
+"""Real files with the outputs that their Keras gave, from a folder that is not part of this repository.
+
+Each case is a folder with the model, `meta.json`, and `case.npz` (inputs x0, x1, ... and outputs y0, ...).
+"""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fastinfer
+
+FOLDER = Path(os.environ.get("FASTINFER_TEST_MODELS") or Path(__file__).parents[2] / "shared" / "models")
+
+
+def load(case):
+    if (case / "model.json").exists():
+        return fastinfer.load(case / "model.json", weights=case / "weights.h5")
+    return fastinfer.load(next(case.glob("model.*")))
+
+
+@pytest.mark.parametrize(
+    "case", sorted(path.parent for path in FOLDER.glob("*/meta.json")), ids=lambda path: path.name
+)
+def test_published_model(case):
+    meta = json.loads((case / "meta.json").read_text())
+    if meta["expect"] == "refuse" or meta["family"] == "lambda":
+        with pytest.raises(fastinfer.FastInferError, match="Lambda" if meta["family"] == "lambda" else None):
+            load(case)
+        return
+    arrays = np.load(case / "case.npz")
+    inputs, expected = (
+        [arrays[f"{kind}{i}"] for i in range(sum(key[0] == kind for key in arrays))] for kind in "xy"
+    )
+    results = load(case).predict(
+        dict(zip(meta["input_keys"], inputs, strict=True)) if meta.get("input_keys") else inputs
+    )
+    if meta.get("output_keys"):
+        results = [results[key] for key in meta["output_keys"]]
+    for got, want in zip(results if isinstance(results, list) else [results], expected, strict=True):
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        np.testing.assert_allclose(
+            got, want, rtol=0, atol=meta.get("tolerance", 1e-4) * np.abs(want).max() + 1e-6
+        )
