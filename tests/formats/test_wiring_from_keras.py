@@ -87,6 +87,13 @@ def test_keras_3_operations(keras3, reread):
     assert tuple(indexing.args[1]) == (Ellipsis, slice(1, 3))
 
 
+def test_layers_that_do_not_save_trainable_are_no_operations(keras3, reread):
+    x = keras3.Input((4, 3), name="x")
+    layers = [keras3.layers.SpatialDropout1D(0.5), keras3.layers.Discretization([0.0])]
+    outputs = reread(keras3.Model(x, [layer(x) for layer in layers])).outputs
+    assert [source.call.layer.is_operation for source in outputs] == [False, False]
+
+
 def test_keras_2_operations(keras2, reread):
     import tensorflow as tf
 
