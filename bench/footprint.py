@@ -5,7 +5,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from statistics import median
@@ -21,17 +20,13 @@ from fastinfer.benchmark.text import figure
 _MEGABYTE = 1e6
 _BASE_MEGABYTES = 200
 _FLAT_MEGABYTES = 2  # what the allocator's own bookkeeping may add
-_START_REPEATS = 3
+_START_REPEATS = {"tiny": 3, "resnet": 1}  # tiny goes first, and its median absorbs a cold disk
 
 
 def startup(rounds: int) -> Iterator[Check]:
-    repeats = min(rounds, _START_REPEATS)
-    for probe in ("keras_start", "fastinfer_start"):
-        with suppress(Declined):  # the checks below report it
-            _probe(probe, "tiny")  # brings the modules' bytecode into memory
-
     @cache
     def seconds(probe: str, model: str, stage: str, folder: str | None = None) -> float:
+        repeats = min(rounds, _START_REPEATS[model])
         return median(_probe(probe, model, cache_folder=folder)[stage] for _ in range(repeats))
 
     def against_keras(model: str, stage: str, has_cache: bool) -> tuple[float, str]:

@@ -24,7 +24,7 @@ _VECTOR_FEATURES = ("avx512f", "avx2", "fma", "neon", "sve")
 # registers; which pair does both depends on the CPU.
 _FMA_LOOPS = ((16, 24), (8, 12), (4, 12), (4, 24))
 _FMA_STEPS = 100_000
-_FMA_REPEATS = 20
+_FMA_REPEATS = 200  # the best counts: the clock rate wanders
 
 
 @cache

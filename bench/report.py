@@ -36,6 +36,8 @@ _METHOD = (
     f"results to within {TOLERANCE:g} of each output's largest value.",
     "**Each engine has a process of its own,** pinned to the same cores with the same thread count. The "
     "engines take turns over several rounds, and all but the one being timed are stopped. "
+    "An engine that is ten times behind the fastest peer takes only two turns, and one that would take too "
+    "long is skipped. The odd sizes and the threaded rows leave out the Keras calls and plain Numba. "
     "`OPENBLAS_CORETYPE` and `OPENBLAS_L2_SIZE` are unset, and Python's cycle collector is paused.",
     "**Inputs** are random and aligned to 64 bytes. Calls go round a pool of different ones, as far as they "
     "fit in the L2 cache beside the weights. Weights are seeded and random, biases are not zero, and "
@@ -46,7 +48,7 @@ _METHOD = (
     "**Of peak** is the model's nominal operations (two for each multiply-add of its matrix products and "
     "convolutions) over the time, against a loop of nothing but fused multiply-adds on the same core. An "
     "engine that does less than the nominal work can exceed 100%.",
-    "**Start-up** is the median over fresh processes on one core, with Python's bytecode in place. Keras "
+    "**Start-up** is timed in fresh processes on one core, with Python's bytecode in place. Keras "
     "gives its first result through `model(x)`, which traces nothing.",
 )
 

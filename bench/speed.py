@@ -11,6 +11,9 @@ from fastinfer.benchmark.engines import ENGINES
 from fastinfer.benchmark.process import usable_cores
 from fastinfer.benchmark.text import microseconds
 
+# Enough where only the fastest peer matters: Keras's own calls add Python to the graph of `tf.function`.
+_RIVALS = (*(name for name, engine in ENGINES.items() if engine.is_fast), "numpy", "tf-function")
+
 _THREADED_ROWS = {"dense-large": 1000, "resnet": 1}
 _THREADED_SPEED_UP = 1.7
 _SWEPT_MODELS = ("tiny",)
@@ -30,8 +33,10 @@ class Selection:
 
 
 def latency(chosen: Selection, comparison: Comparison) -> Iterator[Row]:
-    entrants = [(name, chosen.threads) for name in chosen.engines or ENGINES]
     for entry in (CATALOG[name] for name in chosen.models or CATALOG):
+        entrants = [
+            (name, chosen.threads) for name in chosen.engines or (_RIVALS if entry.is_odd else ENGINES)
+        ]
         for batch in chosen.batches or entry.targets:
             target = entry.targets.get(batch) if chosen.threads == 1 else None
             yield _measure(comparison, "latency", entry, batch, entrants, chosen.rounds, target)
@@ -50,7 +55,7 @@ def threads(chosen: Selection, comparison: Comparison) -> Iterator[Row | Check]:
     if len(usable_cores()) < count:
         print(f"threads: skipped, as it needs {count} cores")
         return
-    names = chosen.engines or [name for name, engine in ENGINES.items() if engine.is_fast or name == "numpy"]
+    names = chosen.engines or _RIVALS
     entrants = [*((name, count) for name in names), ("fastinfer", 1)]
     for entry in (CATALOG[name] for name in chosen.models or _THREADED_ROWS):
         for batch in chosen.batches or [max(entry.targets)]:

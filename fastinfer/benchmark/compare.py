@@ -26,6 +26,9 @@ _TURN_SECONDS = 0.04
 _CONTENDER_CALLS = 24  # in each turn, for an engine near the fastest peer: five rounds then give a p99
 _CONTENDER_FACTOR = 1.5
 _LONGEST_TURN_SECONDS = 1
+_HOPELESS_FACTOR = 10  # an engine that takes this many times the fastest peer's time sits out later rounds
+_HOPELESS_ROUNDS = 2
+_HOPELESS_SECONDS = 1  # and if its call also takes this long, it gets no turn at all
 _CONVERTER = ("converter", 1)
 
 Entrant = tuple[str, int]  # an engine's name and its thread count
@@ -68,12 +71,17 @@ class Comparison:
             except Declined as problem:
                 problems[entrant] = str(problem)
 
-        samples = {entrant: Samples() for entrant in ready}
         peers = [each.seconds for (name, _), each in ready.items() if ENGINES[name].is_peer]
         lead = min(peers, default=math.inf)
+        for entrant, each in ready.items():
+            if each.seconds > max(lead * _HOPELESS_FACTOR, _HOPELESS_SECONDS):
+                problems[entrant] = f"skipped: a call takes about {each.seconds:.0f} s"
+        samples = {entrant: Samples() for entrant in ready if entrant not in problems}
         for round_number in range(rounds):
             # Reversing the order evens out a drift of the machine's speed.
             for entrant in list(samples)[:: -1 if round_number % 2 else 1]:
+                if round_number >= _HOPELESS_ROUNDS and samples[entrant].median > lead * _HOPELESS_FACTOR:
+                    continue
                 seconds = _turn_seconds(ready[entrant].seconds, lead)
                 try:
                     samples[entrant].extend(

@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 
-# Reading the clock takes some 50 ns, so calls are timed in groups that last about this long.
+# Calls are timed in groups that last about this long, so that reading the clock does not count.
 GROUP_SECONDS = 50e-6
 P99_CALLS = 100  # fewer calls have no 99th percentile
 
+_CLOCK_SECONDS = 50e-9  # roughly what reading it takes; a coarse clock can also show no time at all
+_FIRST_WARM_UP_SECONDS = 0.002
 _WARM_UP_SHARE = 0.2  # of a turn. The engines before this one have evicted its weights from the caches
 _NO_WARM_UP_SECONDS = 0.1  # a call that takes this long does not notice cold caches
 
@@ -46,21 +48,27 @@ class Stopwatch:
     def __init__(self, predict: Callable[[Any], Any], arguments: Sequence[Any]) -> None:
         self._predict = predict
         self._arguments = cycle(arguments)
-        self.call_seconds = min(self._time_groups(0.002, size=1))  # a first estimate
+        self.call_seconds = min(self._time_groups(0, size=1))  # the best so far
+        self._warm_up(_FIRST_WARM_UP_SECONDS)
 
     def turn(self, seconds: float) -> Samples:
         """Time calls for about that long, and at least one."""
-        size = int(GROUP_SECONDS / self.call_seconds) + 1
         with _collector_paused():
-            if self.call_seconds < _NO_WARM_UP_SECONDS:
-                self._time_groups(seconds * _WARM_UP_SHARE, size)
+            self._warm_up(seconds * _WARM_UP_SHARE)
+            size = int(GROUP_SECONDS / self.call_seconds) + 1
             if size == 1:
                 times = self._time_groups(seconds, size)
+                self.call_seconds = min(self.call_seconds, *times)  # the first may have been a freak
                 return Samples(times, times)
             grouped = self._time_groups(seconds * 0.75, size)
             single = _time_singly(self._predict, list(islice(self._arguments, len(grouped) * size // 4 + 1)))
             clock = float(np.median(_time_singly(id, [None] * 100)))
             return Samples(grouped, [time - clock for time in single])
+
+    def _warm_up(self, seconds: float) -> None:
+        if self.call_seconds < _NO_WARM_UP_SECONDS:
+            best = min(self.call_seconds, *self._time_groups(seconds, size=1))
+            self.call_seconds = max(best, _CLOCK_SECONDS)
 
     def _time_groups(self, seconds: float, size: int) -> list[float]:
         predict, times = self._predict, []

@@ -1,6 +1,6 @@
 """The ways to call a model in Keras and TensorFlow themselves."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from fastinfer.benchmark import convert
@@ -43,10 +43,12 @@ def graph_mode_routes(case: Case, threads: int) -> Routes:
 
 
 def function_routes(jit_compile: bool, case: Case, threads: int) -> Routes:
+    load = cache(partial(load_keras, case))
+
     def build(freeze: bool) -> Predict:
         import tensorflow as tf
 
-        function = convert.traced(case, load_keras(case), jit_compile and not freeze)
+        function = convert.traced(case, load(), jit_compile and not freeze)
         if freeze:
             signature = function.input_signature
             function = tf.function(convert.frozen(function), signature, jit_compile=jit_compile)

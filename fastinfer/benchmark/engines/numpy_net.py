@@ -29,7 +29,7 @@ def routes(case: Case, threads: int) -> Routes:
 
 def _write_out(case: Case, product: str) -> Predict:
     """Source code, because a loop over layers would add its own time. No text of the file enters it."""
-    steps, outputs = read_steps(case, {"Dense"}, _ACTIVATIONS)
+    steps, outputs = read_steps(case, {"Dense", "Rescaling"}, _ACTIVATIONS)
     names: dict[str, Any] = {
         **{ufunc.__name__: ufunc for ufunc in (np.maximum, np.tanh, np.negative, np.exp, np.reciprocal)},
         "top": np.maximum.reduce,
@@ -39,6 +39,12 @@ def _write_out(case: Case, product: str) -> Predict:
     }
     lines = ["def predict(v0):"]
     for n, step in enumerate(steps, 1):
+        if step.class_name == "Rescaling":
+            names |= {f"{key}{n}": np.asarray(step.config[key], np.float32) for key in ("scale", "offset")}
+            lines.append(f"v{n} = v{step.reads[0]} * scale{n}")
+            if names[f"offset{n}"].any():
+                lines.append(f"v{n} += offset{n}")
+            continue
         names[f"kernel{n}"] = step.weights["kernel"]
         lines.append(f"v{n} = " + product.format(x=f"v{step.reads[0]}", w=f"kernel{n}"))
         if "bias" in step.weights:
