@@ -33,8 +33,9 @@ every quantized layer.
 
 {activations}
 
-`hard_sigmoid` has the slope 0.2 in files of Keras 1 and 2, and 1/6 in those of Keras 3. A supported layer can
-serve as an activation too.
+`hard_sigmoid` has the slope 0.2 in files of Keras 1 and 2, and 1/6 in those of Keras 3. Before Keras 3.16,
+`sparsemax` did not sum to 1, and files of those versions keep that. A supported layer can serve as an
+activation too.
 
 ## Operations
 
@@ -47,6 +48,7 @@ is saved as a node of its own. Each name here also stands for its other spelling
 - Shapes, slice bounds and paddings may be integer arithmetic on `tf.shape`, but may not depend on the values
   in a tensor.
 - An index out of range in `take`, `gather` or `take_along_axis` raises `InputError`.
+- `squeeze` without an axis removes only the axes whose size is fixed at 1, so never the batch axis.
 - Keras 2 saves `tf.einsum`, `==` and `!=` without their operands, so such a file raises `ModelFileError`.
 - Operations that feed only `add_loss` or `add_metric` are left out, whichever they are.
 

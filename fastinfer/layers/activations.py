@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from fastinfer.formats import Layer
+from fastinfer.formats import Layer, Writer
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.call import LayerCall
@@ -54,12 +55,18 @@ def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     return shifted - ops.log(ops.reduce("sum", ops.exp(shifted), [axis], keepdims=True))
 
 
-def sparsemax(x: Tensor, axis: int = -1) -> Tensor:
+def sparsemax(x: Tensor, axis: int = -1, sums_twice: bool = False) -> Tensor:
     """The nearest point of the simplex: x, less the one level that leaves positive parts summing to 1."""
     x = ops.move_axis(x, axis, -1)
     descending = ops.take_along(x, ops.rank(x), -1)
-    levels = (ops.cumsum(descending, -1) - 1) / ops.cast(ops.arange(x.shape[-1], 1), x.dtype)
-    return ops.move_axis(ops.maximum(x - ops.reduce("max", levels, [-1], keepdims=True), 0), -1, axis)
+    sums = ops.cumsum(descending, -1)
+    levels = (sums - 1) / ops.cast(ops.arange(x.shape[-1], 1), x.dtype)
+    level = ops.reduce("max", levels, [-1], keepdims=True)
+    if sums_twice:
+        is_kept = descending > levels
+        total = ops.reduce("sum", ops.where(is_kept, sums, 0), [-1], keepdims=True)
+        level = (total - 1) / ops.reduce("sum", ops.cast(is_kept, x.dtype), [-1], keepdims=True)
+    return ops.move_axis(ops.maximum(x - level, 0), -1, axis)
 
 
 ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
@@ -97,6 +104,15 @@ ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
+def as_written_by(writer: Writer, name: str) -> Callable[..., Tensor]:
+    """The function that a name stood for. Keras has changed two and kept their names."""
+    if name == "hard_sigmoid" and writer.generation < 3:
+        return partial(hard_sigmoid, slope=0.2)
+    if name == "sparsemax" and writer.version < (3, 16):  # a mistake, but the one the model was trained with
+        return partial(sparsemax, sums_twice=True)
+    return ACTIVATIONS[name]
+
+
 def activation(
     call: LayerCall, key: str = "activation", default: str = "linear"
 ) -> Callable[[Tensor], Tensor]:
@@ -104,6 +120,4 @@ def activation(
     name: Any = call.setting(key, default) or "linear"
     if isinstance(name, Layer):
         return lambda x: call.apply(name, x).value
-    if name == "hard_sigmoid" and call.writer.generation < 3:  # Keras 3 changed the slope and kept the name
-        return lambda x: hard_sigmoid(x, 0.2)
-    return ACTIVATIONS[name]
+    return as_written_by(call.writer, name)

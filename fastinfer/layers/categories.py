@@ -13,11 +13,11 @@ refuse("DenseFeatures", because="feature columns are not implemented")
 refuse("HashedCrossing", because="TensorFlow's hash of crossed features is not implemented")
 
 
-def output_mode(call: LayerCall, default: str = "int") -> str:
+def output_mode(call: LayerCall) -> str:
     """The layer's `output_mode`, by its present name."""
     call.choice("sparse", [False], False)
     modes = ["int", "one_hot", "multi_hot", "count", "tf_idf", *_OLD_MODE_NAMES]
-    mode: str = call.choice("output_mode", modes, default)
+    mode: str = call.choice("output_mode", modes, "int")
     return _OLD_MODE_NAMES.get(mode, mode)
 
 
@@ -44,15 +44,24 @@ def encode(ids: Tensor, mode: str, depth: int, dtype: str, weights: Tensor | Non
     return ops.reduce("max" if mode == "multi_hot" else "sum", hits, [min(1, ids.rank - 1)])
 
 
+def _encode_categories(
+    call: LayerCall, ids: Tensor, depth: int, dtype: str, weights: Tensor | None = None
+) -> Tensor:
+    mode = output_mode(call)
+    if mode == "one_hot" and (3, 0) <= call.writer.version < (3, 4):  # these keep a last axis of size 1
+        ids = ops.expand_dims(ids, -1)
+    return encode(ids, mode, depth, dtype, weights)
+
+
 @layer("CategoryEncoding", note="not sparse")
 def category_encoding(call: LayerCall, x: Tensor, count_weights: Tensor | None = None) -> Tensor:
-    depth, mode, ids = call.setting("num_tokens"), output_mode(call, "multi_hot"), ops.cast(x, "int64")
+    depth, mode, ids = call.setting("num_tokens"), output_mode(call), ops.cast(x, "int64")
     message = f"a category is outside 0 to {depth - 1}"
     if call.writer.generation < 3:
         ids = ops.check(ids, (ids < 0) | (ids >= depth), message)
     elif mode != "one_hot" and ids.rank <= 2:  # Keras 3 leaves out all others that are out of range
         ids = ops.check(ids, ids < 0, message)
-    return encode(ids, mode, depth, declared_dtype(call), count_weights)
+    return _encode_categories(call, ids, depth, declared_dtype(call), count_weights)
 
 
 @layer(
@@ -67,4 +76,4 @@ def discretization(call: LayerCall, x: Tensor) -> Tensor:
     x = x if x.is_float else ops.cast(x, "float32")
     bins = ops.search(ops.cast(boundaries, x.dtype), x)
     dtype = "int32" if mode == "int" and call.writer.version >= (3, 12) else declared_dtype(call)
-    return encode(bins, mode, len(call.setting("bin_boundaries")) + 1, dtype)
+    return _encode_categories(call, bins, len(call.setting("bin_boundaries")) + 1, dtype)

@@ -60,7 +60,7 @@ def minimum(call: LayerCall, inputs: Sequence[Any]) -> Masked:
 def concatenate(call: LayerCall, inputs: Sequence[Any]) -> Masked:
     parts = _promoted(call, inputs)
     axis = ops.normal_axis(call.setting("axis", -1), parts[0].rank)
-    joined, masks = ops.concat(parts, axis), _as_list(call.mask)
+    joined, masks = ops.concat(parts, axis), _input_masks(call)
     if all(mask is None for mask in masks):
         return Masked(joined)
 
@@ -98,8 +98,8 @@ def dot(call: LayerCall, inputs: Sequence[Any]) -> Tensor:
 
 
 def _any_input_suffices(call: LayerCall) -> bool:
-    """Whether a step is valid if it is so in one input. Before Keras 3.4 it had to be in all."""
-    return call.writer.version >= (3, 4)
+    """Whether a step is valid if it is so in one input. In Keras 2 it had to be in all."""
+    return call.writer.generation >= 3
 
 
 def _as_list(items: Any) -> list[Any]:
@@ -107,8 +107,13 @@ def _as_list(items: Any) -> list[Any]:
     return list(items) if isinstance(items, list | tuple) else [items]
 
 
+def _input_masks(call: LayerCall) -> list[Tensor | None]:
+    overlooked = (3, 0) <= call.writer.version < (3, 4)  # these look for a mask on the list itself
+    return [None if overlooked else mask for mask in _as_list(call.mask)]
+
+
 def _merged_mask(call: LayerCall) -> Tensor | None:
-    masks = _as_list(call.mask)
+    masks = _input_masks(call)
     present = [mask for mask in masks if mask is not None]
     if _any_input_suffices(call):
         return reduce(operator.or_, present) if len(present) == len(masks) else None
@@ -132,7 +137,7 @@ def _aligned(call: LayerCall, inputs: Sequence[Any]) -> list[Tensor]:
 def _with_skipped_entries(call: LayerCall, inputs: Sequence[Any]) -> list[tuple[Tensor, Tensor | None]]:
     """Each input, with where it takes part if that is not everywhere."""
     parts = _aligned(call, inputs)
-    masks = _as_list(call.mask) if _any_input_suffices(call) else [None] * len(parts)
+    masks = _input_masks(call) if _any_input_suffices(call) else [None] * len(parts)
     return [
         (x, ops.expand_dims(mask, -1) if mask is not None and mask.rank == x.rank - 1 else None)
         for x, mask in zip(parts, masks, strict=True)

@@ -121,7 +121,8 @@ def _lower_call(call: LayerCall, args: Sequence[Any], kwargs: dict[str, Any]) ->
         raise call.malformed(f"its settings or inputs make no sense: {error}") from error
     _refuse_unread_settings(call, entry)
 
-    explicit = keywords.get("mask")
+    # A mask given by hand is passed on in place of the implicit one, except in Keras 3 before 3.11.
+    explicit = None if (3, 0) <= call.writer.version < (3, 11) else keywords.get("mask")
     passed = explicit if isinstance(explicit, Tensor) and explicit.dtype == "bool" else call.mask
 
     def wrap(result: Any) -> Masked:

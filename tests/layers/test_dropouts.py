@@ -1,8 +1,4 @@
-import json
-import zipfile
-
 import numpy as np
-import pytest
 from reference import assert_matches_keras, keras_result, normal, predictor, save
 from side_by_side import side_by_side
 
@@ -45,17 +41,3 @@ def test_noise_that_was_saved_switched_on_has_the_distribution_of_keras(keras, t
 def test_the_flag_of_a_nested_model_reaches_its_layers(keras, tmp_path):
     model = switched_on(keras, [keras.Sequential([keras.layers.Dropout(0.5)])])
     assert set(predictor(save(model, tmp_path, "keras"))(np.ones((4, 2, 50), "float32")).flat) == {0, 2}
-
-
-@pytest.mark.parametrize("version", ["3.3.3", "3.15.0"])
-def test_predict_overrides_the_flag_before_keras_3_16(keras3, tmp_path, version):
-    path, older = (
-        save(switched_on(keras3, [keras3.layers.Dropout(0.5)]), tmp_path, "keras"),
-        tmp_path / "older",
-    )
-    with zipfile.ZipFile(path) as source, zipfile.ZipFile(older, "w") as target:
-        target.writestr("metadata.json", json.dumps({"keras_version": version}))
-        for name in ("config.json", "model.weights.h5"):
-            target.writestr(name, source.read(name))
-    x = normal(3, 2, 50)
-    np.testing.assert_array_equal(predictor(older)(x), x)

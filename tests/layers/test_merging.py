@@ -50,7 +50,7 @@ def test_masks_through_merges_and_other_layers(keras):
     merges = [getattr(layers, name) for name in (*ELEMENTWISE, "Subtract", "Concatenate")]
     results = [merge()(pair) for merge in merges for pair in ([a, b], [plain, b])]
     results.append(layers.Concatenate(1)([a, b]))
-    others = [layers.Identity(), layers.Rescaling(2, 1), layers.Normalization(mean=1, variance=2)]
+    others = [layers.Identity(), layers.Rescaling(2, 1), layers.Normalization(None, mean=1, variance=2)]
     others += [layers.Dense(2), layers.Dropout(0.5), layers.ELU(), layers.Reshape((5, 3))]
     others += [layers.BatchNormalization(), layers.LayerNormalization(), layers.UnitNormalization()]
     results += [layer(a) for layer in others]

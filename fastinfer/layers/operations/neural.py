@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 from fastinfer.graph import ops
@@ -15,19 +14,23 @@ from fastinfer.layers.operations.operands import axes_of, floating, promoted
 from fastinfer.layers.operations.table import operation
 
 
-def _register(name: str, function: Callable[..., Tensor]) -> None:
+def _register(name: str) -> None:
     def implementation(call: LayerCall, x: Any, **settings: Any) -> Tensor:
-        return function(floating(call, x), **settings)
+        return activations.as_written_by(call.writer, name)(floating(call, x), **settings)
 
     # The table reads the settings that an operation takes from its signature.
-    implementation.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    implementation.__signature__ = inspect.signature(activations.ACTIVATIONS[name])  # type: ignore[attr-defined]
     renames = {"alpha": "negative_slope"} if name == "leaky_relu" else {}
-    operation(name, dim="axis", threshold_value="threshold", value="default_value", **renames)(implementation)
+    operation(name, dim="axis", **renames)(implementation)
 
 
-for _name, _function in (activations.ACTIVATIONS | {"threshold": activations.threshold}).items():
-    if _name not in ("exponential", "linear", "relu", "softmax"):
-        _register(_name, _function)
+for _name in activations.ACTIVATIONS.keys() - {"exponential", "linear", "relu", "softmax"}:
+    _register(_name)
+
+
+@operation("threshold", threshold_value="threshold", value="default_value")
+def thresholded(call: LayerCall, x: Tensor, threshold: float, default_value: float) -> Tensor:
+    return activations.threshold(x, threshold, default_value)
 
 
 @operation("relu", max_value="ceiling", negative_slope="slope")
