@@ -79,13 +79,15 @@ class Build:
     def packed_weights(self, weights: Sequence[Array]) -> Array:
         """Replay the recipe: the bytes of the "weights" space, for these weights of the file."""
         constants, offsets = self.plan.program.constants, self.plan.offsets("weights")
-        packed = aligned_zeros(dims.evaluate(offsets[-1], {}))
-        for offset, value in zip(offsets, Oracle(weights).values(constants), strict=False):
-            np.ndarray(value.shape, value.dtype, packed, dims.evaluate(offset, {}))[...] = value
+        packed = aligned_zeros(offsets[-1])
+        # The largest first: their temporary copies then come while most of `packed` is not yet resident.
+        order = sorted(range(len(constants)), key=lambda i: offsets[i] - offsets[i + 1])
+        for i, value in zip(order, Oracle(weights).values([constants[i] for i in order]), strict=True):
+            np.ndarray(value.shape, value.dtype, packed, offsets[i])[...] = value
         return packed
 
     def fresh_state(self) -> Array:
-        return aligned_zeros(dims.evaluate(self.plan.offsets("state")[-1], {}))
+        return aligned_zeros(self.plan.offsets("state")[-1])
 
 
 def aligned_zeros(nbytes: int) -> Array:

@@ -13,6 +13,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from fastinfer.cpu import work
 from fastinfer.cpu.tuned.frame import SHARE_BITS
 from fastinfer.cpu.vector import Code, Module, Pointer
@@ -40,10 +42,11 @@ class Plan:
     symbols: list[str]  # in the order in which the caller passes them; the batch size is the first
     block_rows: Dim | None  # None if the rows of a batch cannot be run apart
 
-    def offsets(self, space: str) -> list[Dim]:
+    def offsets(self, space: str) -> list[int]:
         """Of the buffers of the weights or the state, in bytes; the last is the total."""
         tensors = self.program.constants if space == "weights" else self.program.graph.updates
-        return starts(Place.whole("weights", 0, x.dtype, x.shape).buffer.nbytes for x in tensors)
+        sizes = (dims.size(x.shape) * np.dtype(x.dtype).itemsize for x in tensors)
+        return [dims.fixed(start) for start in starts(sizes)]
 
 
 def emit_sizes(module: Module, plan: Plan) -> None:

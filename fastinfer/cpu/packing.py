@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fastinfer import debug
 from fastinfer.cpu.target import Target
 from fastinfer.cpu.tuned.depthwise import Depthwise
 from fastinfer.cpu.tuned.matmul import Tiled, choose_tile
 from fastinfer.cpu.tuned.winograd import FromPoints, ToPoints, filter_transform
+from fastinfer.cpu.winograd_choice import choose_tile_sizes
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Shape
@@ -35,8 +35,9 @@ Packed = tuple[p.Primitive, tuple[Tensor, ...]]  # a core and its operands
 
 def pack(graph: Graph, guards: Guards, target: Target) -> Graph:
     packer = _Packer(guards, target, sum(weight.size for weight in guards.weights) > _CACHED_WEIGHTS)
+    winograd_sizes = choose_tile_sizes(graph)
 
-    def rule(y: Tensor, _: Tensor) -> Tensor | None:
+    def rule(y: Tensor, original: Tensor) -> Tensor | None:
         if not (isinstance(y.op, p.Fused) and isinstance(y.op.core, p.MatMul | p.Conv)):
             return None
         x, weights, *bias = y.inputs[: y.op.arity]
@@ -44,7 +45,7 @@ def pack(graph: Graph, guards: Guards, target: Target) -> Graph:
             core, operands = packer.matmul(x, weights, bias, y.shape)
         elif weights.shape[-2] == 1 and y.op.core.groups > 1:
             core, operands = packer.depthwise(y.op.core, x, weights, bias)
-        elif size := _winograd_size(y.op.core, weights, y.shape):
+        elif size := winograd_sizes.get(original):
             core, operands = packer.winograd(size, x, weights, bias, y.shape)
         else:
             core, operands = packer.conv(y.op.core, x, weights, bias, y.shape)
@@ -111,26 +112,6 @@ class _Packer:
         tile = choose_tile(self.target, matrix.dtype, dims.size(rows), matrix.shape[-1])
         streams = self.is_large_model and matrix.is_static
         return Tiled(tile, matrix.rank - 2, depth_axes, biased, 1, streams), _panels(matrix, tile.width)
-
-
-def _winograd_size(op: p.Conv, kernel: Tensor, shape: Shape) -> int:
-    """The side of the tiles with which this convolution is fastest, or 0 if it is fastest as it is."""
-    is_plain = op == p.Conv((1, 1), (1, 1), 1) and kernel.shape[:2] == (3, 3) and kernel.dtype == "float32"
-    if not (is_plain and kernel.is_static) or debug.skips("winograd"):
-        return 0
-    height, width, channels, filters = (
-        n if isinstance(n, int) else 32 for n in (*shape[1:3], *kernel.shape[2:])
-    )
-
-    def cost(size: int) -> float:
-        """In multiply-adds, for one sample."""
-        products = -(-height // size) * -(-width // size) * (size + 2) ** 2 if size else height * width * 9
-        transforms = 10 * products * (max(channels, 16) + max(filters, 16)) if size else 0
-        weights = channels * filters * ((size + 2) ** 2 if size else 9)
-        return products * channels * filters + transforms + (10 * weights if weights > _CACHED_WEIGHTS else 0)
-
-    # Tiles of four take four times the memory for weights, which is too much for the widest layers.
-    return min((0, 2, 4) if channels * filters <= 256 * 256 else (0, 2), key=cost)
 
 
 def _kernel(core: p.Primitive, operands: list[Tensor], shape: Shape) -> Tensor:

@@ -87,9 +87,9 @@ class Oracle:
             case p.Elementwise(function):
                 return numpy_value(Term(function, tensor.dtype), operands)
             case p.MatMul():
-                return x @ operands[1] + sum(operands[2:])
+                return sum(operands[2:], start=x @ operands[1])
             case p.Conv():
-                return _conv(op, x, operands[1], shape) + sum(operands[2:])
+                return sum(operands[2:], start=_conv(op, x, operands[1], shape))
             case p.Reduce(kind, count):
                 return _reduce(kind, x, count)
             case p.Softmax():

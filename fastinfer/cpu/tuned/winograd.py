@@ -13,7 +13,6 @@ from functools import reduce
 from operator import add
 
 import numpy as np
-from numpy.polynomial.polynomial import polyfromroots
 
 from fastinfer.cpu.tuned.frame import Frame, Walk, pieces
 from fastinfer.cpu.vector import Value
@@ -51,6 +50,11 @@ def _finite_points(size: int) -> list[float]:
     return [0.0, *(sign * x for x in _POINTS[size] for sign in (1, -1))]
 
 
+def _with_roots(roots: Sequence[float]) -> list[float]:
+    """A polynomial's coefficients, the lowest power first."""
+    return [float(coefficient) for coefficient in np.poly(roots)[::-1]]
+
+
 def _combination(values: Sequence[Value], factors: Sequence[float]) -> Value:
     (first, scale), *others = sorted(
         ((x, factor) for x, factor in zip(values, factors, strict=False) if abs(factor) > 1e-12),
@@ -66,12 +70,12 @@ def _to_points(d: Sequence[Value]) -> list[Value]:
     """B' d. The rows for x and -x share their even and odd parts."""
     size = len(d) - 2
     points = _finite_points(size)
-    found = [_combination(d, polyfromroots(points[1:]).tolist())]
+    found = [_combination(d, _with_roots(points[1:]))]
     for x in _POINTS[size]:
-        others = polyfromroots([other for other in points if abs(other) != x]).tolist()  # times (t ± x)
+        others = _with_roots([other for other in points if abs(other) != x])  # times (t ± x)
         even, odd = _combination(d[1:], others), _combination(d, others)
         found += [_combination([even, odd], [1, x]), _combination([even, odd], [1, -x])]
-    return [*found, _combination(d, polyfromroots(points).tolist())]
+    return [*found, _combination(d, _with_roots(points))]
 
 
 def _from_points(values: Sequence[Value]) -> list[Value]:

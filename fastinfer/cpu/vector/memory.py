@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from fastinfer.cpu.vector.values import Index, Value, bits_of, ir_suffix, ir_type
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from fastinfer.cpu.vector.code import Code
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Pointer:
     code: Code
     ref: str
@@ -34,10 +34,10 @@ class Pointer:
         if isinstance(elements, int) and elements == 0:
             return self
         step = f"getelementptr {ir_type(self._stored)}, {self}, {self.code.value(elements)}"
-        return replace(self, ref=self.code.assign(step))
+        return Pointer(self.code, self.code.assign(step), self.dtype)
 
     def to(self, dtype: str) -> Pointer:
-        return replace(self, dtype=dtype)
+        return Pointer(self.code, self.ref, dtype)
 
     def address(self) -> Value:
         return Value(self.code, self.code.assign(f"ptrtoint {self} to i64"), "int64")

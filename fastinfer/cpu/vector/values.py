@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -18,15 +20,18 @@ Index: TypeAlias = "Value | Symbolic | int"  # an int64 scalar
 Number: TypeAlias = "Value | Symbolic | float"
 
 
+@cache
 def bits_of(dtype: str) -> int:
     return 1 if dtype == "bool" else np.dtype(dtype).itemsize * 8
 
 
+@cache
 def ir_type(dtype: str, lanes: int = 0) -> str:
     element = {"float32": "float", "float64": "double"}.get(dtype) or f"i{bits_of(dtype)}"
     return f"<{lanes} x {element}>" if lanes else element
 
 
+@cache
 def ir_suffix(dtype: str, lanes: int) -> str:
     """How an intrinsic's name spells a type."""
     return f"v{lanes}" * bool(lanes) + "if"[dtype.startswith("float")] + str(bits_of(dtype))
@@ -34,14 +39,14 @@ def ir_suffix(dtype: str, lanes: int) -> str:
 
 def ir_literal(number: float, dtype: str, lanes: int) -> str:
     if dtype.startswith("float"):
-        with np.errstate(over="ignore"):
-            text = "0x" + struct.pack(">d", np.array(number, dtype).item()).hex()
+        rounded = ctypes.c_float(number).value if dtype == "float32" else number
+        text = "0x" + struct.pack(">d", rounded).hex()
     else:
         text = str(bool(number)).lower() if dtype == "bool" else str(int(number))
     return f"splat ({ir_type(dtype)} {text})" if lanes else text
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Value:
     code: Code
     ref: str
