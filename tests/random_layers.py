@@ -107,7 +107,7 @@ def _(g, x, name):
 def _(g, x, name):
     other = g.like(x)
     if other is x or g.chance(3):  # a residual branch, or a gate that broadcasts
-        other = g.apply("Dense", x, g.pick(x.shape[-1], x.shape[-1], 1), activation(g))
+        other = g.apply("Dense", x, g.pick(x.shape[-1], x.shape[-1], 1) or 1, activation(g))
     g.call(g.layer(name), [x, other, g.like(x)] if name != "Subtract" and g.chance(4) else [other, x])
 
 
