@@ -41,7 +41,7 @@ class Build:
         program = schedule(pack(graph, guards, target) if tuned else graph)
         debug.dump("schedule", target.isa, program)
         memory = plan_memory(program)
-        block_rows = work.block_rows(memory) if rows_are_independent(graph) else None
+        block_rows = work.block_rows(memory, sum(x.nbytes for x in guards.weights)) if rows_are_independent(graph) else None
         return Build(Plan(program, memory, input_symbols(program), block_rows), target, tuned)
 
     def object_code(self, timed: bool = False) -> bytes:

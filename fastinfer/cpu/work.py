@@ -49,9 +49,11 @@ def may_be_shared(kernel: Kernel) -> bool:
     return bool(dims.evaluate(amount, {str(BATCH): 4 * _ROW_MULTIPLE}) >= WORTH_SHARING)
 
 
-def block_rows(memory: MemoryPlan) -> Dim:
+def block_rows(memory: MemoryPlan, weight_bytes: int) -> Dim:
     """How many rows go through all layers together."""
     row_bytes = dims.maximum(dims.substitute(memory.total, BATCH, 1), 1)
     # Even rows that overflow the cache go a tile at a time, unless one of them fills it many times.
-    fitting = dims.maximum(_BLOCK_BYTES // row_bytes // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE
+    # Each block reads all weights, so large weights call for large blocks.
+    budget = max(_BLOCK_BYTES, weight_bytes // 10)
+    fitting = dims.maximum(budget // row_bytes // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE
     return dims.minimum(dims.minimum(fitting, _MOST_ROWS), dims.maximum(8 * _BLOCK_BYTES // row_bytes, 1))
