@@ -84,7 +84,8 @@ class _Packer:
     def depthwise(self, op: p.Conv, x: Tensor, kernel: Tensor, bias: list[Tensor]) -> Packed:
         *window, _, filters = map(dims.fixed, kernel.shape)
         if filters != op.groups:  # several filters for each channel: give each its own copy
-            repeated = ops.broadcast_to(ops.expand_dims(x, -1), (*x.shape, filters // op.groups))
+            whole = [(axis, 1, size) for axis, size in enumerate(x.shape)]
+            repeated = view(x, [0] * x.rank, [*whole, (None, 1, filters // op.groups)])
             x = Tensor(p.Reshape(), (repeated,), (*x.shape[:-1], filters), x.dtype)
         matrix = _with_bias(ops.reshape(kernel, (-1, filters)), bias or [ops.full((filters,), 0, x.dtype)])
         panels = _panels(matrix, self.target.lanes(x.dtype, filters))

@@ -91,9 +91,10 @@ def test_convolutions_in_one_and_three_dimensions(backend):
     outputs = [
         ops.conv(line, s.weight(3, 6, 20), [1], [4], "causal"),
         ops.sigmoid(ops.conv(line, s.weight(5, 1, 6), [2], [1], "same", groups=6)),
+        ops.conv(ops.slice_axis(line, 1, 1, -1), s.weight(1, 1, 12), [1], [1], groups=6),
         ops.conv(cube, s.weight(2, 3, 2, 2, 7), [1, 2, 1], [1, 1, 1], "same"),
     ]
-    s.check(backend, outputs, {"n": 1, "t": 1}, {"n": 3, "t": 21})
+    s.check(backend, outputs, {"n": 1, "t": 3}, {"n": 3, "t": 21})
 
 
 @every_backend
