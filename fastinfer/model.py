@@ -148,12 +148,13 @@ class Model(Predictor):
 
     def _kernels(self) -> list[tuple[str, tuple[str, ...]]]:
         """Each launch's kernel, and the layers whose work it does."""
-        return [(x.kernel.name, x.layers) for x in self._built.engine.build.plan.program.launches()]
+        return [(x.kernel.name, x.layers) for x in self._built.engine.build.plan.general.program.launches()]
 
     def _profile(self, x: Any, seconds: float = 0.5) -> list[tuple[str, tuple[str, ...], float]]:
         pipeline, arrays = self._prepare(x)
         times = pipeline.engine.profile(pipeline.encode(arrays), seconds)
-        return [(*kernel, time) for kernel, time in zip(self._kernels(), times, strict=True)]
+        launches = pipeline.engine.build.plan.launches()
+        return [(x.kernel.name, x.layers, time) for x, time in zip(launches, times, strict=True) if time]
 
     # Building
 

@@ -1,4 +1,4 @@
-"""Joins the CPU's steps: pack, schedule, plan, emit, compile and load."""
+"""From a plan to loaded code and packed weights."""
 
 from __future__ import annotations
 
@@ -10,21 +10,19 @@ import numpy as np
 from fastinfer import debug
 from fastinfer.cpu import work
 from fastinfer.cpu.cache import cached
-from fastinfer.cpu.entry import Callee, Plan, emit_run, emit_sizes, input_symbols
+from fastinfer.cpu.entry import Callee, emit_run, emit_sizes
 from fastinfer.cpu.native import Library, build_object
-from fastinfer.cpu.packing import pack
+from fastinfer.cpu.plan import Plan
 from fastinfer.cpu.target import Target
 from fastinfer.cpu.tuned import EMITTERS
 from fastinfer.cpu.tuned.frame import Frame
 from fastinfer.cpu.vector import Module
 from fastinfer.graph import dims
 from fastinfer.graph.graph import Graph
-from fastinfer.graph.memory import ALIGNMENT, plan_memory
+from fastinfer.graph.memory import ALIGNMENT
 from fastinfer.graph.oracle import Array, Oracle
 from fastinfer.graph.program import Kernel
-from fastinfer.graph.rewrites import Guards, optimize
-from fastinfer.graph.rows import rows_are_independent
-from fastinfer.graph.schedule import schedule
+from fastinfer.graph.rewrites import Guards
 
 
 @dataclass(frozen=True)
@@ -37,18 +35,13 @@ class Build:
 
     @staticmethod
     def of(graph: Graph, guards: Guards, target: Target, tuned: bool = True) -> Build:
-        graph = optimize(graph, guards)
-        program = schedule(pack(graph, guards, target) if tuned else graph)
-        debug.dump("schedule", target.isa, program)
-        memory = plan_memory(program)
-        block_rows = work.block_rows(memory, sum(x.nbytes for x in guards.weights)) if rows_are_independent(graph) else None
-        return Build(Plan(program, memory, input_symbols(program), block_rows), target, tuned)
+        return Build(Plan.of(graph, guards, target, tuned), target, tuned)
 
     def object_code(self, timed: bool = False) -> bytes:
         module = Module(self.target)
         libraries: dict[str, str] = {}
         callees: dict[Kernel, Callee] = {}
-        for kernel in dict.fromkeys(launch.kernel for launch in self.plan.program.launches()):
+        for kernel in dict.fromkeys(launch.kernel for launch in self.plan.launches()):
             emitter = EMITTERS.get(type(kernel.op.core)) if self.tuned else None
             if emitter is None:
                 from fastinfer.cpu import plain  # importing Numba takes longer than most models take to load
@@ -59,7 +52,7 @@ class Build:
             else:
                 name = f"{kernel.name}.{len(callees)}"
                 code = module.function(name, ["int64*", "int64", "int64"], private=True)
-                emitter(Frame(code, kernel, work.may_be_shared(kernel)), kernel.op.core)
+                emitter(Frame.of(code, kernel, work.may_be_shared(kernel)), kernel.op.core)
                 callees[kernel] = Callee(name, [dims.symbol(each) for each in kernel.symbols])
         emit_sizes(module, self.plan)
         emit_run(module, self.plan, callees, timed)
@@ -69,16 +62,12 @@ class Build:
     def load(self, timed: bool = False) -> Library:
         if debug.wants("ir") or debug.wants("asm"):
             return Library(self.object_code(timed), self.target)
-        plan, graph = self.plan, self.plan.program.graph
-        needs = [(x.requirement.left, x.requirement.relation, x.requirement.right) for x in graph.conditions]
-        interface = (plan.symbols, plan.block_rows, needs, [x.shape for x in graph.outputs])
-        spaces = (plan.offsets("weights"), plan.offsets("state"))
-        description = repr((self.target, self.tuned, timed, interface, spaces, plan.program.steps))
+        description = repr((self.target, self.tuned, timed)) + self.plan.describe()
         return Library(cached(description, lambda: self.object_code(timed)), self.target)
 
     def packed_weights(self, weights: Sequence[Array]) -> Array:
         """Replay the recipe: the bytes of the "weights" space, for these weights of the file."""
-        constants, offsets = self.plan.program.constants, self.plan.offsets("weights")
+        constants, offsets = self.plan.constants, self.plan.offsets("weights")
         packed = aligned_zeros(offsets[-1])
         # The largest first: their temporary copies then come while most of `packed` is not yet resident.
         order = sorted(range(len(constants)), key=lambda i: offsets[i] - offsets[i + 1])

@@ -13,16 +13,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from fastinfer.cpu import work
+from fastinfer.cpu.across_rows import ROWS
+from fastinfer.cpu.plan import Form, Plan
 from fastinfer.cpu.tuned.frame import SHARE_BITS
 from fastinfer.cpu.vector import Code, Module, Pointer
-from fastinfer.graph import dims
 from fastinfer.graph.dims import BATCH, Dim
-from fastinfer.graph.memory import MemoryPlan, starts
+from fastinfer.graph.memory import starts
 from fastinfer.graph.places import Buffer, Place
-from fastinfer.graph.program import Kernel, Launch, Program, Repeat, Test
+from fastinfer.graph.program import Kernel, Launch, Repeat, Test
 
 
 @dataclass(frozen=True)
@@ -33,38 +32,26 @@ class Callee:
     integers: Sequence[Dim]
 
 
-@dataclass(frozen=True)
-class Plan:
-    """All that decides a model's machine code."""
-
-    program: Program
-    memory: MemoryPlan
-    symbols: list[str]  # in the order in which the caller passes them; the batch size is the first
-    block_rows: Dim | None  # None if the rows of a batch cannot be run apart
-
-    def offsets(self, space: str) -> list[int]:
-        """Of the buffers of the weights or the state, in bytes; the last is the total."""
-        tensors = self.program.constants if space == "weights" else self.program.graph.updates
-        sizes = (dims.size(x.shape) * np.dtype(x.dtype).itemsize for x in tensors)
-        return [dims.fixed(start) for start in starts(sizes)]
-
-
 def emit_sizes(module: Module, plan: Plan) -> None:
     code = module.function("sizes", ["int64*", "int64*"], "int32")
     symbols, found = code.pointers
     _read_symbols(code, plan, symbols)
-    graph = plan.program.graph
+    graph = plan.graph
     for number, condition in enumerate(graph.conditions, 1):
         need = condition.requirement
         left = code.value(need.left)
         with code.when(left.differs(need.right) if need.relation == "==" else left < need.right):
             code.finish(code.constant(number, "int32"))
     block = BATCH if plan.block_rows is None else plan.block_rows
-    results = [block, work.of_program(plan.program), *(dim for x in graph.outputs for dim in x.shape)]
+    results = [block, work.of_program(plan.general.program), *(dim for x in graph.outputs for dim in x.shape)]
     for i, dim in enumerate(results, 1):
         (found + i).store(code.value(dim))
-    code.symbols[str(BATCH)] = code.value(code.smaller(BATCH, block))
-    found.store(code.value(starts(plan.memory.slot_bytes)[-1]))
+    rows = code.value(BATCH)
+    code.symbols[str(BATCH)] = rows.at_most(block if plan.across is None else ROWS)
+    scratch = code.value(starts(plan.general.memory.slot_bytes)[-1])
+    if plan.across is not None:
+        scratch = (rows < ROWS).choose(scratch, scratch.at_least(starts(plan.across.memory.slot_bytes)[-1]))
+    found.store(scratch)
 
 
 def emit_run(module: Module, plan: Plan, callees: Mapping[Kernel, Callee], timed: bool) -> None:
@@ -84,33 +71,39 @@ class _Run:
             code.pointers
         )
         _read_symbols(code, plan, symbols)
-        longest = [len(x.places) + len(callees[x.kernel].integers) for x in plan.program.launches()]
+        longest = [len(x.places) + len(callees[x.kernel].integers) for x in plan.launches()]
         self.arguments = code.local_array("int64", max(longest, default=1))
         self.offsets = {space: plan.offsets(space) for space in ("weights", "state")}
+        self.form = plan.general
         self.slots: list[Pointer] = []
         self.first_row = code.constant(0)
         self.tests = self.launches = 0
 
     def emit(self) -> None:
-        code, rows = self.code, self.code.value(BATCH)
-        if self.plan.block_rows is None:
-            self._block()
+        code, plan, rows = self.code, self.plan, self.code.value(BATCH)
+        if plan.block_rows is None:
+            self._block(plan.general)
             return
-        block, position = code.value(self.plan.block_rows), code.variable(code.constant(0))
+        block, position = code.value(plan.block_rows), code.variable(code.constant(0))
+        if plan.across is not None:
+            with code.until(position, rows - (ROWS - 1)) as self.first_row:
+                self._block(plan.across)
+                position.value = self.first_row + ROWS
         with code.until(position, rows) as self.first_row:
             code.symbols[str(BATCH)] = block.at_most(rows - self.first_row)
-            self._block()
+            self._block(plan.general)
             position.value = self.first_row + block
 
-    def _block(self) -> None:
-        self.slots = [self.scratch + start for start in starts(self.plan.memory.slot_bytes)[:-1]]
-        for step in self.plan.program.steps:
+    def _block(self, form: Form) -> None:
+        self.form = form
+        self.slots = [self.scratch + start for start in starts(form.memory.slot_bytes)[:-1]]
+        self.launches = 0 if form is self.plan.general else len(self.plan.general.program.launches())
+        for step in form.program.steps:
             if isinstance(step, Repeat):
                 for time in self.code.loop(0, step.loop.count):
                     self.code.symbols[str(step.loop.step)] = self.code.value(time)
                     for leaf in step.steps:
                         self._leaf(leaf)
-
             else:
                 self._leaf(step)
 
@@ -125,7 +118,7 @@ class _Run:
             now = self.code.external("llvm.readcyclecounter", [], "int64")
             counters = (self.context + 1).load_pointer("int64")
             (counters + self.launches).store((counters + self.launches).load() + now - started)
-            (counters + len(self.plan.program.launches())).store(now)
+            (counters + len(self.plan.launches())).store(now)
             self.launches += 1
 
     def _test(self, test: Test) -> None:
@@ -158,17 +151,15 @@ class _Run:
         return self._buffer(place.buffer).to(place.layout.dtype) + place.offset
 
     def _buffer(self, buffer: Buffer) -> Pointer:
-        if buffer.space == "scratch":
-            return self.slots[self.plan.memory.slots[buffer]]
-        if buffer.space in self.offsets:
-            base = self.weights if buffer.space == "weights" else self.state
-            return base + self.offsets[buffer.space][buffer.index]
-        whole = ((self.inputs if buffer.space == "inputs" else self.outputs) + buffer.index).load_pointer(
-            "uint8"
-        )
-        return whole if self.plan.block_rows is None else whole + self.first_row * (buffer.nbytes // BATCH)
-
-
-def input_symbols(program: Program) -> list[str]:
-    used = dims.symbols_in(*(dim for x in program.graph.inputs for dim in x.shape))
-    return [str(BATCH), str(dims.DRAW), *sorted(used - {str(BATCH)})]
+        match buffer.space:
+            case "scratch":
+                return self.slots[self.form.memory.slots[buffer]]
+            case "weights":
+                return self.weights + self.offsets["weights"][self.form.first_constant + buffer.index]
+            case "state":
+                return self.state + self.offsets["state"][buffer.index]
+        pointers = self.inputs if buffer.space == "inputs" else self.outputs
+        whole = (pointers + buffer.index).load_pointer("uint8")
+        if self.plan.block_rows is None:
+            return whole
+        return whole + self.first_row * (buffer.nbytes // (BATCH if self.form is self.plan.general else ROWS))

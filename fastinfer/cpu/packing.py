@@ -11,16 +11,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fastinfer.cpu.chaining import Chain, find_chains
 from fastinfer.cpu.target import Target
 from fastinfer.cpu.tuned.depthwise import Depthwise
-from fastinfer.cpu.tuned.matmul import Tiled, choose_tile
+from fastinfer.cpu.tuned.expand_depthwise import ExpandDepthwise
+from fastinfer.cpu.tuned.matmul import Tile, Tiled, choose_tile
 from fastinfer.cpu.tuned.winograd import FromPoints, ToPoints, filter_transform
 from fastinfer.cpu.winograd_choice import choose_tile_sizes
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Shape
 from fastinfer.graph.formula import Formula
-from fastinfer.graph.graph import Graph
+from fastinfer.graph.graph import Graph, layers_of
 from fastinfer.graph.ops.layout import view
 from fastinfer.graph.rewrites import Guards
 from fastinfer.graph.rewrites.fuse import copy
@@ -36,21 +38,31 @@ Packed = tuple[p.Primitive, tuple[Tensor, ...]]  # a core and its operands
 def pack(graph: Graph, guards: Guards, target: Target) -> Graph:
     packer = _Packer(guards, target, sum(weight.size for weight in guards.weights) > _CACHED_WEIGHTS)
     winograd_sizes = choose_tile_sizes(graph)
+    chains = find_chains(graph, target)
+    rebuilt: dict[Tensor, Tensor] = {}  # before packing
 
     def rule(y: Tensor, original: Tensor) -> Tensor | None:
+        rebuilt[original] = y
         if not (isinstance(y.op, p.Fused) and isinstance(y.op.core, p.MatMul | p.Conv)):
             return None
-        x, weights, *bias = y.inputs[: y.op.arity]
+        fused, (x, weights, *bias) = y.op, y.inputs[: y.op.arity]
         if isinstance(y.op.core, p.MatMul):
             core, operands = packer.matmul(x, weights, bias, y.shape)
+        elif original in chains:
+            wide, chain = chains[original]
+            core, operands = packer.chain(
+                rebuilt[wide], chain, *packer.depthwise(y.op.core, x, weights, bias)
+            )
+            y = replace(y, layers=layers_of(wide, y))
         elif weights.shape[-2] == 1 and y.op.core.groups > 1:
             core, operands = packer.depthwise(y.op.core, x, weights, bias)
         elif size := winograd_sizes.get(original):
             core, operands = packer.winograd(size, x, weights, bias, y.shape)
         else:
             core, operands = packer.conv(y.op.core, x, weights, bias, y.shape)
-        op = p.Fused(core, len(operands), y.op.formula)
-        return replace(y, op=op, inputs=(*operands, *y.inputs[y.op.arity :]))
+        return replace(
+            y, op=p.Fused(core, len(operands), fused.formula), inputs=(*operands, *y.inputs[fused.arity :])
+        )
 
     return graph.rebuild(rule)
 
@@ -67,9 +79,19 @@ class _Packer:
         if one_row_each and b.shape[0] in _SKIPPING_DEPTHS and dims.fixed(b.shape[1]) >= _SKIPPING_COLUMNS:
             # Zero times infinity is NaN, so only finite weights may be skipped.
             core = replace(core, skips_zeros=_is_rectified(a) and self.guards.assume(abs(b) < math.inf))
+        if a.loop and b.is_static:
+            core = replace(core, turn=a.loop.step, streams_weights=False)
         return core, (a, panels)
 
-    def conv(self, op: p.Conv, x: Tensor, kernel: Tensor, bias: list[Tensor], shape: Shape) -> Packed:
+    def conv(
+        self,
+        op: p.Conv,
+        x: Tensor,
+        kernel: Tensor,
+        bias: list[Tensor],
+        shape: Shape,
+        tile: Tile | None = None,
+    ) -> Packed:
         *window, channels, filters = map(dims.fixed, kernel.shape)
         groups = [(x.rank - 1, channels, op.groups)] * (op.groups > 1)
         positions = [(axis, step, shape[axis]) for axis, step in enumerate((1, *op.strides))]
@@ -78,7 +100,7 @@ class _Packer:
         matrix = _with_bias(ops.reshape(kernel, (-1, filters)), bias)
         if groups:
             matrix = ops.transpose(ops.reshape(matrix, (-1, op.groups, filters // op.groups)), (1, 0, 2))
-        core, panels = self._tiled(matrix, shape[:-1], len(window) + 1, bool(bias))
+        core, panels = self._tiled(matrix, shape[:-1], len(window) + 1, bool(bias), tile)
         return replace(core, groups=op.groups), (windows, panels)
 
     def depthwise(self, op: p.Conv, x: Tensor, kernel: Tensor, bias: list[Tensor]) -> Packed:
@@ -90,6 +112,17 @@ class _Packer:
         matrix = _with_bias(ops.reshape(kernel, (-1, filters)), bias or [ops.full((filters,), 0, x.dtype)])
         panels = _panels(matrix, self.target.lanes(x.dtype, filters))
         return Depthwise(tuple(window), op.strides, op.dilations), (x, panels)
+
+    def chain(
+        self, wide: Tensor, chain: Chain, depthwise: p.Primitive, its_operands: tuple[Tensor, ...]
+    ) -> Packed:
+        assert isinstance(wide.op, p.Fused) and isinstance(wide.op.core, p.Conv)
+        x, kernel, *bias = wide.inputs
+        product, operands = self.conv(wide.op.core, x, kernel, bias, wide.shape, chain.tile)
+        assert isinstance(product, Tiled) and isinstance(depthwise, Depthwise)
+        product = replace(product, streams_weights=False)
+        core = ExpandDepthwise(product, wide.op.formula, chain.padding, chain.padded_width, depthwise)
+        return core, (*operands, its_operands[1])
 
     def winograd(self, size: int, x: Tensor, kernel: Tensor, bias: list[Tensor], shape: Shape) -> Packed:
         (batch, height, width, filters), channels, side = shape, x.shape[-1], size + 2
@@ -109,8 +142,10 @@ class _Packer:
         core, panels = self._tiled(matrices, where, 1, False)
         return FromPoints(size), (_kernel(core, [points, panels], (side * side, *where, filters)), *bias)
 
-    def _tiled(self, matrix: Tensor, rows: Shape, depth_axes: int, biased: bool) -> tuple[Tiled, Tensor]:
-        tile = choose_tile(self.target, matrix.dtype, dims.size(rows), matrix.shape[-1])
+    def _tiled(
+        self, matrix: Tensor, rows: Shape, depth_axes: int, biased: bool, tile: Tile | None = None
+    ) -> tuple[Tiled, Tensor]:
+        tile = tile or choose_tile(self.target, matrix.dtype, dims.size(rows), matrix.shape[-1])
         streams = self.is_large_model and matrix.is_static
         return Tiled(tile, matrix.rank - 2, depth_axes, biased, 1, streams), _panels(matrix, tile.width)
 

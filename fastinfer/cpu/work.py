@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from fastinfer.cpu.tuned.depthwise import Depthwise
+from fastinfer.cpu.tuned.expand_depthwise import ExpandDepthwise
 from fastinfer.cpu.tuned.matmul import Tiled
+from fastinfer.cpu.tuned.matmul.tiling import ROW_MULTIPLE
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import BATCH, Dim
@@ -13,7 +15,6 @@ from fastinfer.graph.program import Kernel, Launch, Program, Repeat
 WORTH_SHARING = 1 << 20  # about ten microseconds: less is done before a second thread has its data
 _PER_ELEMENT = 8  # reading or writing an element that is in cache
 _BLOCK_BYTES = 512 << 10  # of scratch, so that a block stays in a level-2 cache through all layers
-_ROW_MULTIPLE = 12  # whole tiles, of any usual height
 _MOST_ROWS = 192
 
 
@@ -30,6 +31,8 @@ def _depth(kernel: Kernel) -> Dim:
             return dims.size(kernel.operands[1].shape[:-1])
         case p.MatMul() | Tiled() | Depthwise():
             return kernel.operands[1].shape[-2]
+        case ExpandDepthwise(depthwise=depthwise):
+            return kernel.operands[1].shape[-2] * dims.size(depthwise.strides) + kernel.operands[2].shape[-2]
     return 0
 
 
@@ -46,7 +49,7 @@ def may_be_shared(kernel: Kernel) -> bool:
     amount = of_kernel(kernel)
     if dims.symbols_in(amount) - {str(BATCH)}:
         return True
-    return bool(dims.evaluate(amount, {str(BATCH): 4 * _ROW_MULTIPLE}) >= WORTH_SHARING)
+    return bool(dims.evaluate(amount, {str(BATCH): 4 * ROW_MULTIPLE}) >= WORTH_SHARING)
 
 
 def block_rows(memory: MemoryPlan, weight_bytes: int) -> Dim:
@@ -55,5 +58,5 @@ def block_rows(memory: MemoryPlan, weight_bytes: int) -> Dim:
     # Even rows that overflow the cache go a tile at a time, unless one of them fills it many times.
     # Each block reads all weights, so large weights call for large blocks.
     budget = max(_BLOCK_BYTES, weight_bytes // 10)
-    fitting = dims.maximum(budget // row_bytes // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE
+    fitting = dims.maximum(budget // row_bytes // ROW_MULTIPLE, 1) * ROW_MULTIPLE
     return dims.minimum(dims.minimum(fitting, _MOST_ROWS), dims.maximum(8 * _BLOCK_BYTES // row_bytes, 1))

@@ -16,7 +16,9 @@ from fastinfer.graph.formula import Formula
 
 @dataclass(frozen=True)
 class Primitive:
-    pass
+    def sizes(self) -> Shape:
+        """Its settings that may depend on run-time sizes."""
+        return ()
 
 
 # Leaves
@@ -58,6 +60,9 @@ class Arange(Primitive):
 
     start: Dim
 
+    def sizes(self) -> Shape:
+        return (self.start,)
+
 
 # Layout: these compute nothing, and mostly copy nothing
 
@@ -79,6 +84,9 @@ class View(Primitive):
     axes: tuple[int | None, ...]
     steps: tuple[int, ...]
 
+    def sizes(self) -> Shape:
+        return self.start
+
 
 @dataclass(frozen=True)
 class Concat(Primitive):
@@ -91,6 +99,9 @@ class Pad(Primitive):
 
     before: Shape
     value: float
+
+    def sizes(self) -> Shape:
+        return self.before
 
 
 # Arithmetic

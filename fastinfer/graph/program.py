@@ -25,8 +25,7 @@ class Kernel:
     @cached_property
     def symbols(self) -> list[str]:
         sizes = [dim for each in (*self.operands, self.result) for dim in (*each.shape, *each.strides)]
-        start = [self.op.core.start] if isinstance(self.op.core, p.Arange) else []
-        return sorted(dims.symbols_in(*sizes, *start))
+        return sorted(dims.symbols_in(*sizes, *(self.op.core.sizes() if self.op.core else ())))
 
     @cached_property
     def name(self) -> str:

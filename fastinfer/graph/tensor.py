@@ -43,16 +43,9 @@ class Tensor:
         self.is_static = all(x.is_static for x in self.inputs) and not self._needs_run_time()
 
     def _needs_run_time(self) -> bool:
-        match self.op:
-            case p.Input() | p.State() | p.Current() | p.Carry() | p.Require() | p.Check() | p.Fused():
-                return True
-            case p.Arange(start):
-                sizes: Shape = (start,)
-            case p.View(sizes) | p.Pad(sizes):
-                pass
-            case _:
-                sizes = ()
-        return any(isinstance(dim, Symbolic) for dim in (*self.shape, *sizes))
+        if isinstance(self.op, p.Input | p.State | p.Current | p.Carry | p.Require | p.Check | p.Fused):
+            return True
+        return any(isinstance(dim, Symbolic) for dim in (*self.shape, *self.op.sizes()))
 
     @property
     def rank(self) -> int:

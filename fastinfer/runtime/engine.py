@@ -45,7 +45,7 @@ class Engine:
             self._guards = Guards(weights)
             self.build = Build.of(graph, self._guards, host_target(), settings.tuned)
             self._library = self.build.load()
-        self.graph = self.build.plan.program.graph
+        self.graph = self.build.plan.graph
         self._weights = self.build.packed_weights(weights)
         self._state: Array = self.build.fresh_state() if like is None else like._state
         self._state_lock: threading.Lock = threading.Lock() if like is None else like._state_lock
@@ -119,7 +119,7 @@ class Engine:
 
     def _checked(self, outcome: Array | list[Array] | int | None) -> list[Array] | None:
         if isinstance(outcome, int):
-            tests = [step for step in self.build.plan.program.leaves() if isinstance(step, Test)]
+            tests = [step for step in self.build.plan.general.program.leaves() if isinstance(step, Test)]
             raise InputError(tests[outcome - 1].message)
         return [outcome] if isinstance(outcome, np.ndarray) else outcome
 
@@ -148,7 +148,7 @@ class Engine:
 
     def profile(self, arrays: Sequence[Array], seconds: float) -> list[float]:
         """The time of each launch in one call on one thread, averaged over `seconds` of calls."""
-        ticks = np.zeros(len(self.build.plan.program.launches()) + 1, np.int64)
+        ticks = np.zeros(len(self.build.plan.launches()) + 1, np.int64)
         executable = self._link(self.build.load(timed=True), ticks)
         self._run_once(executable, arrays)
         started, first_reading = time.perf_counter(), int(ticks[-1])

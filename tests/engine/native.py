@@ -112,7 +112,7 @@ class Fenced:
 
     def run(self, inputs, parts=1):
         """With `parts`, large kernels are cut up as for threads, and the parts are run backwards."""
-        graph = self.plan.program.graph
+        graph = self.plan.graph
         sizes = {"draw": 1}
         for declared, given in zip(graph.inputs, inputs, strict=True):
             sizes |= dict(zip(map(str, declared.shape), given.shape, strict=True))

@@ -218,3 +218,39 @@ def test_nan_stays_in_its_row_and_passes_relu_and_pooling(backend):
         (want,), (got,) = compiled.run([clean[:rows]]), compiled.run([dirty])
         assert np.isnan(got[poisoned]).all()
         np.testing.assert_array_equal(np.delete(got, poisoned, 0), np.delete(want, poisoned, 0))
+
+
+@every_isa
+def test_narrow_networks_run_batches_across_rows(backend):
+    s = Sketch()
+    a, b = s.input(13), s.input(2)
+    hidden = ops.maximum(ops.matmul(a, s.weight(13, 21)) + s.weight(21), 0) * s.weight(21)
+    hidden = ops.concat([hidden, ops.slice_axis(a, 1, None, 3, -2), ops.exp(b)], 1)
+    hidden = ops.tanh(ops.matmul(hidden, s.weight(28, 13)) + a)
+    heads = [ops.sigmoid(ops.matmul(hidden, s.weight(13, n)) + s.weight(n)) for n in (1, 2)]
+    outputs = [
+        *heads,
+        ops.softmax(ops.matmul(hidden, s.weight(13, 5))) * heads[0],
+        ops.matmul(b, s.weight(2, 1)),
+    ]
+    assert s.compile(backend, *outputs).plan.across is not None
+    s.check(backend, outputs, *({"n": n} for n in (1, 63, 64, 65, 128, 601)))
+
+
+@every_isa
+@pytest.mark.parametrize(
+    ("first", "wide", "window", "stride", "padding"),
+    [
+        (1, 96, (3, 3), 1, "same"),
+        (1, 80, (3, 3), 2, "same"),
+        (3, 32, (5, 4), 1, "valid"),
+        (1, 16, (2, 1), 2, "same"),
+    ],
+)
+def test_widening_and_depthwise_convolutions_are_one_kernel(backend, first, wide, window, stride, padding):
+    s = Sketch()
+    y = ops.conv(s.input(11, 13, 5), s.weight(first, first, 5, wide), (1, 1), (1, 1)) + s.weight(wide)
+    y = ops.conv(ops.clip(y, 0, 6), s.weight(*window, 1, wide), (stride, stride), (1, 1), padding, wide)
+    y = ops.sigmoid(y + s.weight(wide)) * s.input(*y.shape[1:])
+    assert len(s.compile(backend, y).plan.launches()) == 1
+    s.check(backend, [y], {"n": 1}, {"n": 3})

@@ -7,6 +7,7 @@ from typing import Any
 
 from fastinfer.cpu.tuned.depthwise import Depthwise, depthwise
 from fastinfer.cpu.tuned.elementwise import arange, elementwise, gather
+from fastinfer.cpu.tuned.expand_depthwise import ExpandDepthwise, expand_depthwise
 from fastinfer.cpu.tuned.frame import Frame
 from fastinfer.cpu.tuned.matmul import Tiled, tiled
 from fastinfer.cpu.tuned.reduce import reduce
@@ -24,6 +25,7 @@ EMITTERS: dict[type, Callable[[Frame, Any], None]] = {
     p.Standardize: standardize,
     Tiled: tiled,
     Depthwise: depthwise,
+    ExpandDepthwise: expand_depthwise,
     ToPoints: to_points,
     FromPoints: from_points,
 }

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from fastinfer.cpu.tuned.frame import Frame, Row, Walk, pieces
-from fastinfer.cpu.vector import Index, Value, math
+from fastinfer.cpu.tuned.frame import Frame, Walk, pieces
+from fastinfer.cpu.vector import Index, Pointer, Value, math
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
+from fastinfer.graph.places import Layout
 
-_UNROLLED_TAPS = 7  # along the last spatial axis; neighbouring pixels then share their loads
+UNROLLED_TAPS = 7  # along the last spatial axis; neighbouring pixels then share their loads
 
 
 @dataclass(frozen=True)
@@ -36,20 +37,24 @@ def depthwise(frame: Frame, op: Depthwise) -> None:
     lanes = dims.fixed(weights.shape[-1])
     in_x = [stride * step for stride, step in zip(x.strides[:-2], (1, *op.strides[:-1]), strict=True)]
     walk = Walk(code, tuple(lines), [tuple(in_x), *(each.strides[:-2] for each in frame.outer)])
+    looped = op.window[:-1] if op.window[-1] <= UNROLLED_TAPS else op.window
+    between_taps = tuple(stride * step for stride, step in zip(x.strides[1:], op.dilations, strict=False))
+    window = Walk(code, looped, [between_taps[: len(looped)], Layout.dense("", looped).strides])
     for line, *offsets in walk.between(*frame.share(walk.count)):
-        for first, pixels in _runs(frame, width):
+        for first, pixels in runs(frame, width):
             for channel, count in pieces(code, channels, lanes):
-                corner = x.row(line + first * op.strides[-1] * x.strides[-2])
+                corner = x.row(line + first * op.strides[-1] * x.strides[-2]).at(channel)
+                starts = ((corner + offset, number) for offset, number in window.nested(len(window.sizes)))
                 taps = weights.pointer + channel * weights.shape[1]
-                sums = _sums(frame, op, Row(corner.at(channel), corner.stride), Row(taps, 1), pixels, count)
-                for pixel, total in enumerate(sums, 0):
+                sums = window_sums(op, taps, starts, x.strides[-2:], pixels, lanes, count)
+                for pixel, total in enumerate(sums):
                     at = [
                         o + (first + pixel) * y.strides[-2] for o, y in zip(offsets, frame.outer, strict=True)
                     ]
                     frame.finish(total, frame.outer_rows(at), channel, count)
 
 
-def _runs(frame: Frame, width: dims.Dim) -> Iterator[tuple[Index, int]]:
+def runs(frame: Frame, width: dims.Dim) -> Iterator[tuple[Index, int]]:
     """The first pixel and the length of each run. The last may overlap the one before."""
     code = frame.code
     longest = 8 if math.is_cheap(frame.formula) else 4
@@ -64,27 +69,30 @@ def _runs(frame: Frame, width: dims.Dim) -> Iterator[tuple[Index, int]]:
             yield code.smaller(first, width - length), length
 
 
-def _sums(frame: Frame, op: Depthwise, corner: Row, taps: Row, pixels: int, count: Index) -> Sequence[Value]:
-    code, (x, weights) = frame.code, frame.operands
-    lanes = dims.fixed(weights.shape[-1])
-    in_x = tuple(stride * dilation for stride, dilation in zip(x.strides[1:-1], op.dilations, strict=True))
-    in_weights = tuple(lanes * dims.size(op.window[axis + 1 :]) for axis in range(len(op.window)))
-    unrolled = op.window[-1] if op.window[-1] <= _UNROLLED_TAPS else 1
-    looped = len(op.window) - (unrolled == op.window[-1])
-    walk = Walk(code, op.window[:looped], [in_x[:looped], in_weights[:looped]])
+def window_sums(
+    op: Depthwise,
+    taps: Pointer,
+    lines: Iterable[tuple[Pointer, Index]],
+    strides: dims.Shape,
+    pixels: int,
+    lanes: int,
+    count: Index,
+) -> list[Value]:
+    """One vector of channels for a run of pixels. `strides` are the input's, of pixels and of channels.
 
-    sums = [code.variable(taps.start.load(lanes)) for _ in range(pixels)]
-    for x_offset, tap_offset in walk.nested(len(walk.sizes)):
-        factors = [taps.at(tap_offset + (1 + tap) * lanes).load(lanes) for tap in range(unrolled)]
-        uses = sorted(
-            (pixel * op.strides[-1] + tap * op.dilations[-1], pixel, tap)
-            for pixel in range(pixels)
-            for tap in range(unrolled)
-        )
+    `lines` loops over the lines of the window, or its taps if lines are long: where each starts, and its number.
+    """
+    unrolled = op.window[-1] if op.window[-1] <= UNROLLED_TAPS else 1
+    step, dilation = op.strides[-1], op.dilations[-1]
+    uses = sorted(
+        (pixel * step + tap * dilation, pixel, tap) for pixel in range(pixels) for tap in range(unrolled)
+    )
+    sums = [taps.code.variable(taps.load(lanes)) for _ in range(pixels)]
+    for start, number in lines:
+        factors = [(taps + (1 + number * unrolled + tap) * lanes).load(lanes) for tap in range(unrolled)]
         loaded: dict[int, Value] = {}
         for position, pixel, tap in uses:
             if position not in loaded:
-                source = corner.start + x_offset + position * x.strides[-2]
-                loaded[position] = source.load(lanes, count, corner.stride)
+                loaded[position] = (start + position * strides[0]).load(lanes, count, strides[1])
             sums[pixel].value = loaded[position].times_plus(factors[tap], sums[pixel].value)
     return [total.value for total in sums]

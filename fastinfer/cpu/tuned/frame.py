@@ -9,6 +9,7 @@ from fastinfer.cpu.vector import Code, Index, Pointer, Value
 from fastinfer.cpu.vector.math import evaluate
 from fastinfer.graph import dims
 from fastinfer.graph.dims import Dim, Shape
+from fastinfer.graph.formula import Formula
 from fastinfer.graph.places import Layout, merge_axes
 from fastinfer.graph.program import Kernel
 
@@ -47,22 +48,25 @@ class Row:
 
 
 class Frame:
-    """The function `void kernel(int64 *arguments, int64 from, int64 to)`.
+    def __init__(
+        self, code: Code, formula: Formula, operands: list[Array], outer: list[Array], is_shared: bool
+    ) -> None:
+        """`operands` are the core's. `outer` has the formula's own operands, and last the result."""
+        self.code, self.formula, self.operands, self._is_shared = code, formula, operands, is_shared
+        self.shape = outer[-1].shape or (1,)
+        self.outer = [replace(x, layout=x.layout.broadcast_to(self.shape)) for x in outer]
+        self.lanes = min(code.target.lanes(x.layout.dtype) for x in (*operands, *outer))
 
-    The arguments are a pointer for each operand and for the result, and then the kernel's symbols.
-    """
+    @staticmethod
+    def of(code: Code, kernel: Kernel, is_shared: bool) -> Frame:
+        """For the function `void kernel(int64 *arguments, int64 from, int64 to)`.
 
-    def __init__(self, code: Code, kernel: Kernel, is_shared: bool) -> None:
-        self.code, self.formula, self._is_shared = code, kernel.op.formula, is_shared
-        layouts = [*kernel.operands, kernel.result]
-        (arguments,) = code.pointers
+        The arguments are a pointer for each operand and for the result, and then the kernel's symbols.
+        """
+        (arguments,), layouts, arity = code.pointers, [*kernel.operands, kernel.result], kernel.op.arity
         arrays = [Array((arguments + i).load_pointer(each.dtype), each) for i, each in enumerate(layouts)]
         code.symbols = {name: (arguments + i).load() for i, name in enumerate(kernel.symbols, len(arrays))}
-        self.operands = arrays[: kernel.op.arity]
-        self.outer = arrays[kernel.op.arity :]  # the formula's own operands, and last the result
-        self.shape = kernel.result.shape or (1,)
-        self.outer = [replace(x, layout=x.layout.broadcast_to(self.shape)) for x in self.outer]
-        self.lanes = min(code.target.lanes(each.dtype) for each in layouts)
+        return Frame(code, kernel.op.formula, arrays[:arity], arrays[arity:], is_shared)
 
     def lanes_for(self, length: Dim) -> int:
         return min(self.lanes, self.code.target.lanes("float32", length))

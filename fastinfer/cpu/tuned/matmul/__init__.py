@@ -10,10 +10,10 @@ from fastinfer.cpu.tuned.frame import Frame
 from fastinfer.cpu.tuned.matmul.many_rows import many_rows
 from fastinfer.cpu.tuned.matmul.one_row import one_row
 from fastinfer.cpu.tuned.matmul.product import Product, Tiled
-from fastinfer.cpu.tuned.matmul.tiling import choose_tile
+from fastinfer.cpu.tuned.matmul.tiling import Tile, choose_tile
 from fastinfer.graph import dims
 
-__all__ = ["Tiled", "choose_tile", "tiled"]
+__all__ = ["Tile", "Tiled", "choose_tile", "tiled"]
 
 
 def tiled(frame: Frame, op: Tiled) -> None:

@@ -69,7 +69,7 @@ class _Ahead:
 def _tile(product: Product, panel: Panel, first: Index, height: int, ahead: _Ahead | None) -> None:
     starts = [panel.a + offset for (offset,) in _row_offsets(product.a_rows, first, height)]
     _prefetch_outer(product, panel, first, height)
-    sums = [product.start_sums(panel) for _ in starts]
+    sums = [product.start_sums(panel, first + i) for i in range(height)]
     for _, in_a, in_panel in product.each_step(_unroll(product, height * len(panel.counts))):
         weights = product.weights_at(panel, in_panel)
         for start, row_sums in zip(starts, sums, strict=True):

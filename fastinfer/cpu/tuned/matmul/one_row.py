@@ -26,8 +26,10 @@ def one_row(product: Product) -> None:
         )
         for panel in product.panel(batch, number):
             # One row has too few sums to hide their latency, so the depth is dealt out to several sets.
-            count = min(-(-IN_FLIGHT // len(panel.counts)), 4)
-            sets = [product.start_sums(panel, with_bias=i == 0) for i in range(count)]
+            count = min(
+                -(-IN_FLIGHT // len(panel.counts)), 8 if dims.surely_at_least(product.depth.count, 32) else 4
+            )
+            sets = [product.start_sums(panel, 0, with_bias=i == 0) for i in range(count)]
             steps = product.each_step(count) if nonzero is None else _each_nonzero(product, *nonzero, count)
             for turn, in_a, in_panel in steps:
                 product.accumulate(sets[turn], panel.a + in_a, product.weights_at(panel, in_panel))

@@ -9,12 +9,16 @@ from fastinfer.cpu.tuned.frame import Frame, Row, Walk, pieces
 from fastinfer.cpu.tuned.matmul.tiling import Tile
 from fastinfer.cpu.vector import Index, Pointer, Value, Variable
 from fastinfer.graph import primitives as p
+from fastinfer.graph.dims import Dim, Shape
 from fastinfer.graph.places import Layout
 
 
 @dataclass(frozen=True)
 class Tiled(p.Primitive):
-    """a[*batch, *rows, *depth] times panels[*batch, panel, 1 if biased + k, column]."""
+    """a[*batch, *rows, *depth] times panels[*batch, panel, 1 if biased + k, column].
+
+    A third operand, if there is one, is a bias for each row.
+    """
 
     tile: Tile
     batch_axes: int
@@ -23,6 +27,10 @@ class Tiled(p.Primitive):
     groups: int = 1  # if more, they are the only batch axis, which the result has within its last
     streams_weights: bool = False  # the panels follow one another in memory, and are likely not in cache
     skips_zeros: bool = False  # many elements of `a` are likely zero, and all weights are finite
+    turn: Dim = 0  # in a loop, its step: odd ones take the panels backwards, as the last are still in cache
+
+    def sizes(self) -> Shape:
+        return (self.turn,)
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,8 @@ class Panel:
 class Product:
     def __init__(self, frame: Frame, op: Tiled) -> None:
         self.frame, self.code, self.op, self.lanes = frame, frame.code, op, op.tile.lanes
-        self.a, self.panels = a, panels = frame.operands
+        a, panels, *self._row_bias = frame.operands
+        self.a, self.panels = a, panels
         if op.groups > 1:
             frame.outer = [replace(x, layout=_groups_first(x.layout, op.groups)) for x in frame.outer]
         shape, self.columns = frame.outer[-1].shape[:-1], frame.outer[-1].shape[-1]
@@ -53,6 +62,10 @@ class Product:
 
     def panel(self, batch: Index, number: Index) -> Iterator[Panel]:
         """Yields once, or in two branches if the last panel is narrower than the others."""
+        if self.op.turn != 0:
+            number = (
+                (self.code.value(self.op.turn) & 1).equals(0).choose(number, self.panel_count - 1 - number)
+            )
         in_a, in_panels, *outer = self.batches.offsets(batch)
         width = self.op.tile.width
         weights = self.panels.pointer + in_panels + number * self.panels.strides[-3]
@@ -76,9 +89,13 @@ class Product:
     def weights_at(self, panel: Panel, offset: Index) -> list[Value]:
         return self.vectors(panel, panel.weights + self.row_stride * self.op.biased + offset)
 
-    def start_sums(self, panel: Panel, with_bias: bool = True) -> list[Variable]:
-        zeros = [self.code.constant(0, self.a.layout.dtype, self.lanes)] * len(panel.counts)
-        initial = self.vectors(panel, panel.weights) if with_bias and self.op.biased else zeros
+    def start_sums(self, panel: Panel, row: Index, with_bias: bool = True) -> list[Variable]:
+        if with_bias and self.op.biased:
+            initial = self.vectors(panel, panel.weights)
+        elif with_bias and self._row_bias:
+            initial = [(self._row_bias[0].pointer + row).load(self.lanes, stride=0)] * len(panel.counts)
+        else:
+            initial = [self.code.constant(0, self.a.layout.dtype, self.lanes)] * len(panel.counts)
         return [self.code.variable(value) for value in initial]
 
     def accumulate(self, sums: Sequence[Variable], element: Pointer, weights: Sequence[Value]) -> None:

@@ -9,8 +9,8 @@ from fastinfer.graph import dims
 from fastinfer.graph.dims import BATCH, Dim
 
 IN_FLIGHT = 8  # independent sums that keep two multiply-add units with a latency of four busy
-_TALLEST, _WIDEST = 14, 6
-_TYPICAL = 360  # stands in for a size that is not known: tiles of nearly every height divide it
+_TALLEST = 14
+ROW_MULTIPLE = 12  # blocks of rows come in these, so tiles for an unknown number of rows should divide it
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,14 @@ class Tile:
         return self.vectors * self.lanes
 
 
-def choose_tile(target: Target, dtype: str, rows: Dim, columns: Dim) -> Tile:
+def choose_tile(
+    target: Target, dtype: str, rows: Dim, columns: Dim, whole_panels: bool = False, widest: int = 6
+) -> Tile:
     """The tile that takes the fewest cycles for one sample's rows, or for many if a sample has just one."""
     lanes = target.lanes(dtype, columns)
     vectors = max(-(-columns // lanes), 1) if isinstance(columns, int) else 4
     per_sample = dims.substitute(rows, BATCH, 1)
-    count = per_sample if isinstance(per_sample, int) and per_sample > 1 else _TYPICAL
+    count = per_sample if isinstance(per_sample, int) and rows != BATCH else ROW_MULTIPLE
 
     def cycles(tile: Tile) -> float:
         """For one step of the depth, in multiply-adds. Loads are not free, though they mostly overlap."""
@@ -41,7 +43,8 @@ def choose_tile(target: Target, dtype: str, rows: Dim, columns: Dim) -> Tile:
     # Registers hold the sums, one row of the panel, and one element of the left operand.
     candidates = [
         Tile(height, width, lanes)
-        for width in range(min(vectors, _WIDEST), 0, -1)
-        for height in range(min((target.registers - width - 1) // width, _TALLEST, count), 1, -1)
+        for width in range(min(vectors, widest), 0, -1)
+        if not (whole_panels and vectors % width)
+        for height in range(min((target.registers - width - 1) // width, _TALLEST, max(count, 2)), 1, -1)
     ]
     return min(candidates, key=cycles)
