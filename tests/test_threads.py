@@ -77,7 +77,8 @@ def test_idle_workers_go_to_sleep(path):
 before = set(os.listdir("/proc/self/task"))
 model.predict(x)
 workers = set(os.listdir("/proc/self/task")) - before
-while [open(f"/proc/self/task/{each}/stat").read().split()[2] for each in workers] != ["S", "S"]: time.sleep(0.01)
+while [open(f"/proc/self/task/{each}/stat").read().split()[2] for each in workers] != ["S", "S"]:
+    time.sleep(0.01)
 print("asleep")
 """
     assert run_python(path, program) == ["asleep"]

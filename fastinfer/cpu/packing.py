@@ -43,26 +43,24 @@ def pack(graph: Graph, guards: Guards, target: Target) -> Graph:
 
     def rule(y: Tensor, original: Tensor) -> Tensor | None:
         rebuilt[original] = y
-        if not (isinstance(y.op, p.Fused) and isinstance(y.op.core, p.MatMul | p.Conv)):
+        op, layers = y.op, y.layers
+        if not (isinstance(op, p.Fused) and isinstance(op.core, p.MatMul | p.Conv)):
             return None
-        fused, (x, weights, *bias) = y.op, y.inputs[: y.op.arity]
-        if isinstance(y.op.core, p.MatMul):
+        x, weights, *bias = y.inputs[: op.arity]
+        if isinstance(op.core, p.MatMul):
             core, operands = packer.matmul(x, weights, bias, y.shape)
-        elif original in chains:
-            wide, chain = chains[original]
-            core, operands = packer.chain(
-                rebuilt[wide], chain, *packer.depthwise(y.op.core, x, weights, bias)
-            )
-            y = replace(y, layers=layers_of(wide, y))
-        elif weights.shape[-2] == 1 and y.op.core.groups > 1:
-            core, operands = packer.depthwise(y.op.core, x, weights, bias)
+        elif weights.shape[-2] == 1 and op.core.groups > 1:
+            core, operands = packer.depthwise(op.core, x, weights, bias)
+            if original in chains:
+                wide, chain = chains[original]
+                core, operands = packer.chain(rebuilt[wide], chain, core, operands[1])
+                layers = layers_of(wide, y)
         elif size := winograd_sizes.get(original):
             core, operands = packer.winograd(size, x, weights, bias, y.shape)
         else:
-            core, operands = packer.conv(y.op.core, x, weights, bias, y.shape)
-        return replace(
-            y, op=p.Fused(core, len(operands), fused.formula), inputs=(*operands, *y.inputs[fused.arity :])
-        )
+            core, operands = packer.conv(op.core, x, weights, bias, y.shape)
+        packed = p.Fused(core, len(operands), op.formula)
+        return Tensor(packed, (*operands, *y.inputs[op.arity :]), y.shape, y.dtype, layers)
 
     return graph.rebuild(rule)
 
@@ -113,16 +111,14 @@ class _Packer:
         panels = _panels(matrix, self.target.lanes(x.dtype, filters))
         return Depthwise(tuple(window), op.strides, op.dilations), (x, panels)
 
-    def chain(
-        self, wide: Tensor, chain: Chain, depthwise: p.Primitive, its_operands: tuple[Tensor, ...]
-    ) -> Packed:
+    def chain(self, wide: Tensor, chain: Chain, depthwise: p.Primitive, taps: Tensor) -> Packed:
         assert isinstance(wide.op, p.Fused) and isinstance(wide.op.core, p.Conv)
         x, kernel, *bias = wide.inputs
         product, operands = self.conv(wide.op.core, x, kernel, bias, wide.shape, chain.tile)
         assert isinstance(product, Tiled) and isinstance(depthwise, Depthwise)
         product = replace(product, streams_weights=False)
         core = ExpandDepthwise(product, wide.op.formula, chain.padding, chain.padded_width, depthwise)
-        return core, (*operands, its_operands[1])
+        return core, (*operands, taps)
 
     def winograd(self, size: int, x: Tensor, kernel: Tensor, bias: list[Tensor], shape: Shape) -> Packed:
         (batch, height, width, filters), channels, side = shape, x.shape[-1], size + 2

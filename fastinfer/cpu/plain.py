@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -24,6 +23,7 @@ from fastinfer.kernels import assemble, layouts
 # No exceptions and no reference counts: either would need Numba's run-time library.
 # Inlining shows LLVM that no call fails, so that it drops the code that would report a failure to Python.
 _OPTIONS = {"error_model": "numpy", "boundscheck": False, "_nrt": False, "forceinline": True}
+_JIT = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 types: Any = numba.types
 _NUMBERS = itertools.count()
 
@@ -43,7 +43,7 @@ def compile_kernel(kernel: Kernel) -> tuple[str, str]:
 @lru_cache(maxsize=1024)
 def _compile(op: p.Fused, arrays: tuple[tuple[str, int], ...], exact_key: str) -> tuple[str, str]:
     """`exact_key` tells -0.0 from 0.0, which compare equal."""
-    kernel = assemble(op, arrays, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS))
+    kernel = assemble(op, arrays, _JIT)
     body, unravel, axes = kernel.body, kernel.unravel, kernel.axes
     unpack = _unpacker(arrays, with_start=isinstance(op.core, p.Arange))
 
@@ -60,7 +60,8 @@ def _compile(op: p.Fused, arrays: tuple[tuple[str, int], ...], exact_key: str) -
     return name, isolate(compiled.inspect_llvm(), compiled.native_name, name)
 
 
-def _unpacker(arrays: Sequence[tuple[str, int]], with_start: bool) -> Any:
+@lru_cache(maxsize=1024)
+def _unpacker(arrays: tuple[tuple[str, int], ...], with_start: bool) -> Any:
     """A function from a kernel's arguments to a tuple of arrays that own no memory."""
     kinds = [types.Array(numba.from_dtype(np.dtype(dtype)), rank, "A") for dtype, rank in arrays]
     result = types.Tuple([types.int64] * with_start + kinds)

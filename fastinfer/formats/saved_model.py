@@ -59,10 +59,6 @@ class SavedModel:
         """The vocabulary that a lookup layer learnt: a token on each line, the special ones included."""
         return self._vocabularies.get(layer)
 
-    def first_weight_shape(self) -> tuple[int, ...] | None:
-        """The shape of the first weight in the model, which hints at an input shape that was not saved."""
-        return next((array.shape for array in self._weights.arrays()), None)
-
     def detach(self) -> None:
         """Copies the weights to memory, so that `read_weights` goes on working once the file is closed."""
         self._require_readable()

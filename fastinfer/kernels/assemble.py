@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from fastinfer.graph import primitives as p
 from fastinfer.graph.places import Layout
 from fastinfer.graph.program import Kernel
-from fastinfer.kernels.bodies import BY_ELEMENT, BY_ROW, Function, Toolkit
+from fastinfer.kernels.bodies import BY_ELEMENT, BY_ROW, Function, Jit, Toolkit, unraveller
 from fastinfer.kernels.epilogue import finisher
 
 
@@ -21,14 +21,12 @@ class PlainKernel:
     unravel: Function  # (number, the domain's shape) -> index
 
 
-def assemble(
-    op: p.Fused, arrays: Sequence[tuple[str, int]], jit: Callable[[Function], Function]
-) -> PlainKernel:
+def assemble(op: p.Fused, arrays: Sequence[tuple[str, int]], jit: Jit) -> PlainKernel:
     """`arrays` has the dtype and rank of each of the kernel's `layouts`. `jit` picks the device."""
     kit = Toolkit(jit, jit(finisher(op)), np.dtype(arrays[0][0]).type, op.arity)
     kind = type(op.core)
     axes = arrays[-1][1] - (kind in BY_ROW)
-    return PlainKernel(jit((BY_ELEMENT | BY_ROW)[kind](op.core, kit)), axes, kit.unravel(axes))
+    return PlainKernel(jit((BY_ELEMENT | BY_ROW)[kind](op.core, kit)), axes, unraveller(jit, axes))
 
 
 def layouts(kernel: Kernel) -> list[Layout]:

@@ -8,28 +8,32 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from fastinfer.graph import primitives as p
 from fastinfer.graph.oracle import neutral
 
 Function = Callable[..., Any]
+Jit = Callable[[Function], Function]
 Index = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Toolkit:
-    jit: Callable[[Function], Function]
+    jit: Jit
     finish: Function
     number: Any  # the NumPy type of the first operand: without it Numba would compute in float64
     arity: int
 
-    def unravel(self, rank: int) -> Function:
-        """`np.unravel_index` for shapes of one rank."""
-        if rank == 0:
-            return self.jit(lambda flat, shape: ())
-        outer = self.unravel(rank - 1)
-        return self.jit(lambda flat, shape: outer(flat // shape[-1], shape[:-1]) + (flat % shape[-1],))
+
+@cache  # like the other helpers, so that Numba compiles it once for all kernels
+def unraveller(jit: Jit, rank: int) -> Function:
+    """`np.unravel_index` for shapes of one rank."""
+    if rank == 0:
+        return jit(lambda flat, shape: ())
+    outer = unraveller(jit, rank - 1)
+    return jit(lambda flat, shape: outer(flat // shape[-1], shape[:-1]) + (flat % shape[-1],))
 
 
 def elementwise(op: None, kit: Toolkit) -> Function:
@@ -50,15 +54,14 @@ def arange(op: p.Arange, kit: Toolkit) -> Function:
     return body
 
 
-def _bias(kit: Toolkit) -> Function:
-    zero = kit.number(0)
-    return kit.jit(
-        (lambda column, arrays: arrays[2][column]) if kit.arity == 3 else lambda column, arrays: zero
-    )
+@cache
+def _bias(jit: Jit, number: Any, is_given: bool) -> Function:
+    zero = number(0)
+    return jit((lambda column, arrays: arrays[2][column]) if is_given else lambda column, arrays: zero)
 
 
 def matmul(op: p.MatMul, kit: Toolkit) -> Function:
-    finish, bias = kit.finish, _bias(kit)
+    finish, bias = kit.finish, _bias(kit.jit, kit.number, kit.arity == 3)
 
     def body(index: Index, arrays: Any) -> None:
         row, matrix, column = arrays[0][index[:-1]], arrays[1][index[:-2]], index[-1]
@@ -70,17 +73,18 @@ def matmul(op: p.MatMul, kit: Toolkit) -> Function:
     return body
 
 
+@cache
+def _mover(jit: Jit, strides: Index, dilations: Index) -> Function:
+    """Gives the pixel that a tap of the window reads, for a position of the result."""
+    if not strides:
+        return jit(lambda position, tap: position[:1])
+    outer, stride, dilation = _mover(jit, strides[:-1], dilations[:-1]), strides[-1], dilations[-1]
+    return jit(lambda at, tap: outer(at[:-1], tap[:-1]) + (at[-1] * stride + tap[-1] * dilation,))
+
+
 def conv(op: p.Conv, kit: Toolkit) -> Function:
-    finish, bias, groups, unravel = kit.finish, _bias(kit), op.groups, kit.unravel(len(op.strides))
-
-    def mover(axes: int) -> Function:
-        """Gives the pixel that a tap of the window reads, for a position of the result."""
-        if axes == 0:
-            return kit.jit(lambda position, tap: position[:1])
-        outer, stride, dilation = mover(axes - 1), op.strides[axes - 1], op.dilations[axes - 1]
-        return kit.jit(lambda at, tap: outer(at[:-1], tap[:-1]) + (at[-1] * stride + tap[-1] * dilation,))
-
-    pixel_of = mover(len(op.strides))
+    finish, bias, groups = kit.finish, _bias(kit.jit, kit.number, kit.arity == 3), op.groups
+    unravel, pixel_of = unraveller(kit.jit, len(op.strides)), _mover(kit.jit, op.strides, op.dilations)
 
     def body(index: Index, arrays: Any) -> None:
         x, kernel, column = arrays[0], arrays[1], index[-1]
@@ -97,31 +101,35 @@ def conv(op: p.Conv, kit: Toolkit) -> Function:
     return body
 
 
+_COMBINERS: dict[str, Function] = {
+    "sum": lambda a, b: a + b,
+    "prod": lambda a, b: a * b,
+    "max": lambda a, b: b if a < b or b != b else a,
+    "min": lambda a, b: b if a > b or b != b else a,
+}
+
+
+@cache
+def _folder(jit: Jit, kind: str, number: Any, axes: int) -> Function:
+    """Each axis has its own running total, which keeps a sum over a large image accurate."""
+    if axes == 0:
+        return jit(lambda element: element)
+    inner, combine = _folder(jit, kind, number, axes - 1), jit(_COMBINERS[kind])
+    empty = number(neutral(kind, number(0).dtype.name))
+
+    def fold(x: Any) -> Any:
+        total = empty
+        for i in range(len(x)):
+            total = number(combine(total, inner(x[i])))
+        return total
+
+    return jit(fold)
+
+
 def reduce(op: p.Reduce, kit: Toolkit) -> Function:
     if op.kind in ("argmax", "argmin"):
         return _position(op.kind == "argmax", kit)
-    combiners: dict[str, Function] = {
-        "sum": lambda a, b: a + b,
-        "prod": lambda a, b: a * b,
-        "max": lambda a, b: b if a < b or b != b else a,
-        "min": lambda a, b: b if a > b or b != b else a,
-    }
-    finish, combine, number = kit.finish, kit.jit(combiners[op.kind]), kit.number
-    empty = number(neutral(op.kind, number(0).dtype.name))
-
-    def folder(axes: int) -> Function:
-        """Each axis has its own running total, which keeps a sum over a large image accurate."""
-        inner = folder(axes - 1) if axes > 1 else kit.jit(lambda element: element)
-
-        def fold(x: Any) -> Any:
-            total = empty
-            for i in range(len(x)):
-                total = number(combine(total, inner(x[i])))
-            return total
-
-        return kit.jit(fold)
-
-    fold = folder(op.count)
+    finish, fold = kit.finish, _folder(kit.jit, op.kind, kit.number, op.count)
 
     def body(index: Index, arrays: Any) -> None:
         finish(index, fold(arrays[0][index]), arrays)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _REQUIRED: Any = object()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Masked:
     """What flows between layers: a value with the Keras mask that rides on it."""
 

@@ -21,7 +21,7 @@ refuse("RandomFourierFeatures", because="it never left Keras 2's experimental AP
 def dense(call: LayerCall, x: Tensor) -> Tensor:
     kernel = call.weight("kernel", (x.shape[-1], call.setting("units")))
     if call.setting("lora_rank", None):
-        _accept_unmerged_lora(call, *(dims.evaluate(size, {}) for size in kernel.shape))
+        _accept_unmerged_lora(call, *(dims.fixed(size) for size in kernel.shape))
     return _finish(call, ops.matmul(call.floats(x), kernel))
 
 

@@ -47,6 +47,7 @@ class Feeds:
     tensors: list[Tensor] = field(default_factory=list)
     readers: list[Reader] = field(default_factory=list)  # one for each tensor
     needs_python: bool = False
+    pads_to_longest: bool = False  # of a batch, so that a row's result depends on its batch
 
     def connect(self, port: Port, position: int) -> Masked:
         """The value of the model's input number `position`."""
@@ -66,6 +67,7 @@ class Feeds:
     def computed(self, name: str, shape: Sequence[dims.Dim | None], dtype: str, read: Reader) -> Tensor:
         """A new input that Python computes. None stands for a size that the values decide."""
         self.needs_python = True
+        self.pads_to_longest |= None in shape
         sizes = [dims.symbol(f"text{len(self.tensors)}") if size is None else size for size in shape]
         return self._add(name, tuple(sizes), dtype, read)
 

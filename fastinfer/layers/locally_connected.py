@@ -43,7 +43,7 @@ def _patches(space: Space, x: Tensor, filters: int) -> tuple[Indices, list[int]]
     """[positions, patch] rising indices into a flattened row, -1 in the padding; and the positions' shape."""
     window, strides = space.sizes("kernel_size"), space.sizes("strides", 1)
     is_same = space.call.choice("padding", ("valid", "same"), "valid") == "same"
-    shape = [dims.evaluate(size, {}) for size in x.shape[1:]]
+    shape = [dims.fixed(size) for size in x.shape[1:]]
     weight_bytes = 4 * math.prod(shape) * math.prod(window) * filters // math.prod(strides)
     limits.enforce("MAX_WEIGHT_BYTES", weight_bytes, f"The size of the weights of {space.call.layer}")
 

@@ -27,7 +27,8 @@ class Lowered:
     needs: dict[Layer, Needs]
     results: dict[Layer, list[Port]]  # of the first call of each layer
     # For a model that reads text: from the flat list of its inputs to `graph.inputs`. Numbers pass unchecked.
-    prepare: Callable[[Sequence[Any]], list[NDArray[Any]]] | None = None
+    prepare: Callable[[Sequence[Any]], list[NDArray[Any]]] | None
+    pads_to_longest: bool  # `prepare` has to see the batches that Keras would make
 
 
 def lower(
@@ -56,6 +57,7 @@ def lower(
             for layer, calls in walker.results.items()
         },
         walker.feeds.prepare(),
+        walker.feeds.pads_to_longest,
     )
 
 

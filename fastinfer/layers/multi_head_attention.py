@@ -151,7 +151,7 @@ def _strip_masks(call: LayerCall, tensors: list[Tensor], masks: list[Tensor | No
     if any(mask is not None for mask in masks):
         for result in flatten(list(call.walker.results.values())):
             if result.value in tensors and result.mask in masks:
-                object.__setattr__(result, "mask", None)
+                result.mask = None
 
 
 def _pair_masks(

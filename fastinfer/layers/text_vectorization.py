@@ -45,7 +45,7 @@ def _objection(vectorization: Layer) -> str | None:
     takes_text=True,
     objection=_objection,
     note="on a model input, in Python; not with custom functions, nor ragged or sparse. Without an "
-    "`output_sequence_length` it pads to the longest text of the whole call, whatever the `batch_size`",
+    "`output_sequence_length`, a batch of empty texts gets one padding token, where Keras gives it none",
 )
 def text_vectorization(call: LayerCall, inputs: Any) -> Tensor:
     text = require_text(call, inputs)

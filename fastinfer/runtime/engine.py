@@ -19,6 +19,7 @@ from fastinfer.graph.graph import Graph
 from fastinfer.graph.oracle import Array, Oracle
 from fastinfer.graph.program import Test
 from fastinfer.graph.rewrites import Guards
+from fastinfer.runtime.batches import batches, joined
 from fastinfer.runtime.native import Executable
 
 _PART_BYTES = 8 << 20  # of an input that NumPy has to convert, so that its copy stays small
@@ -70,21 +71,14 @@ class Engine:
 
     def run(self, arrays: Sequence[Array], batch_size: int | None = None) -> list[Array]:
         """The outputs for arrays of the right shapes. `batch_size` counts only for dependent rows."""
-        rows = len(arrays[0])
-        if rows == 0:
+        if len(arrays[0]) == 0:
             return self._empty_results(arrays)
         if self.rows_are_independent:
             return self._run_independent(arrays)
-        step = batch_size or rows
+        parts = batches(arrays, batch_size)
+        self._sizes_for(parts[-1])  # refuse a short last batch before any has changed the state
         with self._state_lock if self.graph.updates else nullcontext():
-            batches = [[x[first : first + step] for x in arrays] for first in range(0, rows, step)]
-            self._sizes_for(batches[-1])  # refuse a short last batch before any has changed the state
-            parts = [self._run_once(self.executable, batch) for batch in batches]
-        return (
-            parts[0]
-            if len(parts) == 1
-            else [np.concatenate([np.atleast_1d(y) for y in ys]) for ys in zip(*parts, strict=True)]
-        )
+            return joined([self._run_once(self.executable, batch) for batch in parts])
 
     def _run_independent(self, arrays: Sequence[Array]) -> list[Array]:
         if (results := self._checked(self.executable.run(list(arrays)))) is not None:

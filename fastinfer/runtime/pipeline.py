@@ -11,6 +11,7 @@ import numpy as np
 from fastinfer.formats import Layer, SavedModel, flatten, map_structure
 from fastinfer.graph.oracle import Array
 from fastinfer.layers import Lowered, Port, lower
+from fastinfer.runtime.batches import batches, joined
 from fastinfer.runtime.engine import Engine, Settings
 from fastinfer.runtime.native import Executable
 
@@ -49,7 +50,10 @@ class Pipeline:
         return self.lowered.prepare(arrays) if self.lowered.prepare else arrays
 
     def run(self, arrays: list[Array], batch_size: int | None) -> Any:
-        results = self.engine.run(self.encode(arrays), batch_size)
+        if self.lowered.pads_to_longest and len(arrays[0]):
+            results = joined([self.engine.run(self.encode(batch)) for batch in batches(arrays, batch_size)])
+        else:
+            results = self.engine.run(self.encode(arrays), batch_size)
         by_port = {
             id(port): _narrowed(y, port)
             for port, y in zip(flatten(self.lowered.outputs), results, strict=True)

@@ -107,7 +107,6 @@ def test_a_large_zip_member_is_read_in_place(tmp_path):
 def test_weights_outlive_the_file_only_if_detached(kind):
     with open_model(WHOLE_MODELS[kind]) as closed, open_model(WHOLE_MODELS[kind]) as detached:
         detached.detach()
-    assert detached.first_weight_shape() == (3, 3)
     for array in detached.read_weights(needs_of(detached)).values():
         array[...] = 0
     assert_same_weights(detached.read_weights(needs_of(detached)).values(), [KERNEL, BIAS])

@@ -41,3 +41,14 @@ def test_noise_that_was_saved_switched_on_has_the_distribution_of_keras(keras, t
 def test_the_flag_of_a_nested_model_reaches_its_layers(keras, tmp_path):
     model = switched_on(keras, [keras.Sequential([keras.layers.Dropout(0.5)])])
     assert set(predictor(save(model, tmp_path, "keras"))(np.ones((4, 2, 50), "float32")).flat) == {0, 2}
+
+
+def test_a_seed_repeats_the_noise_of_a_series_of_calls(keras3, tmp_path):
+    path = save(switched_on(keras3, [keras3.layers.Dropout(0.5)]), tmp_path, "keras")
+
+    def two_calls(**options):
+        predict = predictor(path, **options)
+        return [predict(np.ones((4, 2, 50), "float32")).tobytes() for _ in range(2)]
+
+    assert two_calls(seed=1) == two_calls(seed=1)
+    assert len({*two_calls(seed=1), *two_calls(seed=2), *two_calls(), *two_calls()}) == 8

@@ -115,6 +115,18 @@ def test_a_text_classifier(keras):
     assert_matches_keras(model, SENTENCES[[0, 1, 3], 0], formats=["keras"])
 
 
+def test_texts_are_padded_batch_by_batch(keras, tmp_path):
+    layers, text = keras.layers, keras.Input((), dtype="string")
+    ids = layers.TextVectorization(vocabulary=["a", "b"], name="ids")(text)
+    model = keras.Model(text, layers.GlobalAveragePooling1D()(layers.Embedding(4, 3)(ids)))
+    path, texts = save(model, tmp_path, "keras"), np.array(["a", "b a", "a b b a b", "b"] * 8 + ["a"], object)
+    for batch_size in (None, 2):
+        want = model.predict(texts, batch_size=batch_size, verbose=0)
+        assert_close(predictor(path)(texts, batch_size=batch_size), want)
+    with pytest.raises(InputError, match="different shapes"):
+        predictor(path, outputs=["ids"])(texts)
+
+
 def test_hashing(keras):
     words, ids = keras.Input((3,), dtype="string"), keras.Input((3,), dtype="int32")
     hashing = keras.layers.Hashing

@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 from reference import FORMATS, assert_close, assert_matches_keras, normal, predictor, randomize, save
 
+import fastinfer
 from fastinfer.errors import InputError, UnsupportedError
-from fastinfer.formats import flatten, open_model
-from fastinfer.graph import oracle
-from fastinfer.layers import lower
+from fastinfer.formats import flatten
 
 
 def padded(steps=6, *frame):
@@ -179,21 +178,6 @@ def test_time_distributed_masks_words_and_then_sentences(keras2):
     assert_matches_keras(model, ids)
 
 
-def stateful_predictor(path):
-    with open_model(path) as saved:
-        lowered = lower(saved)
-        stored = saved.read_weights(lowered.needs)
-    graph, weights = lowered.graph, [stored[spec] for spec in lowered.weights]
-    states = [np.zeros(update.shape, update.dtype) for update in graph.updates]
-
-    def predict(inputs):
-        results = oracle.run(graph, weights, inputs, states)
-        states[:] = results[len(graph.outputs) :]
-        return results[: len(graph.outputs)]
-
-    return predict
-
-
 @pytest.mark.parametrize("file_format", FORMATS)
 def test_stateful_layers_carry_on_from_the_last_call(keras, file_format, tmp_path):
     layers = keras.layers
@@ -205,11 +189,15 @@ def test_stateful_layers_carry_on_from_the_last_call(keras, file_format, tmp_pat
         layers.SimpleRNN(2, stateful=True)(x, initial_state=inputs[1]),
     ]
     model = randomize(side_by_side(keras, inputs, results))
-    predict = stateful_predictor(save(model, tmp_path, file_format))
-    for x in (normal(5, 2, 3), padded(), normal(5, 1, 3)):
-        assert_close(predict([x, normal(5, 2)]), [np.asarray(y) for y in model([x, normal(5, 2)])])
-    with pytest.raises(InputError, match="5 rows"):
-        predict([normal(4, 2, 3), normal(4, 2)])
+    loaded = fastinfer.load(save(model, tmp_path, file_format))
+    calls = [[x, normal(5, 2)] for x in (normal(5, 2, 3), padded(), normal(5, 1, 3))]
+    expected = [[np.asarray(y) for y in model(call)] for call in calls]
+    for call, want in zip(calls, expected, strict=True):
+        with pytest.raises(InputError, match="5 rows"):
+            loaded.predict([normal(4, 2, 3), normal(4, 2)])
+        assert_close(loaded.predict(call), want)
+    loaded.reset_states()
+    assert_close(loaded.predict(calls[0]), expected[0])
 
 
 @pytest.mark.parametrize("options", [{"dropout": 0.5}, {"recurrent_dropout": 0.5}])

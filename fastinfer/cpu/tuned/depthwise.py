@@ -80,7 +80,7 @@ def window_sums(
 ) -> list[Value]:
     """One vector of channels for a run of pixels. `strides` are the input's, of pixels and of channels.
 
-    `lines` loops over the lines of the window, or its taps if lines are long: where each starts, and its number.
+    `lines` loops over the start and number of each line of the window, or of each tap if lines are long.
     """
     unrolled = op.window[-1] if op.window[-1] <= UNROLLED_TAPS else 1
     step, dilation = op.strides[-1], op.dilations[-1]

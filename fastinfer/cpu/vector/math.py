@@ -1,6 +1,6 @@
 """The scalar functions of formulas, on vectors.
 
-The common transcendental functions of float32 are polynomials here. Each is within 4e-7 of the true
+The common transcendental functions of float32 are polynomials here. Each is within 5e-7 of the true
 value, relatively, and keeps NaN and the limits at infinity. The rest call the C library lane by lane.
 """
 

@@ -27,7 +27,7 @@ def conv(
     if not fits or not x.is_float or x.dtype != kernel.dtype or dims.symbols_in(*kernel.shape):
         raise ShapeError(f"cannot convolve {x} with {kernel} in {groups} groups")
     x = require(x, x.shape[-1], "==", kernel.shape[-2] * groups, "the number of channels is wrong")
-    window: list[int] = [dims.evaluate(dim, {}) for dim in kernel.shape[:-2]]
+    window: list[int] = [dims.fixed(dim) for dim in kernel.shape[:-2]]
     x, space = _padded(x, window, strides, dilations, padding, 0)
     op = p.Conv(tuple(strides), tuple(dilations), groups)
     return Tensor(op, (x, kernel), (x.shape[0], *space, kernel.shape[-1]), x.dtype)

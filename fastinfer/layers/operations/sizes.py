@@ -89,7 +89,7 @@ def _is_small(x: Tensor) -> bool:
 
 def _step(x: Tensor, operands: list[_Values]) -> Any:
     """The values of `x`, or None where they are not a function of sizes."""
-    shape = [dims.evaluate(size, {}) for size in x.shape]
+    shape = [dims.fixed(size) for size in x.shape]
     match x.op:
         case p.Arange(start):
             return [start + i for i in range(shape[0])]
