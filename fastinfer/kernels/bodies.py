@@ -110,7 +110,7 @@ _COMBINERS: dict[str, Function] = {
 
 
 @cache
-def _folder(jit: Jit, kind: str, number: Any, axes: int) -> Function:
+def _folder(jit: Jit, kind: p.ReduceKind, number: Any, axes: int) -> Function:
     """Each axis has its own running total, which keeps a sum over a large image accurate."""
     if axes == 0:
         return jit(lambda element: element)
