@@ -76,7 +76,9 @@ class Library:
     """An object file, loaded into this process for as long as this object lives."""
 
     def __init__(self, code: bytes, target: Target) -> None:
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+        # llvmlite's memory manager keeps the sections together. LLVM's own may put constants out of the
+        # code's reach of 2 GB, and then aborts the process.
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target), use_lmm=True)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 

@@ -1,0 +1,34 @@
+import subprocess
+import sys
+
+# Leaves the kernel no free pages to hand out first but single ones that lie 3 GB apart.
+SCRIPT = """
+import ctypes, mmap
+from fastinfer.cpu.compiler import Build
+from fastinfer.cpu.native import Library
+from fastinfer.cpu.target import host_target
+from fastinfer.graph import dims, ops, primitives
+from fastinfer.graph.graph import Graph
+from fastinfer.graph.rewrites import Guards
+from fastinfer.graph.tensor import Tensor
+
+x = Tensor(primitives.Input(0), (), (dims.BATCH, 16), "float32")
+code = Build.of(Graph((x,), (ops.tanh(x),)), Guards([]), host_target()).object_code()
+
+libc = ctypes.CDLL(None)
+libc.mmap.restype = ctypes.c_long
+def reserve(size):
+    return libc.mmap(None, ctypes.c_size_t(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, ctypes.c_long(0))
+
+start = reserve(24 << 30)
+while reserve(mmap.PAGESIZE) > start:
+    pass
+for i in range(8):
+    libc.munmap(ctypes.c_long(start + i * (3 << 30)), ctypes.c_size_t(mmap.PAGESIZE))
+print(Library(code, host_target()).address("run") != 0)
+"""
+
+
+def test_code_loads_in_a_fragmented_address_space():
+    done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True, timeout=120)
+    assert done.stdout == "True\n", done.stderr
