@@ -37,7 +37,8 @@ from fastinfer.formats import OtherLayout, Writer, flatten, open_model
 )
 def test_recorded_versions(recorded, version, standalone):
     with open_model(legacy_h5(version=recorded)) as saved:
-        assert saved.writer == Writer(version, None, standalone)
+        backend = "tensorflow" if version < (2,) else None  # Keras 1 shows it in the names of the weights
+        assert saved.writer == Writer(version, backend, standalone)
 
 
 @pytest.mark.parametrize(
