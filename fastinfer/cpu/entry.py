@@ -14,8 +14,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fastinfer.cpu import work
-from fastinfer.cpu.across_rows import ROWS
-from fastinfer.cpu.plan import Form, Plan
+from fastinfer.cpu.plan import Plan
 from fastinfer.cpu.tuned.frame import SHARE_BITS
 from fastinfer.cpu.vector import Code, Module, Pointer
 from fastinfer.graph.dims import BATCH, Dim
@@ -46,11 +45,11 @@ def emit_sizes(module: Module, plan: Plan) -> None:
     results = [block, work.of_program(plan.general.program), *(dim for x in graph.outputs for dim in x.shape)]
     for i, dim in enumerate(results, 1):
         (found + i).store(code.value(dim))
-    rows = code.value(BATCH)
-    code.symbols[str(BATCH)] = rows.at_most(block if plan.across is None else ROWS)
-    scratch = code.value(starts(plan.general.memory.slot_bytes)[-1])
-    if plan.across is not None:
-        scratch = (rows < ROWS).choose(scratch, scratch.at_least(starts(plan.across.memory.slot_bytes)[-1]))
+    rows, scratch = code.value(BATCH), code.constant(0)
+    for form in plan.forms:
+        code.symbols[str(BATCH)] = rows.at_most(form.most_rows)
+        needed = starts(form.memory.slot_bytes)[-1]
+        scratch = (rows < form.fewest_rows).choose(scratch, scratch.at_least(needed))
     found.store(scratch)
 
 
@@ -73,32 +72,29 @@ class _Run:
         _read_symbols(code, plan, symbols)
         longest = [len(x.places) + len(callees[x.kernel].integers) for x in plan.launches()]
         self.arguments = code.local_array("int64", max(longest, default=1))
-        self.offsets = {space: plan.offsets(space) for space in ("weights", "state")}
-        self.form = plan.general
-        self.slots: list[Pointer] = []
-        self.first_row = code.constant(0)
+        self.state_offsets = plan.offsets("state")
         self.tests = self.launches = 0
+        # Of the block that is being emitted:
+        self.form, self.first_row = plan.general, code.constant(0)
+        self.constant_offsets: list[int] = []
+        self.slots: list[Pointer] = []
 
     def emit(self) -> None:
         code, plan, rows = self.code, self.plan, self.code.value(BATCH)
-        if plan.block_rows is None:
-            self._block(plan.general)
-            return
-        block, position = code.value(plan.block_rows), code.variable(code.constant(0))
-        if plan.across is not None:
-            with code.until(position, rows - (ROWS - 1)) as self.first_row:
-                self._block(plan.across)
-                position.value = self.first_row + ROWS
-        with code.until(position, rows) as self.first_row:
-            code.symbols[str(BATCH)] = block.at_most(rows - self.first_row)
-            self._block(plan.general)
-            position.value = self.first_row + block
+        position = code.variable(code.constant(0))
+        for self.form, self.constant_offsets in zip(plan.forms, plan.constant_offsets(), strict=True):
+            if plan.block_rows is None:
+                self._block()
+                return
+            most = code.value(self.form.most_rows)
+            with code.until(position, rows - (self.form.fewest_rows - 1)) as self.first_row:
+                code.symbols[str(BATCH)] = taken = most.at_most(rows - self.first_row)
+                self._block()
+                position.value = self.first_row + taken
 
-    def _block(self, form: Form) -> None:
-        self.form = form
-        self.slots = [self.scratch + start for start in starts(form.memory.slot_bytes)[:-1]]
-        self.launches = 0 if form is self.plan.general else len(self.plan.general.program.launches())
-        for step in form.program.steps:
+    def _block(self) -> None:
+        self.slots = [self.scratch + start for start in starts(self.form.memory.slot_bytes)[:-1]]
+        for step in self.form.program.steps:
             if isinstance(step, Repeat):
                 for time in self.code.loop(0, step.loop.count):
                     self.code.symbols[str(step.loop.step)] = self.code.value(time)
@@ -155,11 +151,11 @@ class _Run:
             case "scratch":
                 return self.slots[self.form.memory.slots[buffer]]
             case "weights":
-                return self.weights + self.offsets["weights"][self.form.first_constant + buffer.index]
+                return self.weights + self.constant_offsets[buffer.index]
             case "state":
-                return self.state + self.offsets["state"][buffer.index]
+                return self.state + self.state_offsets[buffer.index]
         pointers = self.inputs if buffer.space == "inputs" else self.outputs
         whole = (pointers + buffer.index).load_pointer("uint8")
         if self.plan.block_rows is None:
             return whole
-        return whole + self.first_row * (buffer.nbytes // (BATCH if self.form is self.plan.general else ROWS))
+        return whole + self.first_row * (buffer.nbytes // self.form.program.graph.outputs[0].shape[0])

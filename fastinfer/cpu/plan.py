@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,12 +10,13 @@ from fastinfer import debug
 from fastinfer.cpu import work
 from fastinfer.cpu.across_rows import ROWS, across_rows
 from fastinfer.cpu.packing import pack
+from fastinfer.cpu.stepwise import FEWEST_ROWS, stepwise
 from fastinfer.cpu.target import Target
 from fastinfer.graph import dims
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.graph import Graph
 from fastinfer.graph.memory import MemoryPlan, plan_memory, starts
-from fastinfer.graph.program import Launch, Program
+from fastinfer.graph.program import Launch, Program, Test
 from fastinfer.graph.rewrites import Guards, optimize
 from fastinfer.graph.rows import rows_are_independent
 from fastinfer.graph.schedule import schedule
@@ -28,43 +29,65 @@ class Form:
 
     program: Program
     memory: MemoryPlan
-    first_constant: int  # in the plan's `constants`
+    fewest_rows: int = 1
+    most_rows: Dim = dims.BATCH
+
+    @staticmethod
+    def of(graph: Graph) -> Form:
+        program = schedule(graph)
+        debug.dump("schedule", "launches", program)
+        return Form(program, plan_memory(program))
 
 
 @dataclass(frozen=True)
 class Plan:
-    general: Form
-    across: Form | None  # for exactly `across_rows.ROWS` rows
+    forms: list[Form]  # each takes as many of a batch's rows as it can, and the last takes any number
     symbols: list[str]  # in the order in which the caller passes them
-    block_rows: Dim | None  # None if the rows of a batch cannot be run apart
+    block_rows: Dim | None  # what a thread takes at a time; None if the rows of a batch cannot be run apart
 
     @staticmethod
     def of(graph: Graph, guards: Guards, target: Target, tuned: bool) -> Plan:
         graph = optimize(graph, guards)
-        general = _form(pack(graph, guards, target) if tuned else graph, 0)
+        general = Form.of(pack(graph, guards, target) if tuned else graph)
         open_sizes = dims.symbols_in(*(dim for x in graph.inputs for dim in x.shape[1:]))
         symbols = [str(dims.BATCH), str(dims.DRAW), *sorted(open_sizes)]
         if not rows_are_independent(graph):
-            return Plan(general, None, symbols, None)
-        if tuned and (transposed := across_rows(graph, guards, target)):
-            return Plan(general, _form(transposed, len(general.program.constants)), symbols, 4 * ROWS)
+            return Plan([general], symbols, None)
         weight_bytes = sum(weight.nbytes for weight in guards.weights)
-        return Plan(general, None, symbols, work.block_rows(general.memory, weight_bytes))
+        block = work.block_rows(general.memory, weight_bytes)
+        if tuned and (transposed := across_rows(graph, guards, target)):
+            bulk, block = replace(Form.of(transposed), fewest_rows=ROWS, most_rows=ROWS), 4 * ROWS
+            return Plan([bulk, replace(general, most_rows=ROWS - 1)], symbols, block)
+        if tuned and (looped := stepwise(general.program.graph, target)):
+            general = replace(general, most_rows=dims.minimum(block, FEWEST_ROWS - 1))
+            bulk = Form.of(looped)
+            block = dims.maximum(work.block_rows(bulk.memory, weight_bytes), FEWEST_ROWS)
+            return Plan([replace(bulk, fewest_rows=FEWEST_ROWS, most_rows=block), general], symbols, block)
+        return Plan([replace(general, most_rows=block)], symbols, block)
+
+    @property
+    def general(self) -> Form:
+        return self.forms[-1]
 
     @property
     def graph(self) -> Graph:
         return self.general.program.graph
 
     @property
-    def forms(self) -> list[Form]:
-        return [self.general] if self.across is None else [self.general, self.across]
-
-    @property
     def constants(self) -> list[Tensor]:
-        return [x for form in self.forms for x in form.program.constants]
+        """The buffers of the weights. Forms share those that they have in common."""
+        return list(dict.fromkeys(x for form in self.forms for x in form.program.constants))
 
     def launches(self) -> list[Launch]:
         return [launch for form in self.forms for launch in form.program.launches()]
+
+    def tests(self) -> list[Test]:
+        return [step for form in self.forms for step in form.program.leaves() if isinstance(step, Test)]
+
+    def constant_offsets(self) -> list[list[int]]:
+        """For each form, where its program's constants are among the weights, in bytes."""
+        offsets = dict(zip(self.constants, self.offsets("weights"), strict=False))
+        return [[offsets[x] for x in form.program.constants] for form in self.forms]
 
     def offsets(self, space: str) -> list[int]:
         """Of the buffers of the weights or the state, in bytes; the last is the total."""
@@ -78,11 +101,5 @@ class Plan:
             (x.requirement.left, x.requirement.relation, x.requirement.right) for x in self.graph.conditions
         ]
         interface = (self.symbols, self.block_rows, needs, [x.shape for x in self.graph.outputs])
-        spaces = (self.offsets("weights"), self.offsets("state"))
-        return repr((interface, spaces, [form.program.steps for form in self.forms]))
-
-
-def _form(graph: Graph, first_constant: int) -> Form:
-    program = schedule(graph)
-    debug.dump("schedule", "launches", program)
-    return Form(program, plan_memory(program), first_constant)
+        forms = [(form.fewest_rows, form.most_rows, form.program.steps) for form in self.forms]
+        return repr((interface, self.constant_offsets(), self.offsets("state"), forms))

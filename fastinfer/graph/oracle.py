@@ -122,6 +122,8 @@ class Oracle:
                 return x[:, dims.evaluate(loop.step, self.symbols)]
             case p.History(index):
                 return np.stack(x[index], axis=1)
+            case p.Final(index):
+                return x[index][-1]
         raise NotImplementedError(op)
 
     def require(self, op: p.Require, layers: tuple[str, ...]) -> None:

@@ -246,3 +246,10 @@ class History(Primitive):
     """All values of one carry of a `Scan`, the initial one first: [batch, count + 1, ...]."""
 
     index: int
+
+
+@dataclass(frozen=True)
+class Final(Primitive):
+    """The last value of one carry of a `Scan`. Unlike a `History`, it needs no memory for each step."""
+
+    index: int

@@ -34,7 +34,7 @@ def _keeps_rows_apart(x: Tensor) -> bool:
     if _varies(*x.shape[1:]) or (_has_rows(x) and _varies(x.shape[0] // BATCH)):
         return False
     op, operands = x.op, list(x.inputs)
-    if isinstance(op, p.Scan | p.History | p.Check):
+    if isinstance(op, p.Scan | p.History | p.Final | p.Check):
         return True  # they pass on what their operands, or the loop's body, have been tested for
     batched = [y for y in operands if _has_rows(y)]
     if batched and not _has_rows(x):

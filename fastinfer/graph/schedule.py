@@ -49,6 +49,7 @@ class _Scheduler:
         self._asked: dict[Tensor, Place] = {}
         self._placed: dict[Tensor, Place] = {}
         self._histories: dict[p.Primitive, Place] = {}  # by `Carry`
+        self._recorded: set[p.Primitive] = set()  # the carries whose every value is read afterwards
         self._buffers = itertools.count()
 
     # Backwards: who would like a tensor where
@@ -62,12 +63,15 @@ class _Scheduler:
             case p.Concat() | p.Pad():
                 for part, place in self._parts(x):
                     self.ask(part, place, x.loop)
+            case p.History(index):
+                self._recorded.add(x.inputs[0].inputs[index].op)
             case p.Scan(loop):
                 for carry, following in _carries(x):
-                    shape = (carry.shape[0], loop.count + 1, *carry.shape[1:])
-                    history = self._histories[carry.op] = self._scratch(carry.dtype, shape)
-                    self.ask(carry.inputs[0], history.at_step(0))
-                    self.ask(following, history.at_step(loop.step + 1), loop)
+                    kept = loop.count + 1 if carry.op in self._recorded else 2
+                    shape = (carry.shape[0], kept, *carry.shape[1:])
+                    self._histories[carry.op] = self._scratch(carry.dtype, shape)
+                    self.ask(carry.inputs[0], self._after(0, carry))
+                    self.ask(following, self._after(loop.step + 1, carry), loop)
             case p.Reshape() if x in self._asked or _is_merging_transposition(x):
                 self.ask(x.inputs[0], self._home(x).reshaped(x.inputs[0].shape), x.loop)
             case p.View() if x in self._asked and (order := permutation(x)) is not None:
@@ -81,6 +85,10 @@ class _Scheduler:
         if x not in self._asked:
             self._asked[x] = self._scratch(x.dtype, x.shape)
         return self._asked[x]
+
+    def _after(self, steps: Dim, carry: Tensor) -> Place:
+        """Where `carry` is after so many steps. One that is not recorded has two places, used in turn."""
+        return self._histories[carry.op].at_step(steps if carry.op in self._recorded else steps % 2)
 
     def _scratch(self, dtype: str, shape: Shape) -> Place:
         return Place.whole("scratch", next(self._buffers), dtype, shape)
@@ -98,8 +106,8 @@ class _Scheduler:
         if isinstance(x.op, p.Scan):
             loop = x.op.loop
             for carry, following in _carries(x):
-                self.deliver(carry.inputs[0], self._histories[carry.op].at_step(0), x.layers, None)
-                self.deliver(following, self._histories[carry.op].at_step(loop.step + 1), x.layers, loop)
+                self.deliver(carry.inputs[0], self._after(0, carry), x.layers, None)
+                self.deliver(following, self._after(loop.step + 1, carry), x.layers, loop)
             self.steps.append(Repeat(loop, tuple(self._bodies.pop(loop, ()))))
         else:
             self._placed[x] = self._produce(x)
@@ -115,9 +123,13 @@ class _Scheduler:
             case p.Current(loop):
                 return self._place(x.inputs[0]).at_step(loop.step)
             case p.Carry(loop, _):
-                return self._histories[x.op].at_step(loop.step)
+                return self._after(loop.step, x)
             case p.History(index):
                 return self._histories[x.inputs[0].inputs[index].op]
+            case p.Final(index):
+                scan = x.inputs[0]
+                assert isinstance(scan.op, p.Scan)
+                return self._after(scan.op.loop.count, scan.inputs[index])
             case p.Check(message):
                 self._add(Test((self._place(x.inputs[1]),), failure(x.layers, message)), x.loop)
                 return self._place(x.inputs[0])

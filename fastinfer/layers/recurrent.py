@@ -95,7 +95,7 @@ def run_cells(call: LayerCall, stack: Sequence[Cell], steps: Steps, zero_masked:
         first = [next(waiting) for _ in range(cell.state_count)]
         histories = _loop(cell, cell.project(x) if i else projected, mask, first)
         x = ops.slice_axis(histories[0], 1, 1, None)
-        last = [ops.index(history, [slice(None), -1]) for history in histories]
+        last = [ops.final(history) for history in histories]
         final += last
     for state, value in zip(kept, final, strict=False):
         call.update(state, value)

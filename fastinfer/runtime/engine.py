@@ -17,7 +17,6 @@ from fastinfer.errors import InputError
 from fastinfer.graph import dims
 from fastinfer.graph.graph import Graph
 from fastinfer.graph.oracle import Array, Oracle
-from fastinfer.graph.program import Test
 from fastinfer.graph.rewrites import Guards
 from fastinfer.runtime.batches import batches, joined
 from fastinfer.runtime.native import Executable
@@ -113,8 +112,7 @@ class Engine:
 
     def _checked(self, outcome: Array | list[Array] | int | None) -> list[Array] | None:
         if isinstance(outcome, int):
-            tests = [step for step in self.build.plan.general.program.leaves() if isinstance(step, Test)]
-            raise InputError(tests[outcome - 1].message)
+            raise InputError(self.build.plan.tests()[outcome - 1].message)
         return [outcome] if isinstance(outcome, np.ndarray) else outcome
 
     def _sizes_for(self, arrays: Sequence[Array]) -> dict[str, int]:

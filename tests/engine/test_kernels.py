@@ -194,6 +194,23 @@ def test_scan(backend, steps):
         step, [ops.flip(projected, 1)], [ops.full(first.shape, 0, "float32"), first, first * 2]
     )
     s.check(backend, histories, {"n": 1, "t": 1}, {"n": 14, "t": 6})
+    s.check(backend, [ops.final(each) for each in histories], {"n": 1, "t": 1}, {"n": 14, "t": 6})
+
+
+@every_isa
+@pytest.mark.parametrize("backwards", [False, True])
+def test_batches_project_their_input_step_by_step(backend, backwards):
+    s = Sketch()
+    projected = ops.matmul(s.input("t", 7), s.weight(7, 75)) + s.weight(75)
+    recurrent = s.weight(75, 75)
+    [history] = ops.scan(
+        lambda now, last: [ops.tanh(ops.matmul(last[0], recurrent) + now[0])],
+        [ops.flip(projected, 1) if backwards else projected],
+        [s.input(75)],
+    )
+    plan = s.compile(backend, history).plan
+    assert len(plan.forms) == 2 and len(plan.constants) == len(plan.general.program.constants)
+    s.check(backend, [history], *({"n": n, "t": 5} for n in (1, 5, 6, 13, 197)))
 
 
 @every_backend
@@ -233,7 +250,7 @@ def test_narrow_networks_run_batches_across_rows(backend):
         ops.softmax(ops.matmul(hidden, s.weight(13, 5))) * heads[0],
         ops.matmul(b, s.weight(2, 1)),
     ]
-    assert s.compile(backend, *outputs).plan.across is not None
+    assert len(s.compile(backend, *outputs).plan.forms) == 2
     s.check(backend, outputs, *({"n": n} for n in (1, 63, 64, 65, 128, 601)))
 
 

@@ -20,7 +20,7 @@ from fastinfer.graph.ops.layout import (
     transpose,
 )
 from fastinfer.graph.ops.linear import einsum, matmul
-from fastinfer.graph.ops.loops import scan
+from fastinfer.graph.ops.loops import final, scan
 from fastinfer.graph.ops.reductions import cumsum, mean, rank, reduce, softmax, standardize
 from fastinfer.graph.ops.scalar import (
     clip,
@@ -44,8 +44,8 @@ from fastinfer.graph.tensor import cast, constant, elementwise, require
 
 __all__ = [
     "arange", "broadcast_to", "cast", "check", "clip", "concat", "constant", "conv", "cumsum", "einsum",
-    "elementwise", "equal", "erf", "exp", "expand_dims", "expm1", "flip", "full", "gather", "index", "log",
-    "log1p", "matmul", "maximum", "mean", "minimum", "move_axis", "normal_axis", "not_equal", "pad", "pool",
-    "rank", "reduce", "require", "reshape", "scan", "search", "sigmoid", "slice_axis", "softmax", "sqrt",
-    "squeeze", "stack", "standardize", "take_along", "tanh", "transpose", "uniform", "where",
+    "elementwise", "equal", "erf", "exp", "expand_dims", "expm1", "final", "flip", "full", "gather", "index",
+    "log", "log1p", "matmul", "maximum", "mean", "minimum", "move_axis", "normal_axis", "not_equal", "pad",
+    "pool", "rank", "reduce", "require", "reshape", "scan", "search", "sigmoid", "slice_axis", "softmax",
+    "sqrt", "squeeze", "stack", "standardize", "take_along", "tanh", "transpose", "uniform", "where",
 ]  # fmt: skip

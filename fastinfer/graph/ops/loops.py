@@ -20,7 +20,7 @@ def scan(
     """Run `carries = step([sequence[:, t], ...], carries)` for every t, starting from `initial`.
 
     Returns the history of each carry, [batch, steps + 1, ...]. So `[:, 1:]` is its value after each step,
-    and `[:, -1]` its last. `step` may use any tensor from outside, but may not scan again.
+    and `final` gives its last. `step` may use any tensor from outside, but may not scan again.
     """
     if any(x.loop for x in (*sequences, *initial)):
         raise ShapeError("loops over time do not nest")
@@ -39,3 +39,10 @@ def scan(
         Tensor(p.History(i), (whole,), (x.shape[0], loop.count + 1, *x.shape[1:]), x.dtype)
         for i, x in enumerate(carries)
     ]
+
+
+def final(history: Tensor) -> Tensor:
+    """`history[:, -1]`, for a result of `scan`."""
+    assert isinstance(history.op, p.History)
+    batch, _, *rest = history.shape
+    return Tensor(p.Final(history.op.index), history.inputs, (batch, *rest), history.dtype)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fastinfer.cpu.target import Target
 from fastinfer.graph import dims
@@ -40,11 +40,21 @@ def choose_tile(
         each = sum(n * (max(tile.height * v, IN_FLIGHT) + (tile.height + 2 * v) / 4) for n, v in panels)
         return -(-count // tile.height) * each * (1.02 if rest else 1)
 
-    # Registers hold the sums, one row of the panel, and one element of the left operand.
     candidates = [
         Tile(height, width, lanes)
         for width in range(min(vectors, widest), 0, -1)
         if not (whole_panels and vectors % width)
-        for height in range(min((target.registers - width - 1) // width, _TALLEST, max(count, 2)), 1, -1)
+        for height in range(min(_tallest(target, width), max(count, 2)), 1, -1)
     ]
     return min(candidates, key=cycles)
+
+
+def with_height_for(target: Target, tile: Tile, rows: int) -> Tile:
+    """The tallest tile for the same panels that divides `rows`."""
+    heights = range(2, _tallest(target, tile.vectors) + 1)
+    return replace(tile, height=max(height for height in heights if rows % height == 0))
+
+
+def _tallest(target: Target, vectors: int) -> int:
+    """Registers hold the sums, one row of the panel, and one element of the left operand."""
+    return min((target.registers - vectors - 1) // vectors, _TALLEST)
