@@ -14,6 +14,10 @@ from fastinfer.cpu.target import Target, host_target
 # No more is needed: the kernels have already chosen their vectors, tiles and unrolling.
 _TIDYING = ("sroa", "new_gvn", "instruction_combine", "simplify_cfg", "loop_rotate", "simplify_cfg")
 
+# When it loads code, LLVM writes down the address of each C function called, but reserves no memory for them.
+# One writable variable makes it reserve a page, which has room for hundreds.
+_WRITABLE_PAGE = "\n@writable_page = global i64 0\n"
+
 
 @cache
 def _initialize() -> None:
@@ -33,7 +37,7 @@ def build_object(source: str, libraries: Sequence[str], target: Target) -> bytes
     """Compile a module. `libraries` are more modules, already optimised, that it calls."""
     # A context of its own, because LLVM frees types and constants only with their context.
     with llvm.create_context() as context, _machine(target) as machine:
-        with llvm.parse_assembly(source, context) as module:
+        with llvm.parse_assembly(source + _WRITABLE_PAGE, context) as module:
             module.data_layout = str(machine.target_data)
             module.verify()
             _run_passes(module, machine, _TIDYING)

@@ -18,7 +18,8 @@ code = Build.of(Graph((x,), (ops.tanh(x),)), Guards([]), host_target()).object_c
 libc = ctypes.CDLL(None)
 libc.mmap.restype = ctypes.c_long
 def reserve(size):
-    return libc.mmap(None, ctypes.c_size_t(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, ctypes.c_long(0))
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    return libc.mmap(None, ctypes.c_size_t(size), 0, flags, -1, ctypes.c_long(0))
 
 start = reserve(24 << 30)
 while reserve(mmap.PAGESIZE) > start:
@@ -31,4 +32,10 @@ print(Library(code, host_target()).address("run") != 0)
 
 def test_code_loads_in_a_fragmented_address_space():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True, timeout=120)
+    assert done.stdout == "True\n", done.stderr
+
+
+def test_code_that_calls_the_c_library_loads():
+    script = SCRIPT.replace('"float32"', '"float64"').replace("ops.tanh(x)", "ops.tanh(x) + ops.exp(x)")
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert done.stdout == "True\n", done.stderr
