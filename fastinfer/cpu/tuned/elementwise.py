@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fastinfer.cpu.tuned.frame import Array, Frame, Walk, pieces
+from fastinfer.cpu.tuned.frame import Array, Frame, Row, Walk, pieces
+from fastinfer.cpu.vector import Index, math
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 from fastinfer.graph.places import Layout, merge_axes
@@ -26,15 +27,22 @@ def elementwise(frame: Frame) -> None:
         return
     if len(shape) > 1:
         for _, rows in frame.each_row():
-            for column, count in pieces(code, length, lanes):
-                frame.finish(None, rows, column, count, lanes)
+            _finish_row(frame, rows, length, lanes)
         return
     begin, end = frame.share(dims.ceil_div(length, lanes))  # one long row is shared out by vectors
     rows = frame.outer_rows([begin * lanes * x.strides[0] for x in frame.outer])
-    for column, count in pieces(
-        code, code.smaller(end * lanes, length) - code.smaller(begin * lanes, length), lanes
-    ):
-        frame.finish(None, rows, column, count, lanes)
+    _finish_row(frame, rows, code.smaller(end * lanes, length) - code.smaller(begin * lanes, length), lanes)
+
+
+def _finish_row(frame: Frame, rows: list[Row], length: Index, lanes: int) -> None:
+    wide = lanes * math.side_by_side(frame.code, frame.formula)
+    done: Index = 0
+    if wide > lanes:
+        done = length // wide * wide
+        for column in frame.code.loop(0, done, wide):
+            frame.finish(None, rows, column, wide, wide)
+    for column, count in pieces(frame.code, length - done, lanes):
+        frame.finish(None, rows, done + column, count, lanes)
 
 
 def _transpose(frame: Frame) -> None:

@@ -6,24 +6,33 @@ import operator
 from collections.abc import Callable, Iterator
 from math import inf
 
-from fastinfer.cpu.tuned.frame import Frame, Row, pieces
-from fastinfer.cpu.vector import Index, Value, math
+from fastinfer.cpu.tuned.frame import Frame, Row, Walk, pieces
+from fastinfer.cpu.vector import Index, Value, join, math
+from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
+from fastinfer.graph.dims import Dim
 
 _HELD = 8  # a row of up to this many vectors stays in registers through all passes
 
 
 class _Passes:
-    """A row, and what has been computed from it elementwise so far."""
+    """A row, and what has been computed from it elementwise so far.
 
-    def __init__(self, frame: Frame, source: Row) -> None:
-        self._code, self._source, self._length = frame.code, source, frame.shape[-1]
+    A pass waits for the sum of the one before. So short rows come in pairs, side by side in each vector.
+    """
+
+    def __init__(self, frame: Frame, sources: list[Row], outer: list[list[Row]]) -> None:
+        self._frame, self._code, self._sources, self._outer = frame, frame.code, sources, outer
+        self._length = frame.shape[-1]
         self._lanes = frame.lanes_for(self._length)
         self._pending: list[Callable[[Value], Value]] = []
         self._held: list[tuple[Value, Index, Index]] | None = None
         if isinstance(self._length, int) and self._length <= _HELD * self._lanes:
             counts = {i: min(self._length - i, self._lanes) for i in range(0, self._length, self._lanes)}
-            self._held = [(source.load(i, self._lanes, count), i, count) for i, count in counts.items()]
+            self._held = [(self._load(i, count), i, count) for i, count in counts.items()]
+
+    def _load(self, column: Index, count: Index) -> Value:
+        return join([source.load(column, self._lanes, count) for source in self._sources])
 
     def __iter__(self) -> Iterator[tuple[Value, Index, Index]]:
         """Each vector, with its column and count."""
@@ -31,21 +40,22 @@ class _Passes:
             yield from self._held
             return
         for column, count in pieces(self._code, self._length, self._lanes):
-            value = self._source.load(column, self._lanes, count)
+            value = self._load(column, count)
             for function in self._pending:
                 value = function(value)
             yield value, column, count
 
-    def apply(self, function: Callable[[Value], Value], spare: Row | None = None) -> None:
-        """A long row repeats `function` in every later pass, unless it can be kept in `spare`."""
+    def apply(self, function: Callable[[Value], Value], is_dear: bool = False) -> None:
+        """A long row repeats `function` in every later pass, or keeps its values in the result's place."""
         if self._held is not None:
             self._held = [(function(value), column, count) for value, column, count in self._held]
             return
         self._pending.append(function)
-        if spare is not None and spare.start.dtype == self._source.start.dtype:
+        [source], [[*_, spare]] = self._sources, self._outer
+        if is_dear and spare.start.dtype == source.start.dtype:
             for value, column, count in self:
                 spare.at(column).store(value, count)
-            self._source, self._pending = spare, []
+            self._sources, self._pending = [spare], []
 
     def fold(
         self,
@@ -53,39 +63,54 @@ class _Passes:
         empty: float,
         term: Callable[[Value], Value] = lambda x: x,
     ) -> Value:
-        total = self._code.variable(self._code.constant(empty, self._source.start.dtype, self._lanes))
+        code, rows = self._code, len(self._sources)
+        total = code.variable(code.constant(empty, self._sources[0].start.dtype, rows * self._lanes))
         for value, column, count in self:
-            value = self._code.first_lanes(count, self._lanes).choose(term(value), empty)
+            value = join([code.first_lanes(count, self._lanes)] * rows).choose(term(value), empty)
             is_first = self._held is not None and column == 0
             total.value = value if is_first else combine(total.value, value)
-        return total.value.across(combine)
+        return total.value.across(combine, self._lanes)
+
+    def finish(self, factor: Value) -> None:
+        for value, column, count in self:
+            for own, rows in zip((value * factor).split(self._lanes), self._outer, strict=True):
+                self._frame.finish(own, rows, column, count)
+
+
+def _each_row(frame: Frame) -> Iterator[_Passes]:
+    (x,), code, length = frame.operands, frame.code, frame.shape[-1]
+    per_sample = dims.substitute(dims.size(frame.shape[:-1]), dims.BATCH, 1)
+    fits = isinstance(length, int) and length <= code.target.registers // 8 * frame.lanes
+    if not fits or per_sample == 1:
+        for (offset,), rows in frame.each_row(x):
+            yield _Passes(frame, [x.row(offset)], [rows])
+        return
+    walk = Walk(code, frame.shape[:-1], [each.strides[:-1] for each in (x, *frame.outer)])
+    begin, end = frame.share(walk.count)
+    for first in code.loop(begin, end, 2):
+        pair = [walk.offsets(row) for row in (first, code.smaller(first + 1, end - 1))]
+        yield _Passes(frame, [x.row(at[0]) for at in pair], [frame.outer_rows(at[1:]) for at in pair])
 
 
 def softmax(frame: Frame, op: p.Softmax) -> None:
-    (x,) = frame.operands
-    for (offset,), rows in frame.each_row(x):
-        _softmax_row(frame, _Passes(frame, x.row(offset)), rows)
+    for row in _each_row(frame):
+        _softmax_row(row)
 
 
-def _softmax_row(frame: Frame, row: _Passes, rows: list[Row]) -> None:
+def _softmax_row(row: _Passes) -> None:
     largest = row.fold(Value.at_least, -inf)  # it may miss a NaN, which the sum then spreads
-    row.apply(lambda x: math.exp(x - largest), spare=rows[-1])
-    factor = 1 / row.fold(operator.add, 0)
-    for value, column, count in row:
-        frame.finish(value * factor, rows, column, count)
+    row.apply(lambda x: math.exp(x - largest), is_dear=True)
+    row.finish(1 / row.fold(operator.add, 0))
 
 
 def standardize(frame: Frame, op: p.Standardize) -> None:
-    (x,) = frame.operands
-    for (offset,), rows in frame.each_row(x):
-        _standardize_row(frame, op, _Passes(frame, x.row(offset)), rows)
+    for row in _each_row(frame):
+        _standardize_row(row, op, frame.shape[-1])
 
 
-def _standardize_row(frame: Frame, op: p.Standardize, row: _Passes, rows: list[Row]) -> None:
+def _standardize_row(row: _Passes, op: p.Standardize, length: Dim) -> None:
     if op.centred:
-        mean = row.fold(operator.add, 0) / frame.shape[-1]
+        mean = row.fold(operator.add, 0) / length
         row.apply(lambda x: x - mean)
-    variance = row.fold(operator.add, 0, lambda x: x * x) / frame.shape[-1]
-    factor = 1 / (variance + op.epsilon).intrinsic("sqrt")
-    for value, column, count in row:
-        frame.finish(value * factor, rows, column, count)
+    variance = row.fold(operator.add, 0, lambda x: x * x) / length
+    row.finish(1 / (variance + op.epsilon).intrinsic("sqrt"))

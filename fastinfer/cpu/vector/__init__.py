@@ -9,6 +9,6 @@ A Python `for` over a `range` unrolls, and a Python `if` specialises. Only this 
 
 from fastinfer.cpu.vector.code import Code, Module, Variable
 from fastinfer.cpu.vector.memory import Pointer
-from fastinfer.cpu.vector.values import Index, Value
+from fastinfer.cpu.vector.values import Index, Value, join
 
-__all__ = ["Code", "Index", "Module", "Pointer", "Value", "Variable"]
+__all__ = ["Code", "Index", "Module", "Pointer", "Value", "Variable", "join"]

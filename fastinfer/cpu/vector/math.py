@@ -11,7 +11,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from fastinfer.cpu.vector.code import Code
-from fastinfer.cpu.vector.values import Value
+from fastinfer.cpu.vector.values import Value, join
 from fastinfer.graph.formula import Formula, Term
 
 # Minimax fits, lowest power first.
@@ -46,9 +46,12 @@ def _split_exp(x: Value) -> tuple[Value, Value]:
 
 def _scale(x: Value, rounded: Value) -> Value:
     """x 2ⁿ, for n + _ROUNDER. It may overflow or vanish."""
-    if x.code.target.isa == "avx512" and x.lanes == 16:
-        operands = [x, rounded - _ROUNDER, x, "i16 -1", "i32 4"]  # all lanes; the current rounding
-        return x.code.external("llvm.x86.avx512.mask.scalef.ps.512", operands, x.dtype, x.lanes)
+    if x.code.target.isa == "avx512" and x.lanes >= 4:
+        lanes = min(x.lanes, 16)
+        name = f"llvm.x86.avx512.mask.scalef.ps.{32 * lanes}"
+        options = ["i16 -1", "i32 4"] if lanes == 16 else ["i8 -1"]  # all lanes; the current rounding
+        pairs = zip(x.split(lanes), (rounded - _ROUNDER).split(lanes), strict=True)
+        return join([x.code.external(name, [a, n, a, *options], x.dtype, lanes) for a, n in pairs])
     n = (rounded.view("int32") << 23 >> 23) + 254  # in two factors, since one exponent cannot hold all n
     return x * (n >> 1 << 23).view("float32") * (n - (n >> 1) << 23).view("float32")
 
@@ -175,3 +178,12 @@ def evaluate(code: Code, formula: Formula, operands: Sequence[Value], lanes: int
 def is_cheap(formula: Formula) -> bool:
     """Whether it is a few instructions, which may be repeated for every register of a tile."""
     return len(formula.terms) <= 8 and all(term.function in _CHEAP for term in formula.terms)
+
+
+def side_by_side(code: Code, formula: Formula) -> int:
+    """How many vectors to evaluate together. A polynomial alone would mostly wait for its own last step."""
+    functions = {term.function for term in formula.terms}
+    is_inline = functions <= {*_CHEAP, *_ANY_DTYPE, *_FLOAT32}
+    is_float32 = all(term.dtype in ("float32", "bool") for term in formula.terms)
+    has_polynomial = not functions.isdisjoint({"sigmoid", *_FLOAT32})
+    return 1 if not (is_inline and is_float32 and has_polynomial) else 4 if code.target.registers > 16 else 2

@@ -233,6 +233,10 @@ class Value:
         listed = ", ".join(f"i32 {pick}" for pick in picks)
         return self._emit(f"shufflevector {self}, {other}, <{len(picks)} x i32> <{listed}>", lanes=len(picks))
 
+    def split(self, lanes: int) -> list[Value]:
+        starts = range(0, self.lanes, lanes)
+        return [self] if lanes >= self.lanes else [self.shuffle(range(i, i + lanes)) for i in starts]
+
     def spread(self, lanes: int) -> Value:
         if self.lanes == lanes:
             return self
@@ -240,9 +244,9 @@ class Value:
         mask = f"<{lanes} x i32> zeroinitializer"
         return single._emit(f"shufflevector {single}, {single.type} poison, {mask}", lanes=lanes)
 
-    def across(self, combine: Callable[[Value, Value], Value]) -> Value:
-        """All lanes combined, in every lane."""
-        result, distance = self, self.lanes // 2
+    def across(self, combine: Callable[[Value, Value], Value], group: int = 0) -> Value:
+        """All lanes combined, in every lane; or those of each `group` lanes."""
+        result, distance = self, (group or self.lanes) // 2
         while distance:
             result = combine(result, result.shuffle([lane ^ distance for lane in range(self.lanes)]))
             distance //= 2
@@ -257,3 +261,11 @@ class Value:
         bits = f"i{self.lanes}"
         packed = self.code.assign(f"bitcast {self} to {bits}")
         return self._emit(f"zext {bits} {packed} to i64", "int64", 0).intrinsic("ctpop")
+
+
+def join(parts: Sequence[Value]) -> Value:
+    """1, 2 or 4 vectors as one. Its operations become one instruction for each, side by side."""
+    if len(parts) == 1:
+        return parts[0]
+    low, high = join(parts[: len(parts) // 2]), join(parts[len(parts) // 2 :])
+    return low.shuffle(range(2 * low.lanes), high)

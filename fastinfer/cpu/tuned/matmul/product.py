@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from fastinfer.cpu.tuned.frame import Frame, Row, Walk, pieces
 from fastinfer.cpu.tuned.matmul.tiling import Tile
-from fastinfer.cpu.vector import Index, Pointer, Value, Variable
+from fastinfer.cpu.vector import Index, Pointer, Value, Variable, join, math
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim, Shape
 from fastinfer.graph.places import Layout
@@ -118,8 +118,13 @@ class Product:
 
     def finish_row(self, sums: Sequence[Value], panel: Panel, offsets: Sequence[Index]) -> None:
         rows = self.outer_rows(panel, offsets)
-        for i, (value, count) in enumerate(zip(sums, panel.counts, strict=True)):
-            self.frame.finish(value, rows, panel.column + i * self.lanes, count)
+        together = math.side_by_side(self.code, self.frame.formula)
+        done = sum(count == self.lanes for count in panel.counts) // together * together
+        for i in range(0, done, together):
+            value = join(sums[i : i + together])
+            self.frame.finish(value, rows, panel.column + i * self.lanes, value.lanes)
+        for i in range(done, len(sums)):
+            self.frame.finish(sums[i], rows, panel.column + i * self.lanes, panel.counts[i])
 
 
 def unrolled(product: Product, length: Index, unroll: int) -> Iterator[tuple[int, Index]]:
