@@ -70,7 +70,8 @@ class _Scheduler:
                     kept = loop.count + 1 if carry.op in self._recorded else 2
                     shape = (carry.shape[0], kept, *carry.shape[1:])
                     self._histories[carry.op] = self._scratch(carry.dtype, shape)
-                    self.ask(carry.inputs[0], self._after(0, carry))
+                    if carry.op in self._recorded:  # or the loop would write over what others may still read
+                        self.ask(carry.inputs[0], self._after(0, carry))
                     self.ask(following, self._after(loop.step + 1, carry), loop)
             case p.Reshape() if x in self._asked or _is_merging_transposition(x):
                 self.ask(x.inputs[0], self._home(x).reshaped(x.inputs[0].shape), x.loop)

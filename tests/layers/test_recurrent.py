@@ -92,6 +92,13 @@ def test_initial_states_show_only_after_the_first_unmasked_step(keras):
     assert_matches_keras(model, [padded(), normal(5, 4, seed=1), normal(5, 4, seed=2), padded().any(-1)])
 
 
+def test_an_initial_state_can_be_read_again_after_the_loop(keras):
+    layers, x = keras.layers, keras.Input((5, 3))
+    start = layers.Dense(4, "tanh")(layers.GlobalMaxPooling1D()(x))
+    ends = [layers.GRU(4)(x, initial_state=start), layers.LSTM(4)(x, initial_state=[start, start])]
+    assert_matches_keras(keras.Model(x, layers.Add()([*ends, start])), normal(1, 5, 3), normal(7, 5, 3))
+
+
 def test_masks_are_handed_on_as_in_that_generation(keras):
     layers = keras.layers
     inputs = [keras.Input((6, 3)), keras.Input((6,), dtype="bool")]
