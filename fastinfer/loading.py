@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import operator
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fastinfer.errors import DeviceError, InputError, UnsupportedError
+from fastinfer.errors import InputError, UnsupportedError
 from fastinfer.formats import FileSource, SavedModel, open_model, saved_from_keras
 from fastinfer.model import Model
-from fastinfer.runtime.arguments import positive_or_none
-from fastinfer.runtime.cores import usable_cores
-from fastinfer.runtime.engine import Settings
+from fastinfer.options import Options
 
 
 def load(
@@ -40,9 +36,9 @@ def load(
     seed: for a Dropout that was saved switched on.
     compile, safe_mode: accepted as in Keras, and without effect.
     """
-    settings = _settings(device, backend, threads, precision, seed)
+    options = Options.checked(device, backend, threads, precision, seed)
     with open_model(path, weights) as saved:
-        return _model(saved, outputs, custom_objects, settings)
+        return _model(saved, outputs, custom_objects, options)
 
 
 def from_keras(
@@ -57,13 +53,13 @@ def from_keras(
     seed: int | None = None,
 ) -> Model:
     """Compile a live Keras 3 or tf-keras model, with its current weights. The options are `load`'s."""
-    settings = _settings(device, backend, threads, precision, seed)
+    options = Options.checked(device, backend, threads, precision, seed)
     with saved_from_keras(keras_model) as saved:
-        return _model(saved, outputs, custom_objects, settings)
+        return _model(saved, outputs, custom_objects, options)
 
 
 def _model(
-    saved: SavedModel, outputs: Any, custom_objects: Mapping[str, Any] | None, settings: Settings
+    saved: SavedModel, outputs: Any, custom_objects: Mapping[str, Any] | None, options: Options
 ) -> Model:
     if outputs is not None:
         outputs = [outputs] if isinstance(outputs, str) else outputs
@@ -88,23 +84,8 @@ def _model(
             raise UnsupportedError(
                 f"custom_objects: the model uses {replaced}, and custom code cannot be run"
             )
-    return Model(saved, outputs, settings)
+    return Model(saved, outputs and list(outputs), options)
 
 
 def _is_from_keras(value: object) -> bool:
     return str(getattr(value, "__module__", "")).partition(".")[0] in ("keras", "tf_keras", "tensorflow")
-
-
-def _settings(device: str, backend: str, threads: Any, precision: str, seed: Any) -> Settings:
-    if device != "cpu":
-        raise DeviceError(f"device={device!r} is not available: fastinfer runs on 'cpu'")
-    if precision != "float32":
-        raise UnsupportedError(f"precision={precision!r} is not available: fastinfer computes in 'float32'")
-    if backend not in ("auto", "numba"):
-        raise InputError(f"backend must be 'auto' or 'numba', not {backend!r}")
-    if seed is not None and not hasattr(seed, "__index__"):
-        raise InputError(f"seed must be an integer or None, not {seed!r}")
-    seed = int.from_bytes(os.urandom(8)) if seed is None else operator.index(seed) % 2**64
-    return Settings(
-        backend == "auto", min(positive_or_none("threads", threads) or usable_cores(), 1024), seed
-    )

@@ -2,37 +2,46 @@
 
 from __future__ import annotations
 
-import math
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from numpy.typing import NDArray
 
+from fastinfer import pickling
+from fastinfer.describing import LayerView, summary_lines
 from fastinfer.errors import FastInferError, InputError, UnsupportedError
-from fastinfer.formats import SavedModel, flatten, map_structure
+from fastinfer.formats import SavedModel, describe, flatten, map_structure
+from fastinfer.keras_only import KerasOnly
 from fastinfer.layers import Port, refuse_unsupported
-from fastinfer.runtime.arguments import arrays_for, as_array, positive_or_none
-from fastinfer.runtime.engine import Settings
+from fastinfer.options import Options
+from fastinfer.runtime.arguments import arrays_for
+from fastinfer.runtime.foreign import as_array
 from fastinfer.runtime.native import Predictor
 from fastinfer.runtime.pipeline import Pipeline
+from fastinfer.runtime.predicting import predict
+from fastinfer.runtime.result import Result
 
-_DEFAULT_BATCH_SIZE = 32  # Keras's
+Shape = tuple[int | None, ...]
 
 
-class Model(Predictor):
+class Model(Predictor, KerasOnly):
     """A compiled Keras model. Get one from `fastinfer.load` or `fastinfer.from_keras`.
 
     `predict`, `predict_on_batch` and calling it come from the native base class. Any number of threads
     may use one model at once.
     """
 
-    def __init__(self, saved: SavedModel, outputs: Sequence[str] | None, settings: Settings) -> None:
+    def __init__(
+        self, saved: SavedModel, outputs: list[str] | None, options: Options, input_shape: Shape | None = None
+    ) -> None:
         self.name, self._generation = saved.network.name, saved.writer.generation
-        self._settings, self._chosen_outputs = settings, outputs
+        self._description, self._options, self._chosen_outputs = describe(saved), options, outputs
         self._pipeline: Pipeline | None = None
         self._unbuilt: SavedModel | None = None
-        if all(source.call.layer.config["batch_shape"] for source in flatten(saved.network.inputs)):
-            self._build(saved, None)
+        self._installing = threading.Lock()
+        if input_shape or all(x.call.layer.config["batch_shape"] for x in flatten(saved.network.inputs)):
+            self._build(saved, input_shape)
         else:  # as in Keras, such a model takes its shape from the first call
             refuse_unsupported(saved.network)
             saved.detach()
@@ -74,23 +83,24 @@ class Model(Predictor):
     def count_params(self) -> int:
         return sum(weight.size for weight in self._built.weights)
 
-    def summary(self, *, print_fn: Callable[[str], object] = print) -> None:
-        """Print each layer with its output shape and its number of parameters."""
-        lowered = self._built.lowered
-        rows = [("Layer (type)", "Output shape", "Parameters")]
-        for layer in self._built.layers:
-            specs = [
-                spec for each in layer.walk() if each in lowered.needs for spec in lowered.needs[each].weights
-            ]
-            shapes = ", ".join(str(port.shape) for port in lowered.results.get(layer, ()))
-            rows.append(
-                (f"{layer.name} ({layer.class_name})", shapes, f"{sum(math.prod(x.shape) for x in specs):,}")
-            )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        print_fn(f"Model: {self.name}")
-        for name, shapes, count in rows:
-            print_fn(f"{name:{widths[0]}}  {shapes:{widths[1]}}  {count:>{widths[2]}}")
-        print_fn(f"Total parameters: {self.count_params():,}")
+    @property
+    def layers(self) -> list[LayerView]:
+        return [LayerView(self, layer) for layer in self._built.layers]
+
+    def get_layer(self, name: str | None = None, index: int | None = None) -> LayerView:
+        layers = self.layers
+        if name is None and index is not None and -len(layers) <= index < len(layers):
+            return layers[index]
+        if index is None and (named := [layer for layer in layers if layer.name == name]):
+            return named[0]
+        raise InputError(f"get_layer takes one of the names {[x.name for x in layers]}, or an index to them")
+
+    def summary(
+        self, line_length: object = None, *, print_fn: Callable[[str], object] | None = None, **layout: object
+    ) -> None:
+        """Print each layer with its output shape and its number of parameters, in one fixed layout."""
+        for line in summary_lines(self):
+            (print_fn or print)(line)
 
     def __repr__(self) -> str:
         return f"<fastinfer.Model {self.name!r}>"
@@ -116,33 +126,37 @@ class Model(Predictor):
         if self._pipeline is not None:
             self._pipeline.engine.reset_states()
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a fastinfer model cannot be pickled or copied: load the file in each process")
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._pipeline is None:
+            raise InputError("the file records no input shape: call predict once before pickling the model")
+        return pickling.restore, (pickling.VERSION, pickling.contents_of(self))
 
     # Calls that the native shortcut passes on
 
-    def _predict_any(self, x: Any, batch_size: int | None, steps: int | None) -> Any:
-        batch_size, steps = positive_or_none("batch_size", batch_size), positive_or_none("steps", steps)
-        pipeline, arrays = self._prepare(x)
-        if steps is not None:
-            batch_size = batch_size or -(-len(arrays[0]) // steps)
-            arrays = [array[: steps * batch_size] for array in arrays]
-        return pipeline.run(arrays, batch_size or _DEFAULT_BATCH_SIZE)
+    def _predict_any(self, x: Any, batch_size: Any, verbose: Any, steps: Any, callbacks: Any) -> Any:
+        if callbacks:
+            raise UnsupportedError("callbacks need Keras: loop over the batches with predict_on_batch")
+        return predict(self._pipeline_for, x, batch_size, verbose, steps)
 
-    def _predict_batch(self, x: Any, training: object = False) -> Any:
+    def _predict_batch(self, x: Any) -> Any:
+        pipeline = self._pipeline_for(x)
+        return pipeline.structured(pipeline.run(arrays_for(pipeline.lowered.inputs, x), None))
+
+    def _call_any(self, x: Any, training: object, mask: Any) -> Any:
         if training:
             raise UnsupportedError("fastinfer only infers: training=True needs Keras")
-        pipeline, arrays = self._prepare(x)
-        return pipeline.run(arrays, None)
+        if any(item is not None for item in flatten(mask)):
+            raise UnsupportedError("a mask cannot be passed to the call: make it an input of the model")
+        return map_structure(lambda y: y.view(Result), self._predict_batch(x))
 
-    def _prepare(self, x: Any) -> tuple[Pipeline, list[NDArray[Any]]]:
+    def _pipeline_for(self, x: Any) -> Pipeline:
         if (saved := self._unbuilt) is not None:
             sizes = as_array(self.name, x).shape[1:]
             try:
                 self._build(saved, (None, *[None] * len(sizes[:-1]), *sizes[-1:]))
             except FastInferError:  # some layer, such as Dense after Flatten, needs the other sizes too
                 self._build(saved, (None, *sizes))
-        return self._built, arrays_for(self._built.lowered.inputs, x)
+        return self._built
 
     # For the command line
 
@@ -151,7 +165,8 @@ class Model(Predictor):
         return [(x.kernel.name, x.layers) for x in self._built.engine.build.plan.general.program.launches()]
 
     def _profile(self, x: Any, seconds: float = 0.5) -> list[tuple[str, tuple[str, ...], float]]:
-        pipeline, arrays = self._prepare(x)
+        pipeline = self._pipeline_for(x)
+        arrays = arrays_for(pipeline.lowered.inputs, x)
         times = pipeline.engine.profile(pipeline.encode(arrays), seconds)
         launches = pipeline.engine.build.plan.launches()
         return [(x.kernel.name, x.layers, time) for x, time in zip(launches, times, strict=True) if time]
@@ -164,10 +179,11 @@ class Model(Predictor):
             raise InputError("the file records no input shape, so this is known only after the first predict")
         return self._pipeline
 
-    def _build(self, saved: SavedModel, input_shape: tuple[int | None, ...] | None) -> None:
-        self._install(Pipeline.build(saved, self._chosen_outputs, input_shape, self._settings))
-        self._unbuilt = None
+    def _build(self, saved: SavedModel, input_shape: Shape | None) -> None:
+        self._install(Pipeline.build(saved, self._chosen_outputs, input_shape, self._options))
+        self._unbuilt, self._found_input_shape = None, input_shape
 
     def _install(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
-        self._set_shortcut(*pipeline.shortcut())
+        with self._installing:  # or two threads could leave the shortcut with other weights than the rest
+            self._pipeline = pipeline
+            self._set_shortcut(*pipeline.shortcut())

@@ -9,6 +9,7 @@ import pytest
 from reference import save
 
 from fastinfer.cli import main
+from fastinfer.layers.activations import ACTIVATIONS
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 DIGITS = str(EXAMPLES / "digits.keras")
@@ -109,3 +110,32 @@ def test_bench_checks_against_keras_and_compares(keras3, capsys):
     assert "float32 (3, 64)" in output
     assert "unchecked" not in output
     assert "The fastest other engine, NumPy, takes" in output
+
+
+@pytest.fixture
+def three_layers(keras, tmp_path):
+    inner = keras.Sequential([keras.Input((4,)), keras.layers.Activation("softsign", name="middle")])
+    layers = [
+        keras.Input((3,)),
+        keras.layers.Dense(4, name="first"),
+        inner,
+        keras.layers.Dense(2, name="last"),
+    ]
+    return str(save(keras.Sequential(layers), tmp_path, "h5"))
+
+
+def test_verify_uses_the_keras_that_saved_the_file(keras, three_layers, tmp_path, capsys):
+    (tmp_path / "rows.csv").write_text("1,2,3\n4,5,6\n")
+    assert (
+        main(["verify", three_layers])
+        == main(["verify", three_layers, "--input", f"{tmp_path}/rows.csv"])
+        == 0
+    )
+    random, given = capsys.readouterr().out.splitlines()
+    assert f"agrees with {keras.__name__} " in random and "on 2 rows" in given
+
+
+def test_verify_names_the_first_layer_that_differs(three_layers, monkeypatch, capsys):
+    monkeypatch.setitem(ACTIVATIONS, "softsign", ACTIVATIONS["tanh"])
+    assert main(["verify", three_layers]) == 1
+    assert "The first to differ is layer 'middle'" in capsys.readouterr().err

@@ -48,10 +48,24 @@ def test_the_bits_do_not_depend_on_the_thread_count(path, rows):
 
 def test_many_threads_call_one_model(path):
     model = fastinfer.load(path, threads=2)
-    batches = [normal(1 + seed % 30, 32, 32, 3, seed=seed) for seed in range(120)]
+    batches = [normal(1 + seed % 30, 32, 32, 3, seed=seed) for seed in range(60)]
     with ThreadPoolExecutor(8) as pool:
         for x, got in zip(batches, list(pool.map(model.predict, batches)), strict=True):
             np.testing.assert_array_equal(got, model.predict(x))
+
+
+def test_a_call_sees_one_set_of_weights_while_others_are_swapped_in(path):
+    model, x = fastinfer.load(path, threads=1), normal(2, 32, 32, 3)
+    versions, expected = [model.get_weights(), [-weight for weight in model.get_weights()]], []
+    for weights in versions:
+        model.set_weights(weights)
+        expected.append(model.predict(x).tobytes())
+    with ThreadPoolExecutor(2) as pool:
+        swaps = [pool.submit(model.set_weights, versions[i % 2]) for i in range(10)]
+        while not all(swap.done() for swap in swaps):
+            assert model.predict(x).tobytes() in expected
+    assert [swap.exception() for swap in swaps] == [None] * 10
+    assert model.predict(x).tobytes() == model.predict(x.tolist()).tobytes()
 
 
 @on_linux

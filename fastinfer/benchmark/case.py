@@ -43,8 +43,15 @@ class Case:
     fed_as: str | None = None  # feed 0/1 values of this dtype instead
 
     @classmethod
-    def of(cls, model: Path, batch: int, folder: Path = Path(), fed_as: str | None = None) -> Case:
-        with open_model(model) as saved:
+    def of(
+        cls,
+        model: Path,
+        batch: int,
+        folder: Path = Path(),
+        fed_as: str | None = None,
+        weights: Path | None = None,
+    ) -> Case:
+        with open_model(model, weights) as saved:
             network, generation = saved.network, saved.writer.generation
         configs = [source.call.layer.config for source in flatten(network.inputs)]
         dtypes = tuple(config["dtype"] or "float32" for config in configs)

@@ -2,15 +2,16 @@
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from fastinfer._version import __version__
-from fastinfer.cli import bench, inspect
+from fastinfer.cli import bench, inspect, predict, verify
 from fastinfer.errors import FastInferError
 
-_COMMANDS = {"inspect": inspect, "bench": bench}
+_COMMANDS = {"predict": predict, "inspect": inspect, "verify": verify, "bench": bench}
 
 # As a shell reports a process that the signal ended.
 _INTERRUPTED = 130
@@ -35,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that drafts are removed
     try:
         _COMMANDS[options.command].run(options)
         sys.stdout.flush()

@@ -2,10 +2,21 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
+
+import fastinfer
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL", help="a .keras, .h5 or .hdf5 file")
+    parser.add_argument(
+        "--weights", type=Path, metavar="FILE", help="the weights, if MODEL is an architecture JSON"
+    )
+
+
+def load_model(options: argparse.Namespace, **more: Any) -> fastinfer.Model:
+    """The model that the arguments of `add_model` name."""
+    return fastinfer.load(options.model, weights=options.weights, **more)
 
 
 def positive_int(text: str) -> int:

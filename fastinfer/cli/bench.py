@@ -11,7 +11,7 @@ from fastinfer.benchmark.engines import ENGINES
 from fastinfer.benchmark.process import usable_cores
 from fastinfer.benchmark.table import results_table
 from fastinfer.cli.arguments import add_model, positive_int
-from fastinfer.errors import DeviceError, FastInferError
+from fastinfer.errors import DeviceError, FastInferError, InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if options.threads > len(usable_cores()):
         raise DeviceError(f"--threads is {options.threads}, but only {len(usable_cores())} cores can be used")
+    if options.weights:
+        raise InputError("the other engines need the model and its weights in one file")
     fastinfer.load(options.model)  # a file that fastinfer refuses never reaches another engine
     names = dict.fromkeys(["fastinfer", *(options.engine or ENGINES)])
     with TemporaryDirectory() as folder, Comparison() as comparison:

@@ -8,10 +8,9 @@ from pathlib import Path
 from textwrap import indent
 from typing import TYPE_CHECKING
 
-import fastinfer
 from fastinfer.benchmark.case import Case
 from fastinfer.benchmark.text import columns, microseconds
-from fastinfer.cli.arguments import add_model, positive_int
+from fastinfer.cli.arguments import add_model, load_model, positive_int
 from fastinfer.errors import InputError, UnsupportedError
 from fastinfer.formats import open_model
 
@@ -31,9 +30,9 @@ def run(options: argparse.Namespace) -> None:
     if options.batch and not options.profile:
         raise InputError("--batch has an effect only with --profile")
     try:
-        model = fastinfer.load(options.model)
+        model = load_model(options)
     except UnsupportedError as error:
-        _show_unsupported(options.model, error)
+        _show_unsupported(options.model, options.weights, error)
         raise UnsupportedError(
             f"{options.model} cannot be run, for the reasons under 'Unsupported'"
         ) from error
@@ -43,7 +42,7 @@ def run(options: argparse.Namespace) -> None:
     model.summary()
     print()
     if options.profile:
-        _show_profile(model, Case.of(options.model, options.batch or 1))
+        _show_profile(model, Case.of(options.model, options.batch or 1, weights=options.weights))
     else:
         rows = [[name, ", ".join(layers)] for name, layers in model._kernels()]
         _show("Kernels, with the layers fused into each", _table(rows, "<<"))
@@ -62,9 +61,9 @@ def _show_profile(model: Model, case: Case) -> None:
     )
 
 
-def _show_unsupported(path: Path, error: UnsupportedError) -> None:
+def _show_unsupported(path: Path, weights: Path | None, error: UnsupportedError) -> None:
     try:
-        with open_model(path) as saved:
+        with open_model(path, weights) as saved:
             layers = list(saved.network.walk())[1:]
     except UnsupportedError:  # the refusal is of the file as a whole
         layers = []

@@ -21,6 +21,7 @@ from fastinfer.formats.containers import open_model
 from fastinfer.formats.files import FileSource
 from fastinfer.formats.live import saved_from_keras
 from fastinfer.formats.saved_model import SavedModel
+from fastinfer.formats.snapshot import describe, saved_from_snapshot
 from fastinfer.formats.structure import flatten, map_structure
 
 __all__ = [
@@ -34,8 +35,10 @@ __all__ = [
     "Source",
     "WeightSpec",
     "Writer",
+    "describe",
     "flatten",
     "map_structure",
     "open_model",
     "saved_from_keras",
+    "saved_from_snapshot",
 ]

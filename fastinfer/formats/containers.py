@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -49,13 +50,14 @@ def open_model(source: FileSource, weights: FileSource | None = None) -> SavedMo
         # Whether kernels are flipped depends on the backend that trained them, so the weights' comes first.
         backend = trained.backend or model.backend
         writer = identify_writer(model.config, model.version, trained.version, backend)
+        config_text = json.dumps(model.config, separators=(",", ":"))
         network = read_network(model.config, writer)
         if trained.weights is None:
             raise accidents.architecture_only(trained.label)
         store = trained.weights(network, writer)
         writer = with_keras_1_backend(writer, [array.name for array in store.arrays()])
         vocabularies = _vocabularies(model, network, writer) or _vocabularies(trained, network, writer)
-        return SavedModel(network, writer, store, vocabularies, closer.pop_all())
+        return SavedModel(config_text, network, writer, store, vocabularies, closer.pop_all())
 
 
 def _open(source: FileSource, closer: ExitStack) -> _Contents:

@@ -18,12 +18,14 @@ class SavedModel:
 
     def __init__(
         self,
+        config_text: str,
         network: Network,
         writer: Writer,
         weights: WeightStore,
         vocabularies: Mapping[Layer, bytes],
         closer: ExitStack,
     ) -> None:
+        self.config_text = config_text  # the JSON that `network` was read from
         self.network = network
         self.writer = writer
         self._weights = weights

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from fastinfer.errors import InputError
 from fastinfer.formats import flatten
 from fastinfer.layers import Port
+from fastinfer.runtime.foreign import as_array
 
 
 def arrays_for(ports: Any, x: Any) -> list[NDArray[Any]]:
     """`ports` are in the structure that the model declares. The arrays keep their dtypes."""
     flat: list[Port] = flatten(ports)
     arrays = [
-        _shaped(port, as_array(port.name, item)) for port, item in zip(flat, _match(ports, x), strict=True)
+        _shaped(port, as_array(port.name, item))
+        for port, item in zip(flat, match_inputs(ports, x), strict=True)
     ]
     if len({len(array) for array in arrays}) > 1:
         counts = ", ".join(
@@ -28,7 +28,7 @@ def arrays_for(ports: Any, x: Any) -> list[NDArray[Any]]:
     return arrays
 
 
-def _match(ports: Any, x: Any) -> list[Any]:
+def match_inputs(ports: Any, x: Any) -> list[Any]:
     """The caller's items in the order of `flatten(ports)`."""
     flat: list[Port] = flatten(ports)
     names = [port.name for port in flat]
@@ -41,15 +41,15 @@ def _match(ports: Any, x: Any) -> list[Any]:
         )
         if missing := [key for key in wanted if key not in x]:
             raise InputError(f"the inputs {missing} are missing; the given keys are {list(x)}")
-        return [item for key, part in wanted.items() for item in _match(part, x[key])]
+        return [item for key, part in wanted.items() for item in match_inputs(part, x[key])]
     is_sequence = isinstance(x, list | tuple)
     if len(flat) == 1:
         is_wrapped = is_sequence and len(x) == 1 and _is_batch(flat[0], x[0])
-        return _match(ports, x[0]) if is_wrapped else [x]
+        return match_inputs(ports, x[0]) if is_wrapped else [x]
     if is_sequence and len(x) == len(flat):
         return list(x)
     if is_sequence and isinstance(ports, list | tuple) and len(x) == len(ports):
-        return [item for part, given in zip(ports, x, strict=True) for item in _match(part, given)]
+        return [item for part, given in zip(ports, x, strict=True) for item in match_inputs(part, given)]
     given = f"{len(x)} items" if is_sequence else f"one {type(x).__name__}"
     raise InputError(f"the model takes {len(flat)} inputs, {names}, as a list or a dict, but got {given}")
 
@@ -62,15 +62,6 @@ def _is_batch(port: Port, item: Any) -> bool:
         return False
     is_row = len(item.shape) == len(port.shape) - 1 and _fits((1, *item.shape), port.shape)
     return len(item.shape) > 0 and not is_row
-
-
-def as_array(name: str, item: Any) -> NDArray[Any]:
-    try:
-        return np.asarray(item.toarray() if hasattr(item, "toarray") else item)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(
-            f"input {name!r}: this {type(item).__name__} does not make an array: {error}"
-        ) from error
 
 
 def _shaped(port: Port, array: NDArray[Any]) -> NDArray[Any]:
@@ -93,9 +84,3 @@ def _fits(given: Sequence[int], declared: Sequence[int | None]) -> bool:
     """Any batch size fits, and any open size but 0."""
     pairs = zip(given[1:], declared[1:], strict=False)
     return len(given) == len(declared) and all(n > 0 if size is None else n == size for n, size in pairs)
-
-
-def positive_or_none(name: str, value: Any) -> int | None:
-    if value is not None and not (hasattr(value, "__index__") and operator.index(value) > 0):
-        raise InputError(f"{name} must be a positive integer or None, not {value!r}")
-    return None if value is None else operator.index(value)

@@ -9,6 +9,8 @@ import numpy as np
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
 
+DEFAULT_BATCH_SIZE = 32  # Keras's
+
 
 def batches(arrays: Sequence[Array], batch_size: int | None) -> list[list[Array]]:
     rows = len(arrays[0])

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any, Protocol, final
 
 from numpy.typing import NDArray
@@ -19,14 +20,24 @@ class Executable:
         seed: int,
         ticks: NDArray[Any] | None = None,
     ) -> None: ...
-    def run(self, arrays: list[NDArray[Any]]) -> NDArray[Any] | list[NDArray[Any]] | int | None: ...
+    def run(
+        self, arrays: list[NDArray[Any]], advance: Callable[[int], object]
+    ) -> NDArray[Any] | list[NDArray[Any]] | int | None: ...
 
 class Predictor:
     def _set_shortcut(
         self, executable: Executable | None, input_keys: list[str] | None, output_keys: list[str] | None
     ) -> None: ...
     def predict(
-        self, x: Any, batch_size: int | None = None, verbose: int | str = "auto", steps: int | None = None
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        steps: int | None = None,
+        callbacks: Any = None,
+        max_queue_size: int | None = None,
+        workers: int | None = None,
+        use_multiprocessing: bool | None = None,
     ) -> Any: ...
     def predict_on_batch(self, x: Any) -> Any: ...
-    def __call__(self, x: Any, training: bool | None = False) -> Any: ...
+    def __call__(self, inputs: Any, training: bool | None = False, mask: Any = None) -> Any: ...

@@ -12,6 +12,10 @@ from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
 
 import numpy
 
+from fastinfer.runtime.result import Result as _Result
+
+cdef object Result = _Result
+
 np.import_array()
 
 cdef extern from "<alloca.h>":
@@ -96,18 +100,21 @@ cdef class Executable:
         self.template.ticks = NULL if ticks is None else <int64_t *>ticks.data
         self.draws, self.workspaces = seed, []
 
-    def run(self, list arrays):
-        """The outputs, or the only one. None if the arrays do not fit; the status if a test in the model fails."""
-        return self.run_list(arrays) if len(arrays) == self.template.input_count else None
+    def run(self, list arrays, advance):
+        """The outputs, or the only one. None if the arrays do not fit; the status if a test in the model fails.
 
-    cdef object run_list(self, list arrays):
+        `advance` is told of rows as they are done. Without it, long work is declined too.
+        """
+        return self.run_list(arrays, &PyArray_Type, advance) if len(arrays) == self.template.input_count else None
+
+    cdef object run_list(self, list arrays, PyTypeObject *result_type, advance):
         cdef tuple held = tuple(arrays)  # the list could change while the GIL is released
         cdef PyObject **pointers = <PyObject **>alloca(len(held) * sizeof(PyObject *))
         for i in range(len(held)):
             pointers[i] = <PyObject *>held[i]
-        return self.call(pointers)
+        return self.call(pointers, result_type, advance)
 
-    cdef object call(self, PyObject **arrays):
+    cdef object call(self, PyObject **arrays, PyTypeObject *result_type, advance):
         cdef fi_call call = self.template
         cdef int i, count = call.input_count + call.output_count
         cdef int64_t *symbols = <int64_t *>alloca((call.symbol_count + self.found_count) * sizeof(int64_t))
@@ -118,7 +125,7 @@ cdef class Executable:
         symbols[0] = 0
         for i in range(call.input_count):
             x = <object>arrays[i]
-            if not np.PyArray_CheckExact(x) or not read_shape(<np.ndarray>x, &self.ports[i], symbols):
+            if not is_plain(x) or not read_shape(<np.ndarray>x, &self.ports[i], symbols):
                 return None
             if not np.PyArray_ISCARRAY_RO(<np.ndarray>x):
                 if not np.PyArray_ISNOTSWAPPED(<np.ndarray>x) or np.PyArray_NBYTES(<np.ndarray>x) > SMALL_COPY:
@@ -131,44 +138,52 @@ cdef class Executable:
         if self.sizes(symbols, found):
             return None
         call.scratch_bytes, call.block_rows, call.work = found[FOUND_SCRATCH], found[FOUND_BLOCK], found[FOUND_WORK]
+        if call.work > WORK_BETWEEN_SIGNALS and advance is None:
+            return None
 
         found += FOUND_SHAPES
         if call.output_count == 1:
-            results = allocate(&self.ports[call.input_count], found, &call.operands[call.input_count])
+            results = allocate(result_type, &self.ports[call.input_count], found, &call.operands[call.input_count])
         else:
             results = PyList_New(call.output_count)
             for i in range(call.input_count, count):
-                result = allocate(&self.ports[i], found, &call.operands[i])
+                result = allocate(result_type, &self.ports[i], found, &call.operands[i])
                 Py_INCREF(result)
                 PyList_SET_ITEM(results, i - call.input_count, result)
                 found += self.ports[i].rank
-        cdef int32_t status = self.execute(&call)
+        cdef int32_t status = self.execute(&call, advance)
         if status:
             return status
         return results
 
-    cdef int32_t execute(self, fi_call *call) except -1:
+    cdef int32_t execute(self, fi_call *call, advance) except -1:
         cdef char[STACK_WORKSPACE] on_stack
         cdef int64_t rows = call.symbols[0], needed = fi_workspace_bytes(call), first = 0, step = rows
         cdef int32_t status = 0
         if needed <= STACK_WORKSPACE and call.work < WORK_WITHOUT_GIL:
-            return fi_run_rows(call, on_stack, 0, rows)
+            status = fi_run_rows(call, on_stack, 0, rows)
+            if advance is not None:
+                advance(rows)
+            return status
 
         cdef np.ndarray workspace = self.workspaces.pop() if self.workspaces else None
         if workspace is None or np.PyArray_SIZE(workspace) < needed:
             workspace = numpy.empty(needed, numpy.uint8)
         cdef char *memory = workspace.data
-        if call.work < WORK_WITHOUT_GIL:
-            status = fi_run_rows(call, memory, 0, rows)
-        else:
-            if call.work > WORK_BETWEEN_SIGNALS:
-                step = WORK_BETWEEN_SIGNALS / (call.work / rows * call.block_rows) + 1
-                step *= call.block_rows * call.threads
-            while first < rows and not status:
+        if call.work > WORK_BETWEEN_SIGNALS:
+            step = WORK_BETWEEN_SIGNALS / (call.work / rows * call.block_rows) + 1
+            step *= call.block_rows * call.threads
+        while first < rows and not status:
+            step = min(step, rows - first)
+            if call.work < WORK_WITHOUT_GIL:
+                status = fi_run_rows(call, memory, first, first + step)
+            else:
                 with nogil:
-                    status = fi_run_rows(call, memory, first, min(first + step, rows))
-                first += step
+                    status = fi_run_rows(call, memory, first, first + step)
                 PyErr_CheckSignals()
+            first += step
+            if advance is not None:
+                advance(step)
         if needed <= KEPT_WORKSPACE:
             self.workspaces.append(workspace)
         return status
@@ -177,6 +192,11 @@ cdef class Executable:
         """The model hashes it with each element's position, so it only has to differ widely between calls."""
         self.draws = self.draws * 6364136223846793005ULL + 1442695040888963407ULL
         return self.draws >> 2
+
+
+cdef inline bint is_plain(x) noexcept:
+    """Other subclasses, such as masked arrays, may mean something else than their memory."""
+    return np.PyArray_CheckExact(x) or type(x) is Result
 
 
 cdef inline bint read_shape(np.ndarray x, const Port *port, int64_t *symbols) noexcept:
@@ -205,9 +225,9 @@ cdef inline bint read_elements(np.ndarray x, const Port *port, fi_operand *opera
     return operand.convert != NULL
 
 
-cdef inline object allocate(const Port *port, const int64_t *shape, fi_operand *operand):
+cdef inline object allocate(PyTypeObject *kind, const Port *port, const int64_t *shape, fi_operand *operand):
     Py_INCREF(<object>port.dtype)  # the new array takes this reference
-    result = PyArray_NewFromDescr(&PyArray_Type, <Descr *>port.dtype, port.rank, <np.npy_intp *>shape, NULL, NULL, 0, NULL)
+    result = PyArray_NewFromDescr(kind, <Descr *>port.dtype, port.rank, <np.npy_intp *>shape, NULL, NULL, 0, NULL)
     operand.data, operand.convert = (<np.ndarray>result).data, NULL
     operand.row_bytes = row_elements(shape, port.rank) * port.itemsize
     return result
@@ -229,37 +249,39 @@ cdef class Predictor:
     def _set_shortcut(self, Executable executable, list input_keys, list output_keys):
         self.shortcut, self.input_keys, self.output_keys = executable, input_keys, output_keys
 
-    def predict(self, x, batch_size=None, verbose="auto", steps=None):
-        """predict($self, x, batch_size=None, verbose='auto', steps=None)
+    def predict(self, x, batch_size=None, verbose="auto", steps=None, callbacks=None, max_queue_size=None,
+                workers=None, use_multiprocessing=None):
+        """predict($self, x, batch_size=None, verbose='auto', steps=None, callbacks=None, max_queue_size=None, \
+workers=None, use_multiprocessing=None)
 --
 
 The model's outputs for the rows of `x`, as new arrays. Takes and returns what Keras's `predict` does."""
-        results = self.try_shortcut(x) if steps is None else None
-        return self._predict_any(x, batch_size, steps) if results is None else results
+        results = self.try_shortcut(x, &PyArray_Type) if steps is None and callbacks is None else None
+        return self._predict_any(x, batch_size, verbose, steps, callbacks) if results is None else results
 
     def predict_on_batch(self, x):
         """predict_on_batch($self, x)
 --
 
 Like `predict`, with all of `x` as one batch."""
-        results = self.try_shortcut(x)
+        results = self.try_shortcut(x, &PyArray_Type)
         return self._predict_batch(x) if results is None else results
 
-    def __call__(self, x, training=False):
-        results = None if training else self.try_shortcut(x)
-        return self._predict_batch(x, training) if results is None else results
+    def __call__(self, inputs, training=False, mask=None):
+        results = None if training or mask is not None else self.try_shortcut(inputs, <PyTypeObject *>Result)
+        return self._call_any(inputs, training, mask) if results is None else results
 
-    cdef inline object try_shortcut(self, x):
+    cdef inline object try_shortcut(self, x, PyTypeObject *result_type):
         cdef Executable executable = self.shortcut
         cdef PyObject *only = <PyObject *>x
         if executable is None:
             return None
-        if np.PyArray_CheckExact(x):
-            results = executable.call(&only) if executable.template.input_count == 1 else None
+        if is_plain(x):
+            results = executable.call(&only, result_type, None) if executable.template.input_count == 1 else None
         elif type(x) is dict and self.input_keys is not None:
-            results = executable.run_list([(<dict>x).get(key) for key in self.input_keys])
+            results = executable.run_list([(<dict>x).get(key) for key in self.input_keys], result_type, None)
         elif (type(x) is list or type(x) is tuple) and len(x) == executable.template.input_count:
-            results = executable.run_list(list(x))
+            results = executable.run_list(list(x), result_type, None)
         else:
             return None
         if results is None or type(results) is int:

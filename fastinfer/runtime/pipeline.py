@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from fastinfer.formats import Layer, SavedModel, flatten, map_structure
+from fastinfer.formats import Layer, SavedModel, WeightSpec, flatten, map_structure
 from fastinfer.graph.oracle import Array
 from fastinfer.layers import Lowered, Port, lower
+from fastinfer.options import Options
 from fastinfer.runtime.batches import batches, joined
-from fastinfer.runtime.engine import Engine, Settings
+from fastinfer.runtime.engine import Engine
 from fastinfer.runtime.native import Executable
+from fastinfer.runtime.progress import Advance, unwatched
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Pipeline:
     lowered: Lowered
     layers: list[Layer]  # of the top model
     weights: list[Array]  # in Keras's order
-    positions: list[int]  # in `weights`, of the graph's weight 0, 1, ...
+    positions: dict[WeightSpec, int]  # in `weights`
     engine: Engine
 
     @staticmethod
@@ -29,19 +31,25 @@ class Pipeline:
         saved: SavedModel,
         outputs: Sequence[str] | None,
         input_shape: tuple[int | None, ...] | None,
-        settings: Settings,
+        options: Options,
     ) -> Pipeline:
         lowered = lower(saved, outputs, input_shape)
         stored = saved.read_weights(lowered.needs)
-        position = {spec: i for i, spec in enumerate(stored)}
-        engine = Engine(lowered.graph, [stored[spec] for spec in lowered.weights], settings)
-        positions = [position[spec] for spec in lowered.weights]
-        return Pipeline(lowered, saved.network.layers, list(stored.values()), positions, engine)
+        positions = {spec: i for i, spec in enumerate(stored)}
+        engine = Engine(lowered.graph, [stored[spec] for spec in lowered.weights], options)
+        is_sequential = saved.network.is_sequential  # Keras hides the input layer of those
+        shown = [x for x in saved.network.layers if not (is_sequential and x.class_name == "InputLayer")]
+        return Pipeline(lowered, shown, list(stored.values()), positions, engine)
 
     def with_weights(self, weights: list[Array]) -> Pipeline:
-        ordered = [weights[position] for position in self.positions]
-        engine = Engine(self.lowered.graph, ordered, self.engine.settings, like=self.engine)
+        ordered = [weights[self.positions[spec]] for spec in self.lowered.weights]
+        engine = Engine(self.lowered.graph, ordered, self.engine.options, like=self.engine)
         return replace(self, weights=weights, engine=engine)
+
+    def weights_of(self, layer: Layer) -> list[Array]:
+        needs = self.lowered.needs
+        specs = [spec for each in layer.walk() if each in needs for spec in needs[each].weights]
+        return [self.weights[position] for position in sorted(self.positions[spec] for spec in specs)]
 
     def encode(self, arrays: list[Array]) -> list[Array]:
         """The graph's inputs: text as numbers, and halves rounded as Keras rounds them."""
@@ -49,17 +57,23 @@ class Pipeline:
         arrays = [_narrowed(x, port) for x, port in zip(arrays, ports, strict=True)]
         return self.lowered.prepare(arrays) if self.lowered.prepare else arrays
 
-    def run(self, arrays: list[Array], batch_size: int | None) -> Any:
+    def run(self, arrays: list[Array], batch_size: int | None, advance: Advance = unwatched) -> list[Array]:
         if self.lowered.pads_to_longest and len(arrays[0]):
-            results = joined([self.engine.run(self.encode(batch)) for batch in batches(arrays, batch_size)])
+            parts = batches(arrays, batch_size)
+            results = joined([self.engine.run(self.encode(batch), None, advance) for batch in parts])
         else:
-            results = self.engine.run(self.encode(arrays), batch_size)
-        by_port = {
-            id(port): _narrowed(y, port)
-            for port, y in zip(flatten(self.lowered.outputs), results, strict=True)
-        }
-        shaped = map_structure(lambda port: by_port[id(port)], self.lowered.outputs)
+            results = self.engine.run(self.encode(arrays), batch_size, advance)
+        return [_narrowed(y, port) for y, port in zip(results, flatten(self.lowered.outputs), strict=True)]
+
+    def structured(self, results: Sequence[Array]) -> Any:
+        """The results of `run` as Keras returns them."""
+        remaining = iter(results)
+        shaped = map_structure(lambda _: next(remaining), self.lowered.outputs)
         return shaped[0] if isinstance(shaped, list) and len(shaped) == 1 else shaped
+
+    @property
+    def rows_are_independent(self) -> bool:
+        return self.engine.rows_are_independent and not self.lowered.pads_to_longest
 
     def shortcut(self) -> tuple[Executable | None, list[str] | None, list[str] | None]:
         """The code with the keys of dict inputs and outputs, if a call needs nothing of this class."""

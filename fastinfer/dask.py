@@ -1,0 +1,185 @@
+"""Score Dask arrays, Dask DataFrames and folders of Parquet files. It needs the extra `fastinfer[dask]`.
+
+The pickled model is one node of Dask's graph. So each worker fetches it once, and the scheduler can hand it
+out again when a worker is lost.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+import pickle
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from fastinfer import pickling
+from fastinfer.errors import InputError, UnsupportedError
+from fastinfer.formats import flatten
+from fastinfer.graph.oracle import Array
+from fastinfer.model import Model
+from fastinfer.runtime.arguments import match_inputs
+from fastinfer.runtime.foreign import as_array
+from fastinfer.scoring.results import flat_columns, output_names
+
+try:
+    import dask
+    import dask.array as da
+    import dask.dataframe as dd
+    import pandas as pd
+except ImportError as error:
+    raise ImportError("fastinfer.dask needs Dask: pip install 'fastinfer[dask]'") from error
+
+__all__ = ["predict", "predict_parquet"]
+
+Columns = Sequence[str] | Mapping[str, Sequence[str]] | None
+
+_MODELS_KEPT = 4  # compiled, in each worker
+_compiling = threading.Lock()
+
+
+def predict(model: Model, data: Any, *, columns: Columns = None, keep: Sequence[str] = ()) -> Any:
+    """The model's results as a lazy Dask collection, with the rows of `data` in their order.
+
+    data: a Dask DataFrame, which gives a DataFrame with the same index and a column for each output value.
+        Or Dask arrays, in the structure that `model.predict` takes, which give what it returns.
+    columns: of a DataFrame: the model's input, or a dict of them by input name. By default, the columns
+        that are named like the inputs, or else all that are not kept.
+    keep: columns to copy to the result.
+    """
+    if not model._built.rows_are_independent:
+        raise UnsupportedError("this model's result for a row depends on other rows, so they cannot be split")
+    if isinstance(data, dd.DataFrame):
+        return _predict_frame(model, data, columns, _names(keep))
+    if columns is not None or keep:
+        raise InputError("columns and keep are for a Dask DataFrame")
+    return _predict_arrays(model, data)
+
+
+def predict_parquet(
+    model: Model,
+    source: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    *,
+    columns: Columns = None,
+    keep: Sequence[str] = (),
+) -> None:
+    """Score the Parquet files at `source` now, into a new or empty folder that all workers can reach."""
+    import fsspec
+
+    files, folder = fsspec.core.url_to_fs(os.fspath(destination))
+    if files.exists(folder) and files.ls(folder):
+        raise InputError(f"{os.fspath(destination)} is not empty, and its files would mix with the results")
+    scored = predict(model, dd.read_parquet(os.fspath(source)), columns=columns, keep=keep)
+    scored.to_parquet(os.fspath(destination), write_index=scored.index.name is not None)
+
+
+@dataclass(frozen=True)
+class _Parcel:
+    """A model on its way to the workers."""
+
+    digest: str
+    pickled: bytes = field(compare=False, repr=False)
+
+    @staticmethod
+    def node_for(model: Model) -> Any:
+        contents = pickling.contents_of(model)
+        contents["options"]["threads"] = contents["options"]["threads"] or 1  # Dask has a task on each core
+        pickled = pickle.dumps((pickling.VERSION, contents))
+        digest = hashlib.sha256(pickled).hexdigest()
+        return dask.delayed(_Parcel(digest, pickled), name=f"fastinfer-model-{digest}", traverse=False)
+
+    def predict(self, inputs: list[Array]) -> list[Array]:
+        with _compiling:
+            model = _opened(self)
+        return flatten(model.predict(inputs, verbose=0))
+
+
+@lru_cache(_MODELS_KEPT)
+def _opened(parcel: _Parcel) -> Model:
+    return pickling.restore(*pickle.loads(parcel.pickled))
+
+
+def _predict_arrays(model: Model, data: Any) -> Any:
+    arrays = match_inputs(model._built.lowered.inputs, data)
+    if not all(isinstance(x, da.Array) for x in arrays):
+        raise InputError(f"expected a Dask DataFrame or Dask arrays, not {type(arrays[0]).__name__}")
+    examples = flatten(model.predict([np.zeros((0, *x.shape[1:]), x.dtype) for x in arrays]))
+    rows = arrays[0].chunks[0]
+    if len(arrays) > 1 and len({x.shape[0] for x in arrays}) > 1:
+        raise InputError(f"the inputs must have one known number of rows, not {[x.shape[0] for x in arrays]}")
+    blocks = [x.rechunk((rows, *x.shape[1:])).to_delayed().ravel() for x in arrays]
+    parcel = _Parcel.node_for(model)
+    results = [dask.delayed(_Parcel.predict)(parcel, list(inputs)) for inputs in zip(*blocks, strict=True)]
+    outputs = [
+        da.concatenate(
+            [
+                da.from_delayed(y[i], (n, *like.shape[1:]), like.dtype)
+                for y, n in zip(results, rows, strict=True)
+            ]
+        )
+        for i, like in enumerate(examples)
+    ]
+    return model._built.structured(outputs)
+
+
+def _predict_frame(model: Model, frame: Any, columns: Columns, keep: list[str]) -> Any:
+    chosen = _columns_of_inputs(model, list(frame.columns), columns, keep)
+    needed = list(dict.fromkeys([*keep, *(name for names in chosen for name in names)]))
+    if missing := [name for name in needed if name not in frame.columns]:
+        raise InputError(f"the DataFrame lacks the columns {missing}")
+    task = _FrameTask(chosen, [port.shape[1:] for port in model.inputs], keep, output_names(model, keep))
+    for port, names in zip(model.inputs, chosen, strict=True):
+        known = math.prod(size or 1 for size in port.shape[1:])
+        if len(names) != known and (port.shape[1:].count(None) != 1 or len(names) % known):
+            raise InputError(f"input {port.name!r} has the shape {port.shape}, but gets {len(names)} columns")
+    frame = frame[needed]
+    empty = frame._meta
+    meta = task.table(empty, flatten(model.predict(task.inputs(empty))))
+    return frame.map_partitions(_predict_partition, _Parcel.node_for(model), task, meta=meta)
+
+
+def _columns_of_inputs(
+    model: Model, present: list[str], columns: Columns, keep: list[str]
+) -> list[list[str]]:
+    names = model.input_names
+    if isinstance(columns, Mapping) or (columns is None and set(names) <= set(present)):
+        return [_names((columns or {}).get(name, name)) for name in names]
+    if len(names) > 1:
+        raise InputError(f"the model has the inputs {names}: give columns as a dict with these keys")
+    return [[name for name in present if name not in keep] if columns is None else _names(columns)]
+
+
+def _names(names: Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+@dataclass(frozen=True)
+class _FrameTask:
+    columns: list[list[str]]  # of each input
+    shapes: list[tuple[int | None, ...]]  # of one row of each input
+    keep: list[str]
+    output_names: list[str]
+
+    def inputs(self, frame: Any) -> list[Array]:
+        arrays = []
+        for names, shape in zip(self.columns, self.shapes, strict=True):
+            open_size = len(names) // math.prod(size or 1 for size in shape)
+            flat = as_array(str(names[0]), frame[names])
+            arrays.append(flat.reshape(len(frame), *(size or open_size for size in shape)))
+        return arrays
+
+    def table(self, frame: Any, results: list[Array]) -> Any:
+        columns = {name: frame[name].array for name in self.keep}
+        for name, y in zip(self.output_names, results, strict=True):
+            columns |= flat_columns(name, y)
+        return pd.DataFrame(columns, index=frame.index)
+
+
+def _predict_partition(frame: Any, parcel: _Parcel, task: _FrameTask) -> Any:
+    return task.table(frame, parcel.predict(task.inputs(frame)))

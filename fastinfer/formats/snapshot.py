@@ -1,0 +1,68 @@
+"""A model as plain values: the config that its file held, and its weights in Keras's order.
+
+Both are Keras's own notions, so a snapshot means the same to every release of fastinfer.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fastinfer.errors import ModelFileError
+from fastinfer.formats.architecture import Layer, Needs, Network, Writer
+from fastinfer.formats.config import read_network
+from fastinfer.formats.json_values import parse_json
+from fastinfer.formats.saved_model import SavedModel
+from fastinfer.formats.stored import Binding, StoredArray
+from fastinfer.formats.weight_order import WeightOrder
+
+
+def describe(saved: SavedModel) -> dict[str, Any]:
+    """All of a model but its weights."""
+    writer, vocabularies = saved.writer, {}
+    for layer, key in _keys(saved.network).items():
+        if (vocabulary := saved.read_vocabulary(layer)) is not None:
+            vocabularies[key] = vocabulary
+    return {
+        "config": saved.config_text,
+        "keras": (writer.version, writer.backend, writer.standalone),
+        "vocabularies": vocabularies,
+    }
+
+
+def saved_from_snapshot(description: Mapping[str, Any], weights: Sequence[NDArray[Any]]) -> SavedModel:
+    text, writer, known = description["config"], Writer(*description["keras"]), description["vocabularies"]
+    network = read_network(parse_json(text, "the pickled config"), writer)
+    vocabularies = {layer: known[key] for layer, key in _keys(network).items() if key in known}
+    store = _WeightsInOrder(weights, network, writer)
+    return SavedModel(text, network, writer, store, vocabularies, ExitStack())
+
+
+def _keys(network: Network) -> dict[Layer, tuple[str, int]]:
+    """Each layer's name, and how many before it have that name: nested models may repeat one."""
+    seen, keys = Counter[str](), {}
+    for layer in network.walk():
+        keys[layer] = (layer.name, seen[layer.name])
+        seen[layer.name] += 1
+    return keys
+
+
+@dataclass(frozen=True)
+class _WeightsInOrder:
+    weights: Sequence[NDArray[Any]]
+    network: Network
+    writer: Writer
+
+    def arrays(self) -> list[StoredArray]:
+        return [StoredArray(str(i), x.shape, x.dtype, x.view) for i, x in enumerate(self.weights)]
+
+    def bind(self, needs: Mapping[Layer, Needs]) -> list[Binding]:
+        specs = [spec for _, spec in WeightOrder(needs, self.writer).of_get_weights(self.network)]
+        if [spec.shape for spec in specs] != [x.shape for x in self.weights]:
+            raise ModelFileError("The pickled weights do not fit the pickled architecture.")
+        return [Binding(specs, self.arrays())]

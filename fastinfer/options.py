@@ -1,0 +1,39 @@
+"""The options of `load` that decide how a model runs."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from fastinfer.errors import DeviceError, InputError, UnsupportedError
+
+
+@dataclass(frozen=True)
+class Options:
+    """As the caller gave them, so that a None is settled anew on each machine that a pickle reaches."""
+
+    device: str = "cpu"
+    backend: str = "auto"
+    threads: int | None = None
+    precision: str = "float32"
+    seed: int | None = None
+
+    @staticmethod
+    def checked(device: Any, backend: Any, threads: Any, precision: Any, seed: Any) -> Options:
+        if device != "cpu":
+            raise DeviceError(f"device={device!r} is not available: fastinfer runs on 'cpu'")
+        if precision != "float32":
+            raise UnsupportedError(f"precision={precision!r} is not available: fastinfer has only 'float32'")
+        if backend not in ("auto", "numba"):
+            raise InputError(f"backend must be 'auto' or 'numba', not {backend!r}")
+        if seed is not None and not hasattr(seed, "__index__"):
+            raise InputError(f"seed must be an integer or None, not {seed!r}")
+        seed = None if seed is None else operator.index(seed) % 2**64
+        return Options(device, backend, positive_or_none("threads", threads), precision, seed)
+
+
+def positive_or_none(name: str, value: Any) -> int | None:
+    if value is not None and not (hasattr(value, "__index__") and operator.index(value) > 0):
+        raise InputError(f"{name} must be a positive integer or None, not {value!r}")
+    return None if value is None else operator.index(value)

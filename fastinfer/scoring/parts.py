@@ -1,0 +1,50 @@
+"""What the readers are asked for, and what they give."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fastinfer.graph.oracle import Array
+from fastinfer.layers import Port
+
+
+@dataclass(frozen=True)
+class Request:
+    """A None is worked out from the file, or refused where the file is ambiguous."""
+
+    ports: Sequence[Port]
+    rows: int  # in every part but the last
+    columns: Sequence[str] = ()  # each is "a,b,c", or "input=a,b,c"
+    keep: Sequence[str] = ()
+    missing: float | None = None  # stands in for an empty cell
+    delimiter: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    skip_rows: int = 0
+    encoding: str | None = None
+
+    def chosen_columns(self) -> dict[str, list[str]]:
+        """By input name. Those that name no input are for the first."""
+        chosen: dict[str, list[str]] = {}
+        for text in self.columns:
+            name, _, listed = text.partition("=")
+            if not (listed and any(port.name == name for port in self.ports)):
+                name, listed = self.ports[0].name, text
+            chosen.setdefault(name, []).extend(split_names(listed))
+        return chosen
+
+
+@dataclass(frozen=True)
+class Part:
+    inputs: list[Array]  # one for each of the model's
+    kept: dict[str, Any]  # arrays of NumPy or Arrow
+    row_numbers: Array  # as the file's user counts them
+
+
+def split_names(text: str) -> list[str]:
+    """A name that holds a comma is quoted, as in a CSV file."""
+    import csv
+
+    return [name.strip() for name in next(csv.reader([text], skipinitialspace=True), [])]
