@@ -102,6 +102,7 @@ SAME_JSON = {
     "split": json.dumps({"columns": list("abc"), "index": [0, 1, 2], "data": X.tolist()}),
     "numbers as text": json.dumps([RECORDS[0] | {"a": "1.5"}, *RECORDS[1:]]),
     "lines": "\ufeff" + lines(RECORDS).replace("\n", "\r\n\r\n"),
+    "one line of rows": lines([RECORDS[:2], RECORDS[2:]]),
     "lines of lists": lines(X.tolist()),
     "UTF-16": json.dumps(RECORDS).encode("utf-16"),
 }
@@ -211,6 +212,12 @@ def test_several_inputs_and_outputs(score, models, tmp_path):
     assert_close(dict(np.load(tmp_path / "out.npz")), {"p": p, "q": q})
     assert "--columns x=" in score(CLEAN, model="two")
     assert "row 3: " in score(frame.assign(j=[1, 9, 9]).to_csv(), *flags, model="two")
+
+
+def test_a_row_of_totals_is_no_sample(score):
+    table = "id,a,b,c\nu,1,2,3\nv,1,0,1\nTotal,2,2,{}\n"
+    assert "row 4, column 'id': this row holds the totals" in score(table.format(4), "--keep", "id")
+    assert "Total,2.0,2.0,5.0" in score(table.format(5), "--keep", "id")
 
 
 def test_text_inputs(score, models):

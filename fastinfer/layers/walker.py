@@ -26,9 +26,10 @@ from fastinfer.graph.graph import label
 from fastinfer.graph.tensor import DTYPES, Tensor
 from fastinfer.layers import registry
 from fastinfer.layers.call import LayerCall, Masked
+from fastinfer.layers.call_order import calls_in_keras_order
 from fastinfer.layers.dtypes import HALVES
 from fastinfer.layers.feeds import Feeds, Text
-from fastinfer.layers.support import is_operation, needed_calls
+from fastinfer.layers.support import is_operation
 
 _TRAINING_ONLY_SUFFIXES = ("_initializer", "_regularizer", "_constraint")
 
@@ -73,7 +74,7 @@ class Walker:
                 raise ModelFileError(f"{item.call.layer}: it has no output number {item.index}")
             return made[item.call][item.index]
 
-        for call in needed_calls(network):
+        for call in calls_in_keras_order(network):
             if call.layer.class_name != "InputLayer":
                 args, kwargs = map_structure(resolve, (call.args, call.kwargs))
                 made[call] = flatten(self.apply(call.layer, args, kwargs, training))

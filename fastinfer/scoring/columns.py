@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -14,10 +15,12 @@ from fastinfer.scoring.cells import Cells, is_list
 from fastinfer.scoring.parts import Part, Request
 from fastinfer.scoring.table import Table
 
+_TOTAL = re.compile(r"\s*(grand |sub)?(total|sum|gesamt)", re.IGNORECASE)
+
 
 def parts_of(tables: Iterable[Table], request: Request) -> Iterator[Part]:
     """A `request.decimal` of "" means a point, unless the cells show otherwise."""
-    cells = None
+    cells, sum_so_far = None, 0.0
     for table in tables:
         if cells is None:
             kept = {name: _position(table.names, name) for name in request.keep}
@@ -26,7 +29,18 @@ def parts_of(tables: Iterable[Table], request: Request) -> Iterator[Part]:
         pairs = list(zip(request.ports, fed, strict=True))
         cells.learn_mark(table.columns[i] for port, chosen in pairs if port.dtype != "string" for i in chosen)
         inputs = [_input(table, port, chosen, cells) for port, chosen in pairs]
+        if inputs[0].dtype != object and len(inputs[0]):
+            sum_so_far += inputs[0].sum(dtype="float64")
+            _refuse_totals(table, inputs[0][-1].sum(dtype="float64"), sum_so_far)
         yield Part(inputs, {name: table.columns[i] for name, i in kept.items()}, table.row_numbers)
+
+
+def _refuse_totals(table: Table, of_last_row: float, of_all_rows: float) -> None:
+    """A last row that is called a total, and is one."""
+    if of_last_row and math.isclose(2 * of_last_row, of_all_rows, rel_tol=1e-4):
+        for position, column in enumerate(table.columns):
+            if _TOTAL.match(str(column[-1].as_py())):
+                raise table.error(position, -1, "this row holds the totals of those above. Remove it")
 
 
 def _columns_of_inputs(names: list[str], kept: set[int], request: Request) -> list[list[int]]:

@@ -24,7 +24,7 @@ _LONGEST_ROW = 1 << 28  # characters. A value that is still unfinished there is 
 def read(path: Path, as_lines: bool, request: Request) -> Iterator[Table]:
     with path.open(encoding=request.encoding) as file:
         stream = _Stream(file)
-        rows, names, first = stream.values() if as_lines else _rows_of_document(stream), None, 1
+        rows, names, first = _rows_of_lines(stream) if as_lines else _rows_of_document(stream), None, 1
         while part := list(itertools.islice(rows, request.rows)):
             table = _table(part, names, first)
             names, first = table.names, first + len(part)
@@ -97,6 +97,11 @@ class _Stream:
             self._lines_before += self._text.count("\n", 0, self._position)
             self._text, self._position = self._text[self._position :] + more, 0
         return bool(more)
+
+
+def _rows_of_lines(stream: _Stream) -> Iterator[Any]:
+    for value in stream.values():  # a list of objects is no row, but a JSON file under another name
+        yield from value if isinstance(value, list) and value and isinstance(value[0], dict) else [value]
 
 
 def _rows_of_document(stream: _Stream) -> Iterator[Any]:

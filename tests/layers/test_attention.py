@@ -92,6 +92,14 @@ def test_masks_through_two_transformer_blocks(keras):
     assert_matches_keras(model, np.array([[1, 2, 3, 0, 0], [0, 4, 5, 6, 7]], "int32"))
 
 
+@pytest.mark.parametrize("step", [1, -1])
+def test_which_of_two_siblings_runs_first_decides_whether_a_mask_is_still_there(keras3, step):
+    layers, inputs = keras3.layers, keras3.Input((4, 3))
+    x, rows = layers.Masking()(inputs), normal(2, 4, 3) * np.float32([1, 1, 0, 0])[:, None]
+    siblings = [layers.GlobalAveragePooling1D()(x), layers.MultiHeadAttention(1, 2)(x, x)]
+    assert_matches_keras(keras3.Model(inputs, siblings[::step]), rows)
+
+
 def test_grouped_attention_under_the_alias_that_older_files_use(keras3, tmp_path):
     x = keras3.Input((4, 3))
     model = keras3.Model(x, keras3.layers.GroupQueryAttention(2, 2, 1)(x, x))
