@@ -89,7 +89,8 @@ class _Parcel:
     @staticmethod
     def node_for(model: Model) -> Any:
         contents = pickling.contents_of(model)
-        contents["options"]["threads"] = contents["options"]["threads"] or 1  # Dask has a task on each core
+        if (options := contents["options"])["device"] == "cpu":
+            options["threads"] = options["threads"] or 1  # Dask has a task on each core
         pickled = pickle.dumps((pickling.VERSION, contents))
         digest = hashlib.sha256(pickled).hexdigest()
         return dask.delayed(_Parcel(digest, pickled), name=f"fastinfer-model-{digest}", traverse=False)

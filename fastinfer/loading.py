@@ -31,6 +31,7 @@ def load(
     weights: the weights file of an architecture JSON.
     outputs: names of layers to return instead of the model's outputs.
     custom_objects: accepted as in Keras, but it must not name anything that the model uses.
+    device: "cpu", or "cuda" or "cuda:1" for an NVIDIA GPU.
     backend: "auto" for the tuned kernels, or "numba" for the plain ones alone.
     threads: the most that one call uses. By default, all cores that this process may use.
     seed: for a Dropout that was saved switched on.

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from fastinfer import pickling
@@ -15,7 +16,6 @@ from fastinfer.formats import SavedModel, describe, flatten, map_structure
 from fastinfer.keras_only import KerasOnly
 from fastinfer.layers import Port, refuse_unsupported
 from fastinfer.options import Options
-from fastinfer.runtime.arguments import arrays_for
 from fastinfer.runtime.foreign import as_array
 from fastinfer.runtime.native import Predictor
 from fastinfer.runtime.pipeline import Pipeline
@@ -140,14 +140,14 @@ class Model(Predictor, KerasOnly):
 
     def _predict_batch(self, x: Any) -> Any:
         pipeline = self._pipeline_for(x)
-        return pipeline.structured(pipeline.run(arrays_for(pipeline.lowered.inputs, x), None))
+        return pipeline.structured(pipeline.run(pipeline.arrays_for(x), None))
 
     def _call_any(self, x: Any, training: object, mask: Any) -> Any:
         if training:
             raise UnsupportedError("fastinfer only infers: training=True needs Keras")
         if any(item is not None for item in flatten(mask)):
             raise UnsupportedError("a mask cannot be passed to the call: make it an input of the model")
-        return map_structure(lambda y: y.view(Result), self._predict_batch(x))
+        return map_structure(lambda y: y.view(Result) if type(y) is np.ndarray else y, self._predict_batch(x))
 
     def _pipeline_for(self, x: Any) -> Pipeline:
         if (saved := self._unbuilt) is not None:
@@ -161,15 +161,11 @@ class Model(Predictor, KerasOnly):
     # For the command line
 
     def _kernels(self) -> list[tuple[str, tuple[str, ...]]]:
-        """Each launch's kernel, and the layers whose work it does."""
-        return [(x.kernel.name, x.layers) for x in self._built.engine.build.plan.general.program.launches()]
+        return self._built.engine.kernels()
 
     def _profile(self, x: Any, seconds: float = 0.5) -> list[tuple[str, tuple[str, ...], float]]:
         pipeline = self._pipeline_for(x)
-        arrays = arrays_for(pipeline.lowered.inputs, x)
-        times = pipeline.engine.profile(pipeline.encode(arrays), seconds)
-        launches = pipeline.engine.build.plan.launches()
-        return [(x.kernel.name, x.layers, time) for x, time in zip(launches, times, strict=True) if time]
+        return pipeline.engine.profile(pipeline.encode(pipeline.arrays_for(x)), seconds)
 
     # Building
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,8 +22,10 @@ class Options:
 
     @staticmethod
     def checked(device: Any, backend: Any, threads: Any, precision: Any, seed: Any) -> Options:
-        if device != "cpu":
-            raise DeviceError(f"device={device!r} is not available: fastinfer runs on 'cpu'")
+        if not re.fullmatch(r"cpu|cuda(:\d+)?", device := str(device)):
+            raise DeviceError(f"device={device!r} is not available: choose 'cpu', 'cuda' or 'cuda:1'")
+        if device != "cpu" and threads is not None:
+            raise DeviceError("threads is an option of the CPU, and has no meaning with device='cuda'")
         if precision != "float32":
             raise UnsupportedError(f"precision={precision!r} is not available: fastinfer has only 'float32'")
         if backend not in ("auto", "numba"):

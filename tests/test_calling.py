@@ -134,7 +134,7 @@ def test_bad_inputs(keras3, x, message):
         ({"threads": 0}, fastinfer.InputError),
         ({"seed": "one"}, fastinfer.InputError),
         ({"outputs": []}, fastinfer.InputError),
-        ({"device": "cuda"}, fastinfer.DeviceError),
+        ({"device": "tpu"}, fastinfer.DeviceError),
         ({"precision": "int8"}, fastinfer.UnsupportedError),
         ({"custom_objects": {"relu": abs}}, fastinfer.UnsupportedError),
     ],

@@ -12,11 +12,12 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--weights", type=Path, metavar="FILE", help="the weights, if MODEL is an architecture JSON"
     )
+    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
 
 
 def load_model(options: argparse.Namespace, **more: Any) -> fastinfer.Model:
     """The model that the arguments of `add_model` name."""
-    return fastinfer.load(options.model, weights=options.weights, **more)
+    return fastinfer.load(options.model, weights=options.weights, device=options.device, **more)
 
 
 def positive_int(text: str) -> int:

@@ -4,13 +4,13 @@ import argparse
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import fastinfer
+from fastinfer.benchmark import gpu
 from fastinfer.benchmark.case import Case
 from fastinfer.benchmark.compare import Comparison, fastest_peer
 from fastinfer.benchmark.engines import ENGINES
 from fastinfer.benchmark.process import usable_cores
 from fastinfer.benchmark.table import results_table
-from fastinfer.cli.arguments import add_model, positive_int
+from fastinfer.cli.arguments import add_model, load_model, positive_int
 from fastinfer.errors import DeviceError, FastInferError, InputError
 
 
@@ -34,7 +34,12 @@ def run(options: argparse.Namespace) -> None:
         raise DeviceError(f"--threads is {options.threads}, but only {len(usable_cores())} cores can be used")
     if options.weights:
         raise InputError("the other engines need the model and its weights in one file")
-    fastinfer.load(options.model)  # a file that fastinfer refuses never reaches another engine
+    load_model(options)  # a file that fastinfer refuses never reaches another engine
+    if options.device != "cpu":
+        if options.engine or options.threads > 1:
+            raise DeviceError("--engine and --threads are for the CPU")
+        print(gpu.table(gpu.compare(Case.of(options.model, options.batch), int(options.device[5:] or 0))))
+        return
     names = dict.fromkeys(["fastinfer", *(options.engine or ENGINES)])
     with TemporaryDirectory() as folder, Comparison() as comparison:
         case = Case.of(options.model, options.batch, Path(folder))

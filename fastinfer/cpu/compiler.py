@@ -75,9 +75,6 @@ class Build:
             np.ndarray(value.shape, value.dtype, packed, offsets[i])[...] = value
         return packed
 
-    def fresh_state(self) -> Array:
-        return aligned_zeros(self.plan.offsets("state")[-1])
-
 
 def aligned_zeros(nbytes: int) -> Array:
     spare = np.zeros(nbytes + ALIGNMENT, np.uint8)

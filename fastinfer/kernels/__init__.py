@@ -5,6 +5,6 @@ order and from any thread. It never allocates or raises. Sizes and strides come 
 compiled body serves every shape of its ranks and dtypes.
 """
 
-from fastinfer.kernels.assemble import PlainKernel, assemble, layouts
+from fastinfer.kernels.assemble import PlainKernel, assemble, layouts, toolkit
 
-__all__ = ["PlainKernel", "assemble", "layouts"]
+__all__ = ["PlainKernel", "assemble", "layouts", "toolkit"]

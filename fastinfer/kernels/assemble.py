@@ -23,10 +23,13 @@ class PlainKernel:
 
 def assemble(op: p.Fused, arrays: Sequence[tuple[str, int]], jit: Jit) -> PlainKernel:
     """`arrays` has the dtype and rank of each of the kernel's `layouts`. `jit` picks the device."""
-    kit = Toolkit(jit, jit(finisher(op)), np.dtype(arrays[0][0]).type, op.arity)
-    kind = type(op.core)
+    kit, kind = toolkit(op, arrays, jit), type(op.core)
     axes = arrays[-1][1] - (kind in BY_ROW)
     return PlainKernel(jit((BY_ELEMENT | BY_ROW)[kind](op.core, kit)), axes, unraveller(jit, axes))
+
+
+def toolkit(op: p.Fused, arrays: Sequence[tuple[str, int]], jit: Jit) -> Toolkit:
+    return Toolkit(jit, jit(finisher(op)), np.dtype(arrays[0][0]).type, op.arity)
 
 
 def layouts(kernel: Kernel) -> list[Layout]:

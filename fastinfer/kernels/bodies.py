@@ -55,13 +55,13 @@ def arange(op: p.Arange, kit: Toolkit) -> Function:
 
 
 @cache
-def _bias(jit: Jit, number: Any, is_given: bool) -> Function:
+def bias_reader(jit: Jit, number: Any, is_given: bool) -> Function:
     zero = number(0)
     return jit((lambda column, arrays: arrays[2][column]) if is_given else lambda column, arrays: zero)
 
 
 def matmul(op: p.MatMul, kit: Toolkit) -> Function:
-    finish, bias = kit.finish, _bias(kit.jit, kit.number, kit.arity == 3)
+    finish, bias = kit.finish, bias_reader(kit.jit, kit.number, kit.arity == 3)
 
     def body(index: Index, arrays: Any) -> None:
         row, matrix, column = arrays[0][index[:-1]], arrays[1][index[:-2]], index[-1]
@@ -74,17 +74,17 @@ def matmul(op: p.MatMul, kit: Toolkit) -> Function:
 
 
 @cache
-def _mover(jit: Jit, strides: Index, dilations: Index) -> Function:
+def pixel_finder(jit: Jit, strides: Index, dilations: Index) -> Function:
     """Gives the pixel that a tap of the window reads, for a position of the result."""
     if not strides:
         return jit(lambda position, tap: position[:1])
-    outer, stride, dilation = _mover(jit, strides[:-1], dilations[:-1]), strides[-1], dilations[-1]
+    outer, stride, dilation = pixel_finder(jit, strides[:-1], dilations[:-1]), strides[-1], dilations[-1]
     return jit(lambda at, tap: outer(at[:-1], tap[:-1]) + (at[-1] * stride + tap[-1] * dilation,))
 
 
 def conv(op: p.Conv, kit: Toolkit) -> Function:
-    finish, bias, groups = kit.finish, _bias(kit.jit, kit.number, kit.arity == 3), op.groups
-    unravel, pixel_of = unraveller(kit.jit, len(op.strides)), _mover(kit.jit, op.strides, op.dilations)
+    finish, bias, groups = kit.finish, bias_reader(kit.jit, kit.number, kit.arity == 3), op.groups
+    unravel, pixel_of = unraveller(kit.jit, len(op.strides)), pixel_finder(kit.jit, op.strides, op.dilations)
 
     def body(index: Index, arrays: Any) -> None:
         x, kernel, column = arrays[0], arrays[1], index[-1]

@@ -12,6 +12,8 @@ from fastinfer.graph import primitives as p
 from fastinfer.graph.tensor import DTYPES
 
 _FROM_MATH = "sqrt exp expm1 log log1p tanh erf sin cos tan asin acos atan sinh cosh"
+# A GPU lacks NumPy's roundings, and Python's go through an integer. Floats from {whole} up have no fraction.
+_ROUNDED = "math.copysign({type}(SIZE), {0}) if abs({0}) < {whole} else {0}"
 EXPRESSIONS = {
     "cast": "{0}",
     "add": "{0} + {1}",
@@ -25,9 +27,9 @@ EXPRESSIONS = {
     "minimum": "{1} if {0} > {1} or {1} != {1} else {0}",
     "negative": "-{0}",
     "abs": "abs({0})",
-    "floor": "np.floor({0})",
-    "ceil": "np.ceil({0})",
-    "rint": "np.rint({0})",
+    "floor": _ROUNDED.replace("SIZE", "math.floor({0})"),
+    "ceil": _ROUNDED.replace("SIZE", "math.ceil({0})"),
+    "rint": _ROUNDED.replace("SIZE", "abs({0}) + {whole} - {whole}"),
     "sigmoid": "{type}(1) / ({type}(1) + math.exp(-{0}))",
     "atan2": "math.atan2({0}, {1})",
     "less": "{0} < {1}",
@@ -62,7 +64,8 @@ def finisher(op: p.Fused) -> Callable[..., None]:
             expression = "core" if is_core else f"arrays[{int(term.value) - operands - 1}][index]"
         else:
             names = (f"t{argument}" for argument in term.arguments)
-            expression = EXPRESSIONS[term.function].format(*names, type=_TYPES[term.dtype])
+            whole = "np.float32(2**23)" if term.dtype == "float32" else "np.float64(2**52)"
+            expression = EXPRESSIONS[term.function].format(*names, type=_TYPES[term.dtype], whole=whole)
         lines.append(f"    t{i} = {_TYPES[term.dtype]}({expression})")
     lines.append(f"    arrays[-1][index] = t{len(terms) - 1}")
     exec("\n".join(lines), namespace)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -13,16 +13,16 @@ from fastinfer.layers import Port
 from fastinfer.runtime.foreign import as_array
 
 
-def arrays_for(ports: Any, x: Any) -> list[NDArray[Any]]:
+def arrays_for(ports: Any, x: Any, adopt: Callable[[Port, Any], Any] | None = None) -> list[NDArray[Any]]:
     """`ports` are in the structure that the model declares. The arrays keep their dtypes."""
     flat: list[Port] = flatten(ports)
     arrays = [
-        _shaped(port, as_array(port.name, item))
+        _shaped(port, adopt(port, item) if adopt else as_array(port.name, item))
         for port, item in zip(flat, match_inputs(ports, x), strict=True)
     ]
-    if len({len(array) for array in arrays}) > 1:
+    if len({array.shape[0] for array in arrays}) > 1:
         counts = ", ".join(
-            f"{port.name!r} has {len(array)}" for port, array in zip(flat, arrays, strict=True)
+            f"{port.name!r} has {array.shape[0]}" for port, array in zip(flat, arrays, strict=True)
         )
         raise InputError(f"all inputs must have the same number of rows, but {counts}")
     return arrays
@@ -71,9 +71,9 @@ def _shaped(port: Port, array: NDArray[Any]) -> NDArray[Any]:
     given = array.shape
     # Like Keras, make up for a last axis of size 1 that is surplus or missing.
     if array.ndim == len(port.shape) + 1 and given[-1] == 1:
-        array = array[..., 0]
+        array = array.reshape(given[:-1])
     elif array.ndim == len(port.shape) - 1 > 0 and port.shape[-1] == 1:
-        array = array[..., None]
+        array = array.reshape((*given, 1))
     if _fits(array.shape, port.shape):
         return array
     hint = "; for one sample, add the batch axis: x[None]" if _fits((1, *given), port.shape) else ""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -13,12 +13,18 @@ DEFAULT_BATCH_SIZE = 32  # Keras's
 
 
 def batches(arrays: Sequence[Array], batch_size: int | None) -> list[list[Array]]:
-    rows = len(arrays[0])
+    rows = arrays[0].shape[0]
     step = batch_size or rows
     return [[x[first : first + step] for x in arrays] for first in range(0, rows, step)]
 
 
-def joined(results: Sequence[list[Array]]) -> list[Array]:
+def concatenated(parts: Sequence[Array]) -> Array:
+    return np.concatenate([np.atleast_1d(y) for y in parts])
+
+
+def joined(
+    results: Sequence[list[Array]], concatenate: Callable[[Sequence[Array]], Array] = concatenated
+) -> list[Array]:
     """One array for each output, from the outputs of each batch."""
     if len(results) == 1:
         return results[0]
@@ -29,4 +35,4 @@ def joined(results: Sequence[list[Array]]) -> list[Array]:
                 f"the batches give rows of different shapes, {sorted(shapes)}: "
                 "pass a batch_size that takes all rows at once"
             )
-    return [np.concatenate([np.atleast_1d(y) for y in parts]) for parts in by_output]
+    return [concatenate(parts) for parts in by_output]

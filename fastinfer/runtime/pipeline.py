@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 
 from fastinfer.formats import Layer, SavedModel, WeightSpec, flatten, map_structure
+from fastinfer.graph.graph import Graph
 from fastinfer.graph.oracle import Array
 from fastinfer.layers import Lowered, Port, lower
 from fastinfer.options import Options
+from fastinfer.runtime.arguments import arrays_for
 from fastinfer.runtime.batches import batches, joined
+from fastinfer.runtime.cpu_engine import CpuEngine
 from fastinfer.runtime.engine import Engine
 from fastinfer.runtime.native import Executable
 from fastinfer.runtime.progress import Advance, unwatched
@@ -36,20 +39,27 @@ class Pipeline:
         lowered = lower(saved, outputs, input_shape)
         stored = saved.read_weights(lowered.needs)
         positions = {spec: i for i, spec in enumerate(stored)}
-        engine = Engine(lowered.graph, [stored[spec] for spec in lowered.weights], options)
+        engine = _engine(lowered.graph, [stored[spec] for spec in lowered.weights], options, None)
         is_sequential = saved.network.is_sequential  # Keras hides the input layer of those
         shown = [x for x in saved.network.layers if not (is_sequential and x.class_name == "InputLayer")]
         return Pipeline(lowered, shown, list(stored.values()), positions, engine)
 
     def with_weights(self, weights: list[Array]) -> Pipeline:
         ordered = [weights[self.positions[spec]] for spec in self.lowered.weights]
-        engine = Engine(self.lowered.graph, ordered, self.engine.options, like=self.engine)
+        engine = _engine(self.lowered.graph, ordered, self.engine.options, self.engine)
         return replace(self, weights=weights, engine=engine)
 
     def weights_of(self, layer: Layer) -> list[Array]:
         needs = self.lowered.needs
         specs = [spec for each in layer.walk() if each in needs for spec in needs[each].weights]
         return [self.weights[position] for position in sorted(self.positions[spec] for spec in specs)]
+
+    def arrays_for(self, x: Any) -> list[Array]:
+        """Those that are on a GPU stay there, unless Python has to see the inputs or to round the results."""
+        ports = flatten([self.lowered.inputs, self.lowered.outputs])
+        if self.lowered.prepare or any("float16" in port.dtype for port in ports):
+            return arrays_for(self.lowered.inputs, x)
+        return arrays_for(self.lowered.inputs, x, self.engine.adopt)
 
     def encode(self, arrays: list[Array]) -> list[Array]:
         """The graph's inputs: text as numbers, and halves rounded as Keras rounds them."""
@@ -83,6 +93,14 @@ class Pipeline:
             return None, None, None
         input_keys = sorted(inputs) if isinstance(inputs, dict) else [port.name for port in flatten(inputs)]
         return self.engine.executable, input_keys, sorted(outputs) if isinstance(outputs, dict) else None
+
+
+def _engine(graph: Graph, weights: Sequence[Array], options: Options, like: Engine | None) -> Engine:
+    if options.device == "cpu":
+        return CpuEngine(graph, weights, options, like)
+    from fastinfer.cuda.engine import CudaEngine
+
+    return CudaEngine(graph, weights, options, like)
 
 
 def _is_flat(ports: Any) -> bool:

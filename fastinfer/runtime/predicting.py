@@ -27,11 +27,11 @@ def predict(pipeline_for: PipelineFor, x: Any, batch_size: Any, verbose: object,
     if steps is None and (sparse := dense_parts(x, batch_size or DEFAULT_BATCH_SIZE)):
         rows, parts = sparse[0], (arrays_for(pipeline.lowered.inputs, part) for part in sparse[1])
     else:
-        arrays = arrays_for(pipeline.lowered.inputs, x)
+        arrays = pipeline.arrays_for(x)
         if steps is not None:
-            batch_size = batch_size or -(-len(arrays[0]) // steps)
+            batch_size = batch_size or -(-arrays[0].shape[0] // steps)
             arrays = [array[: steps * batch_size] for array in arrays]
-        rows, parts = len(arrays[0]), (part for part in [arrays])
+        rows, parts = arrays[0].shape[0], (part for part in [arrays])
     with Progress(rows, "rows", verbose) as advance:
         results = [pipeline.run(part, batch_size or DEFAULT_BATCH_SIZE, advance) for part in parts]
     return pipeline.structured(joined(results))

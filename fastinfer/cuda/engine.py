@@ -1,0 +1,153 @@
+"""Runs a graph on a GPU."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fastinfer.cuda import arrays as on_gpu
+from fastinfer.cuda import driver, tuning
+from fastinfer.cuda.driver import cuda
+from fastinfer.cuda.lane import Arrangement, Key, Lane, Sizes
+from fastinfer.cuda.plan import Plan
+from fastinfer.errors import DeviceError, InputError
+from fastinfer.graph import dims
+from fastinfer.graph.dims import BATCH, DRAW
+from fastinfer.graph.graph import Graph
+from fastinfer.graph.oracle import Array, Oracle
+from fastinfer.graph.rewrites import Guards
+from fastinfer.layers import Port
+from fastinfer.options import Options
+from fastinfer.runtime.engine import Engine, converted
+from fastinfer.runtime.progress import Advance
+
+_MOST_SCRATCH = 2 << 30  # bytes for each lane, where rows can be run apart
+
+
+class CudaEngine(Engine):
+    """Calls take turns: one of them fills the GPU."""
+
+    def __init__(self, graph: Graph, weights: Sequence[Array], options: Options, like: Any = None) -> None:
+        self._device = int(options.device.partition(":")[2] or 0)
+        with driver.on_device(self._device):
+            if like is not None and like._guards.hold_for(weights):
+                self._guards: Guards = replace(like._guards, weights=weights)
+                self.plan: Plan = like.plan
+                self._lanes: list[Lane] = like._lanes
+            else:
+                self._guards = Guards(weights)
+                self.plan = Plan.of(graph, self._guards, tuning.DEFAULT, options.backend == "auto")
+                self._lanes = [Lane(self.plan, self._device) for _ in range(2)]
+                for stage in self.plan.stages:
+                    driver.compiled(stage.kernel, stage.signature, self._device)
+            constants = enumerate(Oracle(weights).values(self.plan.program.constants))
+            self._weights: dict[Key, Any] = {
+                ("weights", i): cuda.to_device(x.flatten()) for i, x in constants
+            }
+            self._scratch_allowance = min(driver.free_bytes() / 4, _MOST_SCRATCH)
+        self._turn: threading.Lock = threading.Lock() if like is None else like._turn
+        self._random = np.random.default_rng(options.seed)
+        super().__init__(self.plan.program.graph, options, self.plan.rows_are_independent, like)
+
+    def kernels(self) -> list[tuple[str, tuple[str, ...]]]:
+        return [(stage.name, stage.layers) for stage in self.plan.stages]
+
+    def profile(self, arrays: Sequence[Array], seconds: float) -> list[tuple[str, tuple[str, ...], float]]:
+        raise DeviceError("kernels are profiled on the CPU only. On a GPU, use NVIDIA's Nsight Systems")
+
+    def adopt(self, port: Port, item: Any) -> Any:
+        item = item.detach() if hasattr(type(item), "detach") else item
+        if not driver.is_on_device(item):
+            return super().adopt(port, item)
+        with driver.on_device(self._device):
+            return on_gpu.adopted(port.name, item, port.dtype, self.plan.tuning)
+
+    def _concatenated(self, parts: Sequence[Array]) -> Any:
+        if not driver.is_on_device(parts[0]):
+            return super()._concatenated(parts)
+        with driver.on_device(self._device):
+            return on_gpu.concatenated(parts)
+
+    def _empty_results(self, arrays: Sequence[Array]) -> list[Array]:
+        results = super()._empty_results(arrays)  # whose pages stay untouched if they only lend their shapes
+        if not any(map(driver.is_on_device, arrays)):
+            return results
+        with driver.on_device(self._device):
+            return [on_gpu.empty(y.shape, y.dtype.name) for y in results]
+
+    def _run_independent(self, arrays: Sequence[Array], advance: Advance) -> list[Array]:
+        return self._run_batch(arrays, advance)
+
+    def _run_batch(self, arrays: Sequence[Array], advance: Advance) -> list[Array]:
+        """In parts, on the two lanes in turn: one copies while the other computes."""
+        sizes, results = self._sizes_for(arrays), self._empty_results(arrays)
+        rows, is_staged = sizes[str(BATCH)], not any(map(driver.is_on_device, arrays))
+        step = self._rows_in_a_part(sizes, [*arrays, *results] if is_staged else [])
+        under_way: list[tuple[Lane, Arrangement, slice]] = []
+
+        def finish_oldest() -> None:
+            lane, arrangement, part = under_way.pop(0)
+            lane.stream.synchronize()
+            self._collect(arrangement, [y[part] if step < rows else y for y in results] if is_staged else [])
+            advance(len(range(rows)[part]))
+
+        with self._turn, driver.on_device(self._device):
+            if not is_staged:
+                pairs = zip(arrays, self.graph.inputs, strict=True)
+                arrays = [
+                    x if driver.is_on_device(x) else cuda.to_device(converted(x, y.dtype)) for x, y in pairs
+                ]
+            try:
+                for number, first in enumerate(range(0, rows, step)):
+                    if len(under_way) == len(self._lanes):
+                        finish_oldest()
+                    lane, part = self._lanes[number % len(self._lanes)], slice(first, min(first + step, rows))
+                    own = {**sizes, str(BATCH): part.stop - first}
+                    arrangement = lane.arranged(own, is_staged)
+                    under_way.append((lane, arrangement, part))
+                    inputs, outputs = (
+                        [x[part] if step < rows else x for x in each] for each in (arrays, results)
+                    )
+                    self._start(lane, arrangement, own, inputs, None if is_staged else outputs)
+                while under_way:
+                    finish_oldest()
+            finally:  # after an error, nothing may go on writing to memory that the next call fills
+                for lane, _, _ in under_way:
+                    lane.stream.synchronize()
+        return results
+
+    def _rows_in_a_part(self, sizes: Sizes, staged: Sequence[Array]) -> int:
+        rows = sizes[str(BATCH)]
+        if rows == 1 or not self.rows_are_independent:
+            return rows
+        scratch = dims.evaluate(self.plan.memory.total, sizes) / self._scratch_allowance
+        copied = sum(x.nbytes for x in staged) / self.plan.tuning.staged_bytes
+        return math.ceil(rows / max(math.ceil(max(scratch, copied)), 1))
+
+    def _start(
+        self, lane: Lane, arrangement: Arrangement, sizes: Sizes, inputs: list[Any], outputs: list[Any] | None
+    ) -> None:
+        """`outputs` are given if they and the inputs are on the GPU."""
+        outside = self._weights
+        if outputs is None:
+            for pinned, x in zip(arrangement.inputs, inputs, strict=True):
+                pinned[...] = converted(x, pinned.dtype.name)
+        else:
+            outside = outside | {("inputs", i): on_gpu.flat(x) for i, x in enumerate(inputs)}
+            outside |= {("outputs", i): on_gpu.flat(y) for i, y in enumerate(outputs)}
+        for pinned, state in zip(arrangement.states, self._state_views(), strict=True):
+            pinned[...] = state
+        copies = outputs is None or bool(self.plan.tests or self.graph.updates)
+        lane.enqueue(arrangement, outside, {**sizes, str(DRAW): int(self._random.integers(2**62))}, copies)
+
+    def _collect(self, arrangement: Arrangement, results: list[Array]) -> None:
+        if self.plan.tests and (status := int(arrangement.status[0])):
+            raise InputError(self.plan.tests[-status].message)
+        targets, sources = [*self._state_views(), *results], [*arrangement.states, *arrangement.outputs]
+        for target, pinned in zip(targets, sources, strict=True):
+            target[...] = pinned

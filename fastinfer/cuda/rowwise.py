@@ -1,0 +1,69 @@
+"""Softmax and standardization of long rows. Each body is called by all threads of a block, for one row."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from fastinfer.cuda.driver import cuda
+from fastinfer.graph import primitives as p
+from fastinfer.kernels.bodies import Function, Index, Toolkit
+
+
+def _across_block(kit: Toolkit, combine: Function, threads: int) -> Function:
+    """Gives every thread the combination of all threads' values."""
+    combine, number = kit.jit(combine), kit.number
+
+    def reduce(value: Any) -> Any:
+        partial = cuda.shared.array(threads, number)
+        thread, distance = cuda.threadIdx.x, threads // 2
+        partial[thread] = value
+        cuda.syncthreads()
+        while distance:
+            if thread < distance:
+                partial[thread] = combine(partial[thread], partial[thread + distance])
+            cuda.syncthreads()
+            distance //= 2
+        result = partial[0]
+        cuda.syncthreads()  # before the next reduction writes there
+        return result
+
+    return kit.jit(reduce)
+
+
+def softmax(op: p.Softmax, kit: Toolkit, threads: int) -> Function:
+    finish, zero, lowest = kit.finish, kit.number(0), kit.number(-math.inf)
+    largest_of = _across_block(kit, lambda a, b: max(a, b), threads)  # a NaN that it misses spoils the sum
+    sum_of = _across_block(kit, lambda a, b: a + b, threads)
+
+    def body(row: Index, arrays: Any) -> None:
+        x, largest, total = arrays[0][row], lowest, zero
+        for i in range(cuda.threadIdx.x, len(x), threads):
+            largest = max(largest, x[i])
+        largest = largest_of(largest)
+        for i in range(cuda.threadIdx.x, len(x), threads):
+            total += math.exp(x[i] - largest)
+        total = sum_of(total)
+        for i in range(cuda.threadIdx.x, len(x), threads):
+            finish(row + (i,), math.exp(x[i] - largest) / total, arrays)
+
+    return kit.jit(body)
+
+
+def standardize(op: p.Standardize, kit: Toolkit, threads: int) -> Function:
+    finish, number, centred, epsilon = kit.finish, kit.number, op.centred, kit.number(op.epsilon)
+    sum_of = _across_block(kit, lambda a, b: a + b, threads)
+
+    def body(row: Index, arrays: Any) -> None:
+        x, mean, variance = arrays[0][row], number(0), number(0)
+        if centred:
+            for i in range(cuda.threadIdx.x, len(x), threads):
+                mean += x[i]
+            mean = sum_of(mean) / number(len(x))
+        for i in range(cuda.threadIdx.x, len(x), threads):
+            variance += (x[i] - mean) * (x[i] - mean)
+        deviation = math.sqrt(sum_of(variance) / number(len(x)) + epsilon)
+        for i in range(cuda.threadIdx.x, len(x), threads):
+            finish(row + (i,), (x[i] - mean) / deviation, arrays)
+
+    return kit.jit(body)

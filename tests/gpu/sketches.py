@@ -1,0 +1,126 @@
+"""Small graphs that use every primitive and every kind of GPU kernel. Each gives its outputs and its cases.
+
+`scale` is 1 for the simulator's small tiles, and larger for a GPU's.
+"""
+
+from fastinfer.graph import dims, ops
+from fastinfer.graph.formula import COMPARISONS, FUNCTIONS
+from fastinfer.graph.primitives import Elementwise
+from fastinfer.graph.tensor import Tensor
+
+
+def dense(s, scale):
+    x, depth = s.input(5 * scale), 5 * scale
+    y = ops.maximum(ops.matmul(x, s.weight(depth, 17 * scale)) + s.weight(17 * scale), 0)
+    residual = ops.tanh(ops.matmul(y, s.weight(17 * scale, depth)) + x) * x
+    return [residual, ops.matmul(x, s.weight(depth, 1))], [{"n": 1}, {"n": 9 * scale}]
+
+
+def small_network(s, scale):
+    x = s.input(3)
+    hidden = ops.tanh(ops.matmul(x, s.weight(3, 5)) + s.weight(5))
+    return [ops.softmax(ops.matmul(hidden, s.weight(5, 2))), hidden > 0], [{"n": 1}, {"n": 7 * scale}]
+
+
+def attention(s, scale):
+    a, b = s.input("t", 2, 3), s.input("t", 2, 3)
+    scores = ops.softmax(ops.einsum("bqhd,bkhd->bhqk", a, b))
+    mixed = ops.reshape(ops.einsum("bhqk,bkhd->bqhd", scores, b), (dims.BATCH, -1, 6))
+    return [mixed], [{"n": 1, "t": 1}, {"n": 2, "t": 5 * scale}]
+
+
+def convolutions(s, scale):
+    x, line = s.input("h", 5, 3), s.input(7, 4)
+    outputs = [
+        ops.maximum(
+            ops.conv(x, s.weight(3, 2, 3, 5 * scale), (2, 1), (1, 1), "same") + s.weight(5 * scale), 0
+        ),
+        ops.conv(x, s.weight(2, 2, 1, 6), (1, 1), (1, 2), "valid", 3),
+        ops.conv(line, s.weight(2, 4, 3), [1], [2], "causal"),
+        ops.pool("max", x, (2, 2), (2, 2), "valid"),
+    ]
+    return outputs, [{"n": 2, "h": 3 * scale}]
+
+
+def long_rows(s, scale):
+    x = s.input("t")
+    outputs = [
+        ops.softmax(x * 30),
+        ops.standardize(x + 5, [-1], 1e-3) * x,
+        ops.standardize(x, [1], 1e-6, False),
+    ]
+    return outputs, [{"n": 1, "t": 2}, {"n": 2, "t": 21 * scale}]
+
+
+def reductions_and_indices(s, scale):
+    x, ids = s.input("t", 4), s.input("t", dtype="int32")
+    outputs = [
+        ops.reduce("sum", x, [0, 1, 2]),
+        ops.reduce("argmax", x, [1]),
+        ops.reduce("prod", ids, [1]),
+        ops.standardize(x, [-1], 1e-3),
+        ops.gather(s.weight(5, 3), ids),
+        ops.rank(x),
+        ops.cumsum(x, 1),
+        ops.search(s.weight(3, value=[-1, 0, 0.5]), x),
+        ops.concat([ops.index(x, [slice(None), slice(None, None, -1)]), x], 1),
+        ops.cast(ops.arange(x.shape[1]), "int32") + ids,
+    ]
+    return outputs, [{"n": 3, "t": 5}]
+
+
+def recurrence(s, scale):
+    x, kernel = s.input("t", 6), s.weight(6, 6)
+
+    def step(now, carries):
+        h, total = carries
+        return [h := ops.tanh(now[0] + ops.matmul(h, kernel)), total + h]
+
+    start = ops.index(x, [slice(None), 0])
+    hidden, totals = ops.scan(step, [x], [start, start * 2])
+    return [hidden, ops.final(totals)], [{"n": 1, "t": 1}, {"n": 3, "t": 4}]
+
+
+TRIGONOMETRY = ["sin", "cos", "tan"]
+
+
+def trigonometry(s, scale):
+    return scalar_functions(s, scale, TRIGONOMETRY)
+
+
+def scalar_functions(s, scale, names=None):
+    names = names or [name for name in FUNCTIONS if name not in ("where", *TRIGONOMETRY)]
+    x, k = s.input("t"), s.input("t", dtype="int32")
+    unit, whole = ops.tanh(x) * 0.4 + 0.5, ops.maximum(k, 0) + 1
+    of_integers = {"floor_divide", "and", "or", "xor", "shift_right"}
+
+    def applied(name):
+        arity = getattr(FUNCTIONS[name], "nin", 1)
+        operands = (
+            (k, whole) if name in of_integers else (x * 3,) if name in ("floor", "ceil", "rint") else ()
+        )
+        operands = operands or (unit, x)[:arity]
+        dtype = "bool" if name in COMPARISONS else operands[0].dtype
+        return ops.cast(Tensor(Elementwise(name), operands, x.shape, dtype), "float32")
+
+    total = sum(applied(name) * (1 + i / 7) for i, name in enumerate(names))
+    return [ops.where(x > 0, total, -total)], [{"n": 2, "t": 9}]
+
+
+def doubles(s, scale):
+    x = s.input("t", 5, dtype="float64")
+    return [ops.tanh(ops.matmul(x, s.weight(5, 17 * scale, dtype="float64")))], [{"n": 2, "t": 3}]
+
+
+SKETCHES = [
+    dense,
+    small_network,
+    attention,
+    convolutions,
+    long_rows,
+    reductions_and_indices,
+    recurrence,
+    scalar_functions,
+    trigonometry,
+    doubles,
+]
