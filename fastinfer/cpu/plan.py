@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from fastinfer import debug
 from fastinfer.cpu import work
 from fastinfer.cpu.across_rows import ROWS, across_rows
 from fastinfer.cpu.packing import pack
 from fastinfer.cpu.stepwise import FEWEST_ROWS, stepwise
 from fastinfer.cpu.target import Target
-from fastinfer.graph import dims
+from fastinfer.graph import dims, memory
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.graph import Graph
-from fastinfer.graph.memory import MemoryPlan, plan_memory, starts
+from fastinfer.graph.memory import MemoryPlan, plan_memory
 from fastinfer.graph.program import Launch, Program, Test
 from fastinfer.graph.rewrites import Guards, optimize
 from fastinfer.graph.rows import rows_are_independent
@@ -91,9 +89,7 @@ class Plan:
 
     def offsets(self, space: str) -> list[int]:
         """Of the buffers of the weights or the state, in bytes; the last is the total."""
-        tensors = self.constants if space == "weights" else self.graph.updates
-        sizes = (dims.size(x.shape) * np.dtype(x.dtype).itemsize for x in tensors)
-        return [dims.fixed(start) for start in starts(sizes)]
+        return memory.offsets(self.constants if space == "weights" else self.graph.updates)
 
     def describe(self) -> str:
         """Equal for two plans only if their code is. It holds no name and no weight."""

@@ -8,10 +8,13 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate
 
+import numpy as np
+
 from fastinfer.graph import dims
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.places import Buffer
 from fastinfer.graph.program import Program, Repeat
+from fastinfer.graph.tensor import Tensor
 
 ALIGNMENT = 64  # bytes: a cache line, and the widest vector
 _TYPICAL_SIZE = 64  # stands in for run-time sizes when slots are compared
@@ -30,6 +33,11 @@ class MemoryPlan:
 def starts(sizes: Iterable[Dim]) -> list[Dim]:
     """The aligned offsets of blocks that follow one another, and last where they end."""
     return list(accumulate((dims.round_up(size, ALIGNMENT) for size in sizes), initial=0))
+
+
+def offsets(tensors: Iterable[Tensor]) -> list[int]:
+    """`starts` for tensors of fixed shapes."""
+    return [dims.fixed(x) for x in starts(dims.size(x.shape) * np.dtype(x.dtype).itemsize for x in tensors)]
 
 
 def plan_memory(program: Program) -> MemoryPlan:

@@ -14,7 +14,7 @@ from fastinfer.cpu.compiler import aligned_zeros
 from fastinfer.errors import InputError
 from fastinfer.graph import dims
 from fastinfer.graph.graph import Graph
-from fastinfer.graph.memory import starts
+from fastinfer.graph.memory import offsets
 from fastinfer.graph.oracle import Array, Oracle
 from fastinfer.layers import Port
 from fastinfer.options import Options
@@ -32,8 +32,7 @@ class Engine(ABC):
     ) -> None:
         """`like` is an engine of the same model with other weights, whose state this takes over."""
         self.graph, self.options, self.rows_are_independent = graph, options, rows_are_independent
-        sizes = (dims.size(x.shape) * np.dtype(x.dtype).itemsize for x in graph.updates)
-        *self._state_starts, end = map(dims.fixed, starts(sizes))
+        *self._state_starts, end = offsets(graph.updates)
         self._state: Array = aligned_zeros(end) if like is None else like._state
         self._state_lock: threading.Lock = threading.Lock() if like is None else like._state_lock
 
