@@ -1,13 +1,9 @@
 """bench/: its models, its results file and the page that is written from it."""
 
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
-
-sys.path.append(str(Path(__file__).parent.parent))  # bench/ is not installed
 
 from bench import __main__ as command
 from bench import keras_costs, machine, report, tables
