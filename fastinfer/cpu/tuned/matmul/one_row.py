@@ -1,6 +1,6 @@
 """A vector times a matrix. Each weight is used once, so the time goes into latency and into loading them.
 
-for panel of columns:
+for a few panels of columns:
     for k, or only those where a[k] is not zero:
         sums[k % sets, vector] += a[k] * panel[k, vector]
     result = formula(sums added up)
@@ -16,15 +16,17 @@ from fastinfer.cpu.tuned.matmul.tiling import IN_FLIGHT
 from fastinfer.cpu.vector import Index, Pointer, Value
 from fastinfer.graph import dims
 
+_WIDEST, _MOST_SUMS = 96, 12  # columns and vectors of the panels that go together
+
 
 def one_row(product: Product) -> None:
     code = product.code
     nonzero = _find_nonzero(product) if product.op.skips_zeros else None
-    for task in code.loop(*product.frame.share(product.batches.count * product.panel_count)):
-        batch, number = (
-            (0, task) if product.batches.count == 1 else code.value(task).divmod(product.panel_count)
-        )
-        for panel in product.panel(batch, number):
+    joined = _panels_at_once(product)
+    panel_count = dims.ceil_div(product.panel_count, joined)
+    for task in code.loop(*product.frame.share(product.batches.count * panel_count)):
+        batch, number = (0, task) if product.batches.count == 1 else code.value(task).divmod(panel_count)
+        for panel in product.panel(batch, number, joined):
             # One row has too few sums to hide their latency, so the depth is dealt out to several sets.
             count = min(
                 -(-IN_FLIGHT // len(panel.counts)), 8 if dims.surely_at_least(product.depth.count, 32) else 4
@@ -35,6 +37,17 @@ def one_row(product: Product) -> None:
                 product.accumulate(sets[turn], panel.a + in_a, product.weights_at(panel, in_panel))
             sums = [_pairwise_sum([total.value for total in column]) for column in zip(*sets, strict=True)]
             product.finish_row(sums, panel, product.rows.offsets(0))
+
+
+def _panels_at_once(product: Product) -> int:
+    """Panels are as narrow as a tall tile needs, but one row has registers for several.
+
+    They then share the work of each step, and their weights arrive from memory side by side.
+    """
+    tile = product.op.tile
+    if not isinstance(product.columns, int):
+        return 1
+    return max(min(_WIDEST // tile.width, _MOST_SUMS // tile.vectors), 1)
 
 
 def _find_nonzero(product: Product) -> tuple[Pointer, Value]:

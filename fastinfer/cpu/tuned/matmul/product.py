@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from fastinfer.cpu.tuned.frame import Frame, Row, Walk, pieces
 from fastinfer.cpu.tuned.matmul.tiling import Tile
 from fastinfer.cpu.vector import Index, Pointer, Value, Variable, join, math
+from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim, Shape
 from fastinfer.graph.places import Layout
@@ -60,17 +61,19 @@ class Product:
         in_panel = tuple(self.row_stride * stride for stride in Layout.dense("", a.shape[summed:]).strides)
         self.depth = Walk(self.code, a.shape[summed:], [a.strides[summed:], in_panel])
 
-    def panel(self, batch: Index, number: Index) -> Iterator[Panel]:
-        """Yields once, or in two branches if the last panel is narrower than the others."""
+    def panel(self, batch: Index, number: Index, joined: int = 1) -> Iterator[Panel]:
+        """Yields once, or in two branches if the last panel is narrower than the others.
+
+        Each `joined` neighbours count as one panel.
+        """
         if self.op.turn != 0:
-            number = (
-                (self.code.value(self.op.turn) & 1).equals(0).choose(number, self.panel_count - 1 - number)
-            )
+            last_number = dims.ceil_div(self.panel_count, joined) - 1
+            number = (self.code.value(self.op.turn) & 1).equals(0).choose(number, last_number - number)
         in_a, in_panels, *outer = self.batches.offsets(batch)
-        width = self.op.tile.width
-        weights = self.panels.pointer + in_panels + number * self.panels.strides[-3]
+        width = self.op.tile.width * joined
+        weights = self.panels.pointer + in_panels + number * joined * self.panels.strides[-3]
         panel = Panel(
-            self.a.pointer + in_a, weights, outer, number * width, [self.lanes] * self.op.tile.vectors
+            self.a.pointer + in_a, weights, outer, number * width, [self.lanes] * (width // self.lanes)
         )
         if not isinstance(self.columns, int):
             rest = self.code.value(self.columns) - panel.column
@@ -84,7 +87,8 @@ class Product:
             yield narrow if is_last else panel
 
     def vectors(self, panel: Panel, start: Pointer) -> list[Value]:
-        return [(start + i * self.lanes).load(self.lanes) for i in range(len(panel.counts))]
+        places = (divmod(i, self.op.tile.vectors) for i in range(len(panel.counts)))
+        return [(start + n * self.panels.strides[-3] + i * self.lanes).load(self.lanes) for n, i in places]
 
     def weights_at(self, panel: Panel, offset: Index) -> list[Value]:
         return self.vectors(panel, panel.weights + self.row_stride * self.op.biased + offset)
