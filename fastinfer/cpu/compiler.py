@@ -19,7 +19,7 @@ from fastinfer.cpu.tuned.frame import Frame
 from fastinfer.cpu.vector import Module
 from fastinfer.graph import dims
 from fastinfer.graph.graph import Graph
-from fastinfer.graph.memory import ALIGNMENT
+from fastinfer.graph.memory import aligned_zeros
 from fastinfer.graph.oracle import Array, Oracle
 from fastinfer.graph.program import Kernel
 from fastinfer.graph.rewrites import Guards
@@ -68,14 +68,10 @@ class Build:
     def packed_weights(self, weights: Sequence[Array]) -> Array:
         """Replay the recipe: the bytes of the "weights" space, for these weights of the file."""
         constants, offsets = self.plan.constants, self.plan.offsets("weights")
-        packed = aligned_zeros(offsets[-1])
+        packed = aligned_zeros(offsets[-1] + self.plan.prefetch_margin)
+        packed[offsets[-1] :] = 0  # prefetching from a page that was never touched is very slow
         # The largest first: their temporary copies then come while most of `packed` is not yet resident.
         order = sorted(range(len(constants)), key=lambda i: offsets[i] - offsets[i + 1])
         for i, value in zip(order, Oracle(weights).values([constants[i] for i in order]), strict=True):
             np.ndarray(value.shape, value.dtype, packed, offsets[i])[...] = value
         return packed
-
-
-def aligned_zeros(nbytes: int) -> Array:
-    spare = np.zeros(nbytes + ALIGNMENT, np.uint8)
-    return spare[-spare.ctypes.data % ALIGNMENT :][:nbytes]

@@ -10,6 +10,7 @@ from fastinfer.cpu.across_rows import ROWS, across_rows
 from fastinfer.cpu.packing import pack
 from fastinfer.cpu.stepwise import FEWEST_ROWS, stepwise
 from fastinfer.cpu.target import Target
+from fastinfer.cpu.tuned.matmul import Tiled
 from fastinfer.graph import dims, memory
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.graph import Graph
@@ -75,6 +76,15 @@ class Plan:
     def constants(self) -> list[Tensor]:
         """The buffers of the weights. Forms share those that they have in common."""
         return list(dict.fromkeys(x for form in self.forms for x in form.program.constants))
+
+    @property
+    def prefetch_margin(self) -> int:
+        """How many bytes past the last weight a kernel may prefetch: one more panel."""
+        kernels = [launch.kernel for launch in self.launches()]
+        streamed = [
+            x.operands[1] for x in kernels if isinstance(x.op.core, Tiled) and x.op.core.streams_weights
+        ]
+        return max((dims.fixed(dims.size(x.shape[-2:])) * x.itemsize for x in streamed), default=0)
 
     def launches(self) -> list[Launch]:
         return [launch for form in self.forms for launch in form.program.launches()]

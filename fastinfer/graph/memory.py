@@ -9,6 +9,7 @@ from functools import reduce
 from itertools import accumulate
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastinfer.graph import dims
 from fastinfer.graph.dims import Dim
@@ -71,3 +72,8 @@ def plan_memory(program: Program) -> MemoryPlan:
             capacity[slot] = max(capacity[slot], need)
         free += [slots[buffer] for buffer in dying[time]]
     return MemoryPlan(slots, [reduce(dims.maximum, each) for each in sizes])
+
+
+def aligned_zeros(nbytes: int) -> NDArray[np.uint8]:
+    spare = np.zeros(nbytes + ALIGNMENT, np.uint8)
+    return spare[-spare.ctypes.data % ALIGNMENT :][:nbytes]

@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from fastinfer.cpu.compiler import aligned_zeros
 from fastinfer.errors import InputError
 from fastinfer.graph import dims
 from fastinfer.graph.graph import Graph
-from fastinfer.graph.memory import offsets
+from fastinfer.graph.memory import aligned_zeros, offsets
 from fastinfer.graph.oracle import Array, Oracle
 from fastinfer.layers import Port
 from fastinfer.options import Options
