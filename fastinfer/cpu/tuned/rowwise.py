@@ -99,7 +99,7 @@ def softmax(frame: Frame, op: p.Softmax) -> None:
 
 def _softmax_row(row: _Passes) -> None:
     largest = row.fold(Value.at_least, -inf)  # it may miss a NaN, which the sum then spreads
-    row.apply(lambda x: math.exp(x - largest), is_dear=True)
+    row.apply(lambda x: math.exp_of_negative(x - largest), is_dear=True)
     row.finish(1 / row.fold(operator.add, 0))
 
 

@@ -61,6 +61,17 @@ def _exp(x: Value) -> Value:
     return _scale(fraction + 1, rounded)
 
 
+def _exp_factors(x: Value) -> tuple[Value, Value]:
+    """2ⁿ and f, for x up to 89. Cheaper than `_exp`, but 2ⁿ is 0 below -87.7 and infinite above 88.4."""
+    rounded, fraction = _split_exp(x.at_least(-88))
+    return (rounded.view("int32") + 127 << 23).view("float32"), fraction
+
+
+def _sigmoid(x: Value) -> Value:
+    power, fraction = _exp_factors((-x).at_most(89))
+    return 1 / power.times_plus(fraction + 1, 1)
+
+
 def _expm1(x: Value) -> Value:
     rounded, fraction = _split_exp(x.at_least(-20).at_most(89))
     half = (rounded.view("int32") + 126 << 23).view("float32")  # 2ⁿ⁻¹, which is finite for every n here
@@ -93,6 +104,7 @@ def _odd_ratio(x: Value, limit: float, fit: Sequence[Sequence[float]]) -> Value:
 _FLOAT32: dict[str, Callable[[Value], Value]] = {
     "exp": _exp,
     "expm1": _expm1,
+    "sigmoid": _sigmoid,
     "log": _log,
     "log1p": _log1p,
     "tanh": lambda x: _odd_ratio(x, 9, _TANH),
@@ -108,8 +120,12 @@ def minimum(a: Value, b: Value) -> Value:
     return b.differs(b).choose(b, a.at_most(b))
 
 
-def exp(x: Value) -> Value:
-    return apply("exp", x)
+def exp_of_negative(x: Value) -> Value:
+    """For x that is not above zero."""
+    if x.dtype != "float32":
+        return apply("exp", x)
+    power, fraction = _exp_factors(x)
+    return power.times_plus(fraction, power)
 
 
 def _floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:
@@ -137,7 +153,7 @@ _ANY_DTYPE: dict[str, Callable[..., Value]] = {
     "ceil": lambda x: x.intrinsic("ceil"),
     "rint": lambda x: x.intrinsic("rint"),
     "sqrt": lambda x: x.intrinsic("sqrt"),
-    "sigmoid": lambda x: 1 / (exp(-x) + 1),
+    "sigmoid": lambda x: 1 / (apply("exp", -x) + 1),
     "less": operator.lt,
     "less_equal": operator.le,
     "equal": Value.equals,
@@ -153,10 +169,10 @@ _CHEAP = frozenset({"operand", "constant", "add", "subtract", "multiply", "maxim
 
 def apply(function: str, *operands: Value) -> Value:
     first = operands[0]
-    if function in _ANY_DTYPE:
-        return _ANY_DTYPE[function](*operands)
     if function in _FLOAT32 and first.dtype == "float32":
         return _FLOAT32[function](first)
+    if function in _ANY_DTYPE:
+        return _ANY_DTYPE[function](*operands)
     name = {"power": "pow"}.get(function, function) + "f" * (first.dtype == "float32")
     result = first
     for lane in range(first.lanes):
@@ -185,5 +201,5 @@ def side_by_side(code: Code, formula: Formula) -> int:
     functions = {term.function for term in formula.terms}
     is_inline = functions <= {*_CHEAP, *_ANY_DTYPE, *_FLOAT32}
     is_float32 = all(term.dtype in ("float32", "bool") for term in formula.terms)
-    has_polynomial = not functions.isdisjoint({"sigmoid", *_FLOAT32})
+    has_polynomial = not functions.isdisjoint(_FLOAT32)
     return 1 if not (is_inline and is_float32 and has_polynomial) else 4 if code.target.registers > 16 else 2
