@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from fastinfer._version import __version__
-from fastinfer.cli import bench, inspect, predict, verify
+from fastinfer.cli import bench, inspect, predict, serve, verify
 from fastinfer.errors import FastInferError
 
-_COMMANDS = {"predict": predict, "inspect": inspect, "verify": verify, "bench": bench}
+_COMMANDS = {"predict": predict, "inspect": inspect, "verify": verify, "bench": bench, "serve": serve}
 
 # As a shell reports a process that the signal ended.
 _INTERRUPTED = 130

@@ -1,0 +1,131 @@
+"""The HTTP application, in Granian's RSGI interface."""
+
+from __future__ import annotations
+
+import asyncio
+from time import perf_counter
+from typing import Any
+
+from granian.rsgi import ProtocolClosed  # type: ignore[attr-defined]
+
+from fastinfer.errors import InputError
+from fastinfer.serve import open_inference, tf_rest
+from fastinfer.serve.bodies import SMALL_BYTES, Receiver
+from fastinfer.serve.metrics import Metrics
+from fastinfer.serve.repository import Repository, Shelf
+from fastinfer.serve.routes import Route, route_of
+from fastinfer.serve.servable import Servable
+from fastinfer.serve.settings import Settings
+from fastinfer.serve.status import Code, Refusal, as_refusal
+from fastinfer.serve.tensors import to_json
+
+Headers = list[tuple[str, str]]
+
+_ANY_ORIGIN = [
+    ("access-control-allow-origin", "*"),
+    ("access-control-allow-methods", "GET, POST"),
+    ("access-control-allow-headers", "Content-Type"),
+]
+
+
+class Application:
+    def __init__(self, repository: Repository, metrics: Metrics, settings: Settings) -> None:
+        self._repository, self._metrics, self._settings = repository, metrics, settings
+        self._receiver, self._small_bytes = (
+            Receiver(settings.limits),
+            min(SMALL_BYTES, settings.limits.body_bytes),
+        )
+        self._common: Headers = _ANY_ORIGIN if settings.allows_any_origin else []
+        self._json = [("content-type", "application/json"), *self._common]
+        self._started: dict[Any, float] = {}  # by task. A timer for each would cost more than a small model
+
+    async def handle(self, scope: Any, protocol: Any) -> None:
+        """The common path is all here, since each further coroutine would show in the request rate."""
+        task, servable, body, status = asyncio.current_task(), None, None, "OK"
+        self._started[task] = start = perf_counter()
+        try:
+            if scope.method != "POST":
+                protocol.response_bytes(*self._describe(scope.method, scope.path))
+                return
+            action, model, version, label = route_of("POST", scope.path)
+            header = scope.headers.get
+            stated = int(header("content-length") or -1)  # Granian has checked it
+            if 0 <= stated <= self._small_bytes and header("transfer-encoding") is None:
+                body = await protocol()
+            else:
+                body = await self._receiver.receive(protocol, stated)
+            servable = self._repository.find(model, version, label)
+            if encoding := header("content-encoding"):
+                body = self._receiver.decoded(body, encoding)
+            if action == "infer":
+                protocol.response_bytes(200, *await self._infer(servable, body, header))
+            else:
+                arrays, by_rows = tf_rest.read_request(body, servable.signature)
+                results = servable.try_inline(arrays) or await servable.queue.submit(arrays)
+                protocol.response_bytes(
+                    200, self._json, tf_rest.write_reply(results, servable.signature, by_rows)
+                )
+        except (Exception, asyncio.CancelledError) as error:
+            refusal = self._refusal(error, has_body=body is not None)
+            status = refusal.code.grpc
+            protocol.response_bytes(refusal.code.http, self._json, to_json({"error": str(refusal)}))
+        finally:
+            self._started.pop(task, None)
+        if servable is not None:
+            self._metrics.record(servable.name, "REST", status, start)
+
+    def end_overdue(self) -> None:
+        oldest = perf_counter() - self._settings.limits.request_seconds
+        for task in [task for task, start in self._started.items() if start < oldest]:
+            del self._started[task]
+            task.cancel()
+
+    def _refusal(self, error: BaseException, has_body: bool) -> Refusal:
+        limit = f"{self._settings.limits.request_seconds:g} s"
+        if not isinstance(error, Exception):
+            if has_body:
+                return Refusal(Code.TIMED_OUT, f"the request was not answered within {limit}")
+            return Refusal(Code.TOO_SLOW, f"the body did not arrive within {limit}")
+        return as_refusal(InputError("the body is cut off") if isinstance(error, ProtocolClosed) else error)
+
+    async def _infer(self, servable: Servable, body: bytes, header: Any) -> tuple[Headers, bytes]:
+        request = open_inference.read_request(body, header(open_inference.JSON_LENGTH_HEADER), servable)
+        reply, json_length = open_inference.write_reply(
+            await servable.predict(request.arrays), request, servable
+        )
+        if json_length is None:
+            return self._json, reply
+        own = [
+            ("content-type", "application/octet-stream"),
+            (open_inference.JSON_LENGTH_HEADER, str(json_length)),
+        ]
+        return own + self._common, reply
+
+    def _describe(self, method: str, path: str) -> tuple[int, Headers, bytes]:
+        if method == "OPTIONS" and self._common:
+            return 200, self._common, b""
+        if (method, path) == ("GET", self._settings.metrics_path):
+            return 200, [("content-type", "text/plain; version=0.0.4; charset=utf-8")], self._metrics.page()
+        route = route_of(method, path)
+        if route.action not in ("live", "ready", "model_ready"):
+            return 200, self._json, self._description(route)
+        if route.action == "model_ready":
+            shelf = self._repository.shelves.get(route.model)
+            if shelf is None:
+                raise Refusal(Code.NOT_FOUND, f"Could not find any versions of model {route.model}")
+            is_ready = bool(shelf.versions) and route.version in (None, *shelf.versions)
+            return 200 if is_ready else 503, self._json, to_json({"name": route.model, "ready": is_ready})
+        is_ready = self._repository.is_ready
+        status = 200 if is_ready or route.action == "live" else 503
+        return status, self._json, to_json({"live": True, "ready": is_ready})
+
+    def _description(self, route: Route) -> bytes:
+        if route.action == "server_metadata":
+            return open_inference.SERVER_METADATA
+        if route.action == "status":
+            return tf_rest.write_status(self._repository.statuses(*route[1:]))
+        versions = sorted(self._repository.shelves.get(route.model, Shelf()).versions)
+        servable = self._repository.find(*route[1:])
+        if route.action == "metadata":
+            return tf_rest.write_metadata(servable)
+        return open_inference.write_metadata(servable, versions)

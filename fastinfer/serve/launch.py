@@ -1,0 +1,96 @@
+"""Starts the workers, and replaces those that die."""
+
+from __future__ import annotations
+
+import multiprocessing
+import socket
+import ssl
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from granian import Granian
+from granian.constants import HTTPModes, Interfaces, SSLProtocols
+from granian.http import HTTP1Settings
+from granian.log import LogLevels
+
+from fastinfer.errors import InputError
+from fastinfer.serve.folders import is_one_model
+from fastinfer.serve.servable import Servable
+from fastinfer.serve.settings import Settings
+from fastinfer.serve.worker import Worker
+
+_HEADER_BYTES = 64 << 10
+_CONNECTIONS = 4096  # of each worker. More wait in the system's queue
+
+
+@dataclass(frozen=True)
+class Http:
+    host: str  # an address, not a name
+    port: int  # 0 for none
+    certificate: Path | None = None
+    key: Path | None = None
+    client_authority: Path | None = None
+
+
+def serve(settings: Settings, http: Http, workers: int) -> None:
+    """Returns after SIGTERM or Ctrl-C, once the requests in flight are answered."""
+    if http.certificate:
+        _check_certificate(http)
+    for source in settings.models:  # a folder may yet get a good version, but a bad file is just an error
+        if is_one_model(source.path):
+            Servable(source.name, 1, source.path, settings)
+    multiprocessing.set_start_method("spawn", force=True)  # neither gRPC nor CUDA survives a fork
+    with TemporaryDirectory(prefix="fastinfer-") as folder:
+        server = http_server(http, workers, settings.limits.request_seconds, Path(folder))
+        server.serve(target_loader=partial(Worker, settings, Path(folder)), wrap_loader=False)
+
+
+def http_server(http: Http, workers: int, request_seconds: float, folder: Path) -> Any:
+    return Granian(
+        "fastinfer",
+        address=http.host,
+        port=http.port,
+        uds=None if http.port else folder / "unused",  # Granian still looks after the workers
+        interface=Interfaces.RSGI,
+        workers=workers,
+        http=HTTPModes.http1,
+        websockets=False,
+        backpressure=_CONNECTIONS,
+        http1_settings=HTTP1Settings(round(request_seconds * 1000), max_buffer_size=_HEADER_BYTES),
+        log_level=LogLevels.warning,
+        ssl_cert=http.certificate,
+        ssl_key=http.key,
+        ssl_protocol_min=SSLProtocols.tls12,
+        ssl_ca=http.client_authority,
+        ssl_client_verify=http.client_authority is not None,
+        respawn_failed_workers=True,
+        workers_kill_timeout=round(2 * request_seconds) + 1,  # HTTP drains first, and then gRPC
+    )
+
+
+def resolve(host: str) -> str:
+    try:
+        return str(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0])
+    except (socket.gaierror, UnicodeError) as error:
+        raise InputError(f"--host {host}: {error}") from None
+
+
+def require_free(host: str, port: int) -> None:
+    """Workers share their ports, so they would also share one with another server without a word."""
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        raise InputError(f"cannot listen on port {port} of {host}: {error.strerror}") from None
+
+
+def _check_certificate(http: Http) -> None:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(str(http.certificate), http.key, password="")
+        if http.client_authority:
+            context.load_verify_locations(http.client_authority)
+    except ssl.SSLError as error:
+        raise InputError(f"the TLS files must be PEM, with a key that has no password: {error}") from None

@@ -1,0 +1,192 @@
+"""Keeps the versions that are served in step with the folders.
+
+One thread does all the loading. It publishes each model's versions as one immutable `Shelf`, so requests
+take no lock, and those under way keep the version that they started with.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from pathlib import Path
+
+from fastinfer.errors import FastInferError, InputError
+from fastinfer.serve import config_files
+from fastinfer.serve.folders import Stamp, find_versions, model_in, stamp_of
+from fastinfer.serve.servable import Servable
+from fastinfer.serve.settings import ModelSource, Settings
+from fastinfer.serve.status import Code, Refusal, log
+
+_RETRY_SECONDS = 60  # for a version that failed and has not changed since
+_ENDED_SHOWN = 10
+
+
+class State(IntEnum):
+    LOADING = 20
+    AVAILABLE = 30
+    END = 50
+
+
+@dataclass(frozen=True)
+class Status:
+    state: State
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Shelf:
+    versions: dict[int, Servable] = field(default_factory=dict)
+    labels: dict[str, int] = field(default_factory=dict)
+    others: dict[int, Status] = field(default_factory=dict)  # of the versions that are not served
+
+
+@dataclass
+class _Folder:
+    """What is known of one version's files."""
+
+    seen: Stamp
+    tried: Stamp | None = None
+    retry_at: float = math.inf
+
+
+class Repository:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._sources = settings, settings.models
+        self._folders: dict[tuple[str, Path], _Folder] = {}
+        self._complaints: dict[object, str] = {}
+        self.shelves: dict[str, Shelf] = {}
+
+    # For requests
+
+    def find(self, name: str, version: int | None = None, label: str | None = None) -> Servable:
+        shelf = self.shelves.get(name)
+        if shelf is not None and label is not None:
+            version = self._labelled(shelf, label)
+        if shelf is not None and shelf.versions and (version is None or version in shelf.versions):
+            return shelf.versions[max(shelf.versions) if version is None else version]
+        wanted = f"Latest({name})" if version is None else f"Specific({name}, {version})"
+        raise Refusal(Code.NOT_FOUND, f"Servable not found for request: {wanted}")
+
+    def statuses(self, name: str, version: int | None, label: str | None) -> dict[int, Status]:
+        shelf = self.shelves.get(name, Shelf())
+        known = shelf.others | dict.fromkeys(shelf.versions, Status(State.AVAILABLE))
+        if not known:
+            raise Refusal(Code.NOT_FOUND, f"Could not find any versions of model {name}")
+        version = version if label is None else self._labelled(shelf, label)
+        if version is not None and version not in known:
+            raise Refusal(Code.NOT_FOUND, f"Could not find version {version} of model {name}")
+        return {number: known[number] for number in sorted(known, reverse=True) if version in (None, number)}
+
+    @property
+    def is_ready(self) -> bool:
+        return all(shelf.versions for shelf in self.shelves.values())
+
+    @staticmethod
+    def _labelled(shelf: Shelf, label: str) -> int:
+        if label not in shelf.labels:
+            raise InputError(f"Unrecognized servable version label: {label}")
+        return shelf.labels[label]
+
+    # For the loading thread
+
+    def watch(self) -> None:
+        """Polls for as long as the process lives."""
+        settings = self._settings
+        config_period = settings.config_poll_seconds if settings.config_file else 0
+        periods = [period for period in (settings.poll_seconds, config_period) if period]
+        config_due = time.monotonic() + config_period
+        while periods:
+            time.sleep(min(periods))
+            sources = self._sources
+            if settings.config_file and config_period and time.monotonic() >= config_due:
+                config_due = time.monotonic() + config_period
+                try:
+                    self._sources = config_files.read_models(settings.config_file)
+                except (FastInferError, OSError) as error:
+                    self._complain(settings.config_file, f"The models stay as they are: {error}")
+            if settings.poll_seconds or sources != self._sources:
+                self.refresh(waits_for_calm=bool(settings.poll_seconds))
+
+    def refresh(self, waits_for_calm: bool = False) -> None:
+        """With `waits_for_calm`, files are loaded only if they have not changed since the last look."""
+        self.shelves = {x.name: self.shelves.get(x.name, Shelf()) for x in self._sources}
+        present = set()
+        for source in self._sources:
+            try:
+                found = find_versions(source.path)
+            except OSError as error:
+                self._complain(source.name, f"Cannot look for versions of {source.name!r}: {error}")
+                present |= {key for key in self._folders if key[0] == source.name}
+                continue
+            found = {n: path for n, path in found.items() if source.specific is None or n in source.specific}
+            if not found:
+                self._complain(
+                    source.name, f"{source.path} has no folder of a version of {source.name!r} yet"
+                )
+            present |= {(source.name, path) for path in found.values()}
+            self._refresh_model(source, found, waits_for_calm)
+        self._folders = {key: folder for key, folder in self._folders.items() if key in present}
+
+    def _refresh_model(self, source: ModelSource, found: dict[int, Path], waits_for_calm: bool) -> None:
+        kept: list[int] = []
+        is_settling = False
+        for number in sorted(found, reverse=True):  # past those that fail, on to older ones
+            if len(kept) == source.newest:
+                break
+            stamp, is_served = stamp_of(found[number]), number in self.shelves[source.name].versions
+            is_new = (source.name, found[number]) not in self._folders
+            folder = self._folders.setdefault((source.name, found[number]), _Folder(stamp))
+            has_changed, folder.seen = is_new or stamp != folder.seen, stamp
+            if waits_for_calm and has_changed:
+                is_settling = True
+            elif stamp != folder.tried or time.monotonic() >= folder.retry_at:
+                is_served |= self._load(source.name, number, found[number], folder)
+            kept += [number] * is_served
+        self._keep_only(source, kept if kept and not is_settling else None, found)
+
+    def _load(self, name: str, number: int, path: Path, folder: _Folder) -> bool:
+        self._note(name, number, Status(State.LOADING))
+        folder.tried, folder.retry_at = folder.seen, time.monotonic() + _RETRY_SECONDS
+        try:
+            servable = Servable(name, number, model_in(path), self._settings)
+            if stamp_of(path) != folder.seen:
+                raise InputError("its files changed while they were read")
+        except Exception as error:  # whatever it is, the other versions must go on
+            log.error(
+                "Version %d of %r, in %s, did not load and will be retried: %s", number, name, path, error
+            )
+            self._note(name, number, Status(State.END, str(error)))
+            return False
+        folder.retry_at = math.inf
+        self._note(name, number, Status(State.END))  # for when it is no longer served
+        shelf = self.shelves[name]
+        self.shelves[name] = replace(shelf, versions=shelf.versions | {number: servable})
+        log.info("Serving version %d of %r", number, name)
+        return True
+
+    def _keep_only(self, source: ModelSource, kept: list[int] | None, found: dict[int, Path]) -> None:
+        """None keeps all, so that a model never goes out of service for want of a successor."""
+        shelf = self.shelves[source.name]
+        labels = {  # one moves only to a version that is served
+            label: number if number in shelf.versions else shelf.labels.get(label, number)
+            for label, number in source.labels.items()
+        }
+        waiting = [number for label, number in labels.items() if number != source.labels[label]]
+        versions = {n: x for n, x in shelf.versions.items() if kept is None or n in (*kept, *waiting)}
+        for number in shelf.versions.keys() - versions.keys():
+            log.info("No longer serving version %d of %r", number, source.name)
+            if number in found:  # so that it loads again, should the newer ones go
+                self._folders.pop((source.name, found[number]), None)
+        self.shelves[source.name] = replace(shelf, versions=versions, labels=labels)
+
+    def _note(self, name: str, number: int, status: Status) -> None:
+        shelf = self.shelves[name]
+        earlier = [item for item in shelf.others.items() if item[0] != number][-_ENDED_SHOWN:]
+        self.shelves[name] = replace(shelf, others=dict([*earlier, (number, status)]))
+
+    def _complain(self, subject: object, message: str) -> None:
+        if self._complaints.get(subject) != message:
+            self._complaints[subject] = message
+            log.warning("%s", message)

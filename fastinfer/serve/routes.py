@@ -1,0 +1,48 @@
+"""What a method and a path ask for. Nothing in a path is ever more than a key into the served models."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from fastinfer.errors import InputError
+from fastinfer.serve.status import Code, Refusal
+
+_VERSION = r"/versions/(?P<version>[0-9]{1,19})"
+_V1 = rf"/v1/models/(?P<model>[^/:]+)(?:{_VERSION}|/labels/(?P<label>[^/:]+))?"
+_V2 = rf"/v2/models/(?P<model>[^/]+)(?:{_VERSION})?"
+_ACTIONS = {
+    "predict": rf"POST {_V1}:predict",
+    "infer": rf"POST {_V2}/infer",
+    "status": rf"GET {_V1}",
+    "metadata": rf"GET {_V1}/metadata",
+    "server_metadata": r"GET /v2/?",
+    "live": r"GET /v2/health/live",
+    "ready": r"GET /v2/health/ready",
+    "model_ready": rf"GET {_V2}/ready",
+    "model_metadata": rf"GET {_V2}",
+}
+_NOT_OFFERED = rf"POST {_V1}:(classify|regress|explain)|\w+ /v2/.*"
+
+
+class Route(NamedTuple):
+    action: str
+    model: str
+    version: int | None
+    label: str | None
+
+
+@lru_cache(maxsize=256)
+def route_of(method: str, path: str) -> Route:
+    line = f"{method} {path}"
+    for action, pattern in _ACTIONS.items():
+        if match := re.fullmatch(pattern, line, re.IGNORECASE):
+            parts = match.groupdict()
+            version = int(parts["version"]) if parts.get("version") else None
+            return Route(action, parts.get("model", ""), version, parts.get("label"))
+    if re.fullmatch(_NOT_OFFERED, line, re.IGNORECASE):
+        raise Refusal(Code.UNIMPLEMENTED, f"This server does not offer {line}")
+    if path.lower().startswith("/v1/"):
+        raise InputError(f"Malformed request: {line}")
+    raise Refusal(Code.NOT_FOUND, f"No such route: {line}")

@@ -1,0 +1,94 @@
+"""One loaded version of a model."""
+
+from __future__ import annotations
+
+import math
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from fastinfer.errors import InputError, UnsupportedError
+from fastinfer.formats import flatten
+from fastinfer.graph.oracle import Array
+from fastinfer.layers import Port
+from fastinfer.loading import load
+from fastinfer.model import Model
+from fastinfer.serve.batching import Queue, Run
+from fastinfer.serve.settings import Settings
+from fastinfer.serve.signature import Signature
+from fastinfer.serve.status import Code, Refusal
+
+_INLINE_SECONDS = 250e-6  # a few times what it costs to hand work to a thread and back
+_WARM_UP_SECONDS = 0.02
+_WARM_UP_SIZES = (32, 128, 224, 256)  # for sizes that the model leaves open: the first that it takes
+
+
+class Servable:
+    def __init__(self, name: str, version: int, file: Path, settings: Settings) -> None:
+        self.name, self.version, self.limits = name, version, settings.limits
+        model = load(file, **settings.load_options)
+        pipeline = model._pipeline
+        if pipeline is None:
+            raise UnsupportedError("the file records no input shape: build the model, and save it again")
+        if pipeline.engine.graph.updates:
+            raise UnsupportedError(
+                "the model is stateful, and its clients would share one state: "
+                "make the state an input and an output instead"
+            )
+        self.signature = Signature.of(model, name, settings.renames)
+        self._run = _runner(model)
+        seconds, result_bytes = self._warm_up()  # for each element of the inputs
+        self._inline_elements = _INLINE_SECONDS / seconds if seconds else 0
+        self._most_elements = self.limits.held_bytes / result_bytes if result_bytes else math.inf
+        self.queue = Queue(self._run, pipeline.rows_are_independent, seconds, settings)
+
+    def try_inline(self, arrays: list[Array]) -> list[Array] | None:
+        """The results, if they are quick. If not, the request has been checked, and is for `queue`."""
+        elements, rows = 0, arrays[0].shape[:1]
+        for x in arrays:
+            elements += x.size
+            if x.shape[:1] != rows or not rows:
+                shapes = [each.shape for each in arrays]
+                raise InputError(
+                    f"all inputs must have the same number of rows, but their shapes are {shapes}"
+                )
+        if rows[0] > self.limits.rows:
+            raise Refusal(Code.TOO_LARGE, f"the request has {rows[0]} rows, more than {self.limits.rows}")
+        if elements > self._most_elements:
+            raise Refusal(Code.TOO_LARGE, f"the results would exceed {self.limits.held_bytes} bytes")
+        return self._run(arrays) if elements <= self._inline_elements else None
+
+    async def predict(self, arrays: list[Array]) -> list[Array]:
+        return self.try_inline(arrays) or await self.queue.submit(arrays)
+
+    def _warm_up(self) -> tuple[float, float]:
+        """The seconds and the bytes of results for each input element. Zeros if no made-up row fits."""
+        for size in _WARM_UP_SIZES:
+            row = [_made_up_row(port, size) for port in self.signature.inputs.values()]
+            elements = sum(x.size for x in row) or 1
+            with suppress(InputError):
+                result_bytes = sum(y.nbytes for y in self._run(row))
+                times: list[float] = []
+                while sum(times) < _WARM_UP_SECONDS and len(times) < 20:
+                    start = time.perf_counter()
+                    self._run(row)
+                    times.append(time.perf_counter() - start)
+                return min(times) / elements, result_bytes / elements
+        return 0, 0
+
+
+def _runner(model: Model) -> Run:
+    """From the list of the inputs to the list of the outputs."""
+    predict, outputs = model.predict_on_batch, model._built.lowered.outputs
+    if isinstance(outputs, list) and len(outputs) > 1 and outputs == model.outputs:
+        return predict
+    if isinstance(outputs, Port):
+        return lambda arrays: [predict(arrays)]
+    return lambda arrays: flatten(predict(arrays))
+
+
+def _made_up_row(port: Port, open_size: int) -> Array:
+    shape = (1, *(size or open_size for size in port.shape[1:]))
+    return np.full(shape, b"a", object) if port.dtype == "string" else np.ones(shape, port.dtype)

@@ -1,0 +1,109 @@
+"""Tensors as the protocols carry them: in JSON, and as raw bytes."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import orjson
+
+from fastinfer.errors import InputError
+from fastinfer.graph.oracle import Array
+from fastinfer.layers import Port
+from fastinfer.serve.nested import to_array
+from fastinfer.serve.status import Code, Refusal
+
+_DIRECT = {name: np.dtype(name) for name in ("float32", "float64", "int64", "bool")}
+_MOST_AXES = 32
+
+
+def parse_object(text: bytes) -> dict[str, Any]:
+    try:
+        parsed = orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        parsed = _parse_leniently(text, error)
+    if type(parsed) is not dict:
+        raise InputError("the request must be a JSON object")
+    return parsed
+
+
+def _parse_leniently(text: bytes, error: Exception) -> Any:
+    """The protocol has bare NaN and Infinity, which orjson refuses."""
+    try:
+        if b"NaN" in text or b"Infinity" in text:
+            return json.loads(text)
+    except (ValueError, RecursionError) as second_error:
+        error = second_error
+    raise InputError(f"JSON Parse error: {error}")
+
+
+def to_json(reply: object) -> bytes:
+    text = orjson.dumps(reply, None, orjson.OPT_SERIALIZE_NUMPY)
+    if b"null" in text:  # orjson writes NaN and the infinities so
+        return json.dumps(reply, separators=(",", ":"), default=lambda array: array.tolist()).encode()
+    return text
+
+
+def from_json(value: object, port: Port) -> Array:
+    if (dtype := _DIRECT.get(port.dtype)) is not None:
+        return to_array(value, dtype, port.name)
+    if port.dtype == "string":
+        items = to_array(value, np.dtype(object), port.name)
+        return strings([_text(item, port) for item in items.flat], items.shape)
+    if port.dtype == "float16":
+        return to_array(value, _DIRECT["float32"], port.name)
+    return narrowed(to_array(value, _DIRECT["int64"], port.name), port)
+
+
+def _text(item: object, port: Port) -> bytes:
+    try:
+        if isinstance(item, str):
+            return item.encode()
+        if is_base64(item):
+            return base64.b64decode(item["b64"], validate=True)  # type: ignore[index]
+    except ValueError as error:
+        raise InputError(f"input {port.name!r} holds a string that cannot be decoded: {error}") from None
+    raise InputError(f'input {port.name!r} must hold strings or {{"b64": ...}}')
+
+
+def is_base64(item: object) -> bool:
+    return isinstance(item, dict) and len(item) == 1 and isinstance(item.get("b64"), str)
+
+
+def strings(items: Sequence[bytes], shape: Sequence[int]) -> Array:
+    return np.array(items, object).reshape(shape)
+
+
+def narrowed(integers: Array, port: Port) -> Array:
+    result = integers.astype(port.dtype)
+    if (result != integers).any():
+        raise InputError(f"input {port.name!r} holds a number that is out of range for {port.dtype}")
+    return result
+
+
+def checked_size(shape: Sequence[object], port: Port, most_bytes: int) -> int:
+    """The number of elements in a shape that a client states."""
+    sizes = [size for size in shape if type(size) is int and size >= 0]
+    if len(sizes) < len(shape) or len(sizes) > _MOST_AXES:
+        raise InputError(f"input {port.name!r}: a shape is at most {_MOST_AXES} whole numbers, none negative")
+    itemsize = 1 if port.dtype == "string" else np.dtype(port.dtype).itemsize
+    if math.prod(max(size, 1) for size in sizes) * itemsize > most_bytes:
+        raise Refusal(Code.TOO_LARGE, f"input {port.name!r}: the shape {sizes} exceeds {most_bytes} bytes")
+    return math.prod(sizes)
+
+
+def from_bytes(data: bytes | memoryview, port: Port, shape: Sequence[int]) -> Array:
+    """Numbers, little-endian and row by row."""
+    needed = math.prod(shape) * np.dtype(port.dtype).itemsize
+    if len(data) != needed:
+        raise InputError(
+            f"input {port.name!r}: the shape {list(shape)} needs {needed} bytes, not {len(data)}"
+        )
+    array = (
+        np.frombuffer(data, "uint8").astype(bool) if port.dtype == "bool" else np.frombuffer(data, port.dtype)
+    )
+    return (array if array.flags.aligned else array.copy()).reshape(shape)

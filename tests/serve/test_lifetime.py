@@ -1,0 +1,184 @@
+"""Versions come and go, workers die, and the server is stopped."""
+
+import http.client
+import json
+import os
+import shutil
+import signal
+import socket
+import ssl
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from threading import Event
+
+import grpc
+import numpy as np
+import pytest
+from served import eventually, save_version, scaler, serving
+
+from bench.serving.process import workers_of
+from fastinfer.errors import InputError
+from fastinfer.serve import config_files
+from fastinfer.serve.repository import Repository
+from fastinfer.serve.settings import Batching, ModelSource, Settings
+
+ONE = {"inputs": [[1]]}
+
+
+def test_a_swap_fails_no_request_and_sigterm_finishes_the_last(keras3, tmp_path):
+    save_version(scaler(keras3, 1), tmp_path / "m", 1)
+    content = save_version(scaler(keras3, 2), tmp_path / "draft", 2, "h5").read_bytes()
+    flags = ["--model_name=m", f"--model_base_path={tmp_path / 'm'}", "--file_system_poll_wait_seconds=0.05"]
+    with serving(tmp_path, *flags) as server, ThreadPoolExecutor(1) as pool:
+        replies, done = [], Event()
+
+        def ask():
+            while not done.wait(0.002):
+                replies.append(server.predict("m", ONE))
+
+        asking = pool.submit(ask)
+        try:
+            (tmp_path / "m/2").mkdir()
+            (tmp_path / "m/2/model.h5").write_bytes(content[: len(content) // 2])
+            eventually(lambda: "did not load" in server.log.read_text())
+            (tmp_path / "m/2/model.h5").write_bytes(content)
+            eventually(
+                lambda: server.get("/v1/models/m/versions/1")[1]["model_version_status"][0]["state"] == "END"
+            )
+            eventually(lambda: replies[-1][1] == {"outputs": [[2]]})
+        finally:
+            done.set()
+        asking.result()
+        factors = [reply["outputs"][0][0] for _, reply in replies]
+        assert factors == sorted(factors) and set(factors) == {1, 2}
+
+        body = json.dumps(ONE).encode()
+        with socket.create_connection(("127.0.0.1", server.port), timeout=60) as client:
+            head = b"POST /v1/models/m:predict HTTP/1.1\r\nHost: a\r\nExpect: 100-continue\r\n"
+            client.sendall(head + b"Content-Length: %d\r\n\r\n" % len(body))
+            assert b"100 Continue" in client.recv(100)
+            server.process.terminate()
+            with pytest.raises(subprocess.TimeoutExpired):
+                server.process.wait(0.5)
+            client.sendall(body)
+            assert client.makefile("rb").read().endswith(b'{"outputs":[[2.0]]}')
+        assert server.process.wait(60) == 0
+
+
+def test_tls_on_both_ports_and_a_worker_that_dies(keras3, tmp_path):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl, to make a certificate")
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    request += " -addext basicConstraints=critical,CA:FALSE"
+    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    model = save_version(scaler(keras3, 1), tmp_path, 1)
+    flags = [f"--tls_cert={certificate}", f"--tls_key={key}", f"--tls_client_ca={certificate}", "--workers=2"]
+    with serving(tmp_path, model, *flags) as server:
+
+        def is_live(shows_certificate):
+            context = ssl.create_default_context(cafile=certificate)
+            if shows_certificate:
+                context.load_cert_chain(certificate, key)
+            connection = http.client.HTTPSConnection("127.0.0.1", server.port, context=context, timeout=60)
+            try:
+                connection.request("GET", "/v2/health/live")
+                return connection.getresponse().status == 200
+            except OSError:
+                return False
+            finally:
+                connection.close()
+
+        def grpc_outcome(*identity):
+            credentials = grpc.ssl_channel_credentials(certificate.read_bytes(), *identity)
+            with grpc.secure_channel(f"127.0.0.1:{server.grpc_port}", credentials) as channel:
+                with pytest.raises(grpc.RpcError) as caught:
+                    channel.unary_unary("/tensorflow.serving.PredictionService/Predict")(b"\xff", timeout=60)
+            return caught.value.code().name
+
+        assert is_live(True) and not is_live(False)
+        assert grpc_outcome(key.read_bytes(), certificate.read_bytes()) == "INVALID_ARGUMENT"
+        assert grpc_outcome() == "UNAVAILABLE"
+        eventually(lambda: server.log.read_text().count("Serving version") == 2)
+        os.kill(workers_of(server.process)[0], signal.SIGKILL)
+        eventually(lambda: server.log.read_text().count("Serving version") == 3)
+        assert is_live(True)
+
+
+def factors(repository):
+    versions = repository.shelves["m"].versions
+    return {number: x._run([np.ones((1, 1))])[0].item() for number, x in versions.items()}
+
+
+def test_the_newest_version_that_loads_is_served(keras3, tmp_path):
+    files = {number: save_version(scaler(keras3, number), tmp_path, number) for number in (1, 2, 10)}
+    content = files[10].read_bytes()
+    files[10].write_bytes(b"")
+    (tmp_path / "notes").mkdir()
+    repository = Repository(Settings((ModelSource("m", tmp_path),)))
+    repository.refresh()
+    assert factors(repository) == {2: 2}
+    files[10].write_bytes(content)
+    repository.refresh(waits_for_calm=True)
+    assert factors(repository) == {2: 2}
+    repository.refresh(waits_for_calm=True)
+    assert factors(repository) == {10: 10}
+    shutil.copy(files[1], files[10])  # replaced where it is
+    repository.refresh()
+    assert factors(repository) == {10: 1}
+    shutil.rmtree(files[10].parent)  # rolled back
+    repository.refresh()
+    assert factors(repository) == {2: 2}
+    shutil.rmtree(tmp_path)
+    repository.refresh()
+    assert factors(repository) == {2: 2}
+
+
+def test_a_label_moves_only_to_a_version_that_has_loaded(keras3, tmp_path):
+    save_version(scaler(keras3, 1), tmp_path, 1)
+    save_version(scaler(keras3, 2), tmp_path, 2)
+    source = ModelSource("m", tmp_path, None, frozenset({1}), {"stable": 1})
+    repository = Repository(Settings((source,)))
+    repository.refresh()
+    assert factors(repository) == {1: 1}
+    repository._sources = (replace(source, specific=frozenset({2, 3}), labels={"stable": 3}),)
+    repository.refresh()
+    assert repository.find("m", label="stable").version == 1
+    save_version(scaler(keras3, 3), tmp_path, 3)
+    repository.refresh()
+    assert repository.find("m", label="stable").version == 3 and factors(repository) == {2: 2, 3: 3}
+
+
+def test_configuration_files(tmp_path):
+    def written(text):
+        (tmp_path / "file").write_text(text)
+        return tmp_path / "file"
+
+    batching = "max_batch_size { value: 32 } batch_timeout_micros { value: 500 } allowed_batch_sizes: 32"
+    assert config_files.read_batching(written(batching)) == Batching(32, 10, 0.0005)
+    assert config_files.read_metrics_path(written("prometheus_config { enable: true path: '/m' }")) == "/m"
+    assert config_files.read_metrics_path(written("")) is None
+    assert config_files.read_tls(written("server_key: 'a' server_cert: 'b'")).key == b"a"
+    model = "model_config_list {{ config {{ name: 'm' base_path: '{}' {} }} }}".format
+    [source] = config_files.read_models(written(model("/m", "model_version_policy { all {} }")))
+    assert (source.newest, source.specific) == (None, None)
+    for text in ("", model("/m", "colour: 1"), model("gs://bucket/m", "")):
+        with pytest.raises(InputError):
+            config_files.read_models(written(text))
+
+
+def test_the_messages_leave_the_default_pool_to_tensorflow():
+    check = (
+        "import sys, fastinfer.serve.tf_grpc, fastinfer.serve.launch; assert 'tensorflow' not in sys.modules;"
+        "from google.protobuf import descriptor_pool;"
+        "descriptor_pool.Default().FindMessageTypeByName('tensorflow.serving.PredictRequest')"
+    )
+    ended = subprocess.run([sys.executable, "-c", check], capture_output=True, text=True)
+    assert ended.stderr.splitlines()[-1].startswith("KeyError")
+
+
+@pytest.mark.slow
+def test_soak():
+    assert subprocess.run([sys.executable, "-m", "bench.serving.soak"]).returncode == 0

@@ -1,0 +1,351 @@
+"""One real server with several models, driven by real clients."""
+
+import base64
+import gzip
+import json
+import socket
+import subprocess
+import sys
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from reference import assert_close, keras_result, normal, randomize
+from served import save_version, scaler, serving
+
+from bench.serving.process import free_port
+
+FEATURES = {
+    "age": normal(3, 2),
+    "ids": np.array([[1, 2], [3, 4], [0, 9]], "int32"),
+    "word": np.array([["cat"], ["é"], ["?"]], object),
+}
+COLUMNS = {name: x.tolist() for name, x in FEATURES.items()}
+BODY_BYTES = 200_000
+
+
+@pytest.fixture(scope="module")
+def mixed():
+    """Numbers, integers and strings in, and numbers and integers out."""
+    keras = pytest.importorskip("keras")
+    inputs = {
+        "age": keras.Input((2,), name="age"),
+        "ids": keras.Input((2,), dtype="int32", name="ids"),
+        "word": keras.Input((1,), dtype="string", name="word"),
+    }
+    word = keras.layers.StringLookup(vocabulary=["cat", "é"])(inputs["word"])
+    embedded = [keras.layers.Flatten()(keras.layers.Embedding(10, 3)(x)) for x in (inputs["ids"], word)]
+    score = keras.layers.Dense(2)(keras.layers.Concatenate()([inputs["age"], *embedded]))
+    return randomize(keras.Model(inputs, {"score": score, "token": word}))
+
+
+@pytest.fixture(scope="module")
+def expected(mixed):
+    return keras_result(mixed, FEATURES)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, mixed):
+    keras, folder = pytest.importorskip("keras"), tmp_path_factory.mktemp("models")
+    save_version(mixed, folder / "mixed", 1)
+    for version in (1, 2, 3):
+        save_version(scaler(keras, version), folder / "scale", f"00{version}")
+    x = keras.Input((1,), name="x")
+    save_version(keras.Model(x, x - keras.ops.mean(x, axis=0)), folder / "centre", 1)
+    stateful = keras.Sequential([keras.Input((2, 1), batch_size=1), keras.layers.GRU(2, stateful=True)])
+    save_version(stateful, folder / "stateful", 1)
+    (folder / "saved/1").mkdir(parents=True)
+    (folder / "saved/1/saved_model.pb").touch()
+    policy = "model_version_policy { latest { num_versions: 2 } } version_labels { key: 'old' value: 2 }"
+    configs = [
+        f"config {{ name: '{name}' base_path: '{folder / name}' model_platform: 'tensorflow' {more} }}"
+        for name, more in {"mixed": "", "scale": policy, "centre": "", "stateful": "", "saved": ""}.items()
+    ]
+    (folder / "config").write_text(f"model_config_list {{ {' '.join(configs)} }}")
+    flags = [f"--model_config_file={folder / 'config'}", f"--max_body_bytes={BODY_BYTES}", "--max_rows=5000"]
+    flags += ["--rename=centre:output_0=centred", "--enable_batching=true", "--num_load_threads=4"]
+    with serving(folder, *flags, "--rest_api_timeout_in_ms=2000") as started:
+        yield started
+    assert "Traceback" not in started.log.read_text()
+
+
+def assert_outputs(got, expected):
+    assert_close({name: np.array(got[name], y.dtype) for name, y in expected.items()}, expected)
+    assert set(got) == set(expected)
+
+
+def test_rest_in_rows_and_in_columns(server, expected):
+    rows = [{name: column[i] for name, column in COLUMNS.items()} for i in range(3)]
+    rows[1]["word"] = [{"b64": base64.b64encode("é".encode()).decode()}]
+    status, reply = server.predict("mixed", {"instances": rows, "signature_name": "serve"})
+    assert status == 200
+    assert_outputs({name: [row[name] for row in reply["predictions"]] for name in expected}, expected)
+    assert type(reply["predictions"][0]["token"][0]) is int
+    assert_outputs(server.predict("mixed", {"inputs": COLUMNS | {"extra": 1}})[1]["outputs"], expected)
+
+
+def test_one_input_may_be_bare_or_named(server):
+    for body in ({"instances": [[1], [2.5]]}, {"instances": [{"x": [1]}, {"x": [2.5]}]}):
+        assert server.predict("scale", body) == (200, {"predictions": [[3], [7.5]]})
+    for body in ({"inputs": [[1]]}, {"inputs": {"x": [[1]]}}):
+        assert server.predict("scale", body) == (200, {"outputs": [[3]]})
+
+
+def test_numbers_that_are_not_finite(server):
+    reply = server.predict("scale", '{"inputs": [[NaN], [-Infinity], [0.5]]}')[1]
+    np.testing.assert_array_equal(reply["outputs"], [[np.nan], [-np.inf], [1.5]])
+
+
+def test_versions_and_labels(server):
+    for route, factor in (("scale/versions/2", 2), ("scale/labels/old", 2), ("sc%61le/VERSIONS/003", 3)):
+        assert server.predict(route, {"inputs": [[1]]}) == (200, {"outputs": [[factor]]})
+    fine = {"state": "AVAILABLE", "status": {"error_code": "OK", "error_message": ""}}
+    listed = [{"version": "3", **fine}, {"version": "2", **fine}]
+    assert server.get("/v1/models/scale") == (200, {"model_version_status": listed})
+    assert server.get("/v1/models/scale/labels/old")[1] == {"model_version_status": listed[1:]}
+
+
+def test_rest_metadata_is_tensorflow_servings_message(server):
+    from google.protobuf import json_format
+    from tensorflow_serving.apis.get_model_metadata_pb2 import SignatureDefMap
+
+    reply = server.get("/v1/models/centre/metadata")[1]
+    assert reply["model_spec"] == {"name": "centre", "signature_name": "", "version": "1"}
+    parsed = json_format.ParseDict(reply["metadata"]["signature_def"], SignatureDefMap())
+    output = parsed.signature_def["serving_default"].outputs["centred"]
+    assert (output.dtype, [dim.size for dim in output.tensor_shape.dim]) == (1, [-1, 1])
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "status", "words"),
+    [
+        ("nothing", {"inputs": [[1]]}, 404, "Servable not found for request: Latest(nothing)"),
+        ("scale/versions/1", {"inputs": [[1]]}, 404, "Specific(scale, 1)"),
+        ("scale/labels/new", {"inputs": [[1]]}, 400, "label"),
+        ("..%2F..%2Fscale", {"inputs": [[1]]}, 400, "Malformed"),
+        ("scale", {}, 400, "Missing"),
+        ("scale", {"inputs": [[1]], "instances": [[1]]}, 400, "Both"),
+        ("scale", {"instances": []}, 400, "at least one"),
+        ("scale", {"instances": [{"x": [1]}, [1]]}, 400, "mix"),
+        ("scale", {"instances": [{"x": [1], "y": 1}]}, 400, "takes the inputs ['x']"),
+        ("scale", {"inputs": [[1]], "signature_name": "other"}, 400, "signature"),
+        ("scale", {"inputs": [[1], [1, 2]]}, 400, "ragged"),
+        ("scale", {"inputs": [[1], [[1]]]}, 400, "a list"),
+        ("scale", {"inputs": [[1, 2]]}, 400, "expected shape"),
+        ("scale", {"inputs": 1}, 400, "rows"),
+        *(("scale", {"inputs": [[1], [item]]}, 400, "must hold numbers") for item in (None, True, "1")),
+        ("scale", f'{{"inputs": [[NaN], [{10**400}]]}}', 400, "out of range"),
+        ("scale", '{"inputs": ' + "[" * 40 + "]" * 40 + "}", 400, "nested"),
+        ("scale", "[" * 50_000 + "NaN", 400, "JSON"),
+        ("scale", b"\xff NaN", 400, "JSON"),
+        ("scale", "[]", 400, "object"),
+        ("scale", {"inputs": [[1]] * 5001}, 413, "rows"),
+        ("mixed", {"inputs": [[1]]}, 400, "named"),
+        ("mixed", {"inputs": COLUMNS | {"ids": [[1.0, 2]] * 3}}, 400, "must hold integers"),
+        ("mixed", {"inputs": COLUMNS | {"ids": [[2**32 + 1, 2]] * 3}}, 400, "out of range for int32"),
+        ("mixed", {"inputs": COLUMNS | {"ids": [[10, 2]] * 3}}, 400, "embedding"),
+        ("mixed", {"inputs": COLUMNS | {"ids": [[1, 2]]}}, 400, "same number of rows"),
+        ("mixed", {"inputs": COLUMNS | {"word": [[1]] * 3}}, 400, "strings"),
+        ("mixed", {"inputs": COLUMNS | {"word": [[{"b64": "!"}]] * 3}}, 400, "decoded"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_rest_errors(server, route, body, status, words):
+    got, reply = server.predict(route, body)
+    assert (got, list(reply)) == (status, ["error"])
+    assert words in reply["error"]
+
+
+def test_other_routes(server):
+    assert server.request("POST", "/v1/models/scale:classify", {})[0] == 501
+    assert server.request("POST", "/v2/repository/index", {})[0] == 501
+    assert server.request("DELETE", "/v1/models/scale")[0] == 400
+    assert server.get("/v1/models/nothing")[0] == server.get("/elsewhere")[0] == 404
+
+
+def test_what_cannot_be_served_says_why(server):
+    for name, words in (("stateful", "share one state"), ("saved", "model.save(")):
+        [version] = server.get(f"/v1/models/{name}")[1]["model_version_status"]
+        assert version["state"] == "END" and words in version["status"]["error_message"]
+        assert words in server.log.read_text()
+        assert server.get(f"/v2/models/{name}/ready") == (503, {"name": name, "ready": False})
+    assert server.get("/v2/health/ready") == (503, {"live": True, "ready": False})
+    assert "--num_load_threads has no meaning here" in server.log.read_text()
+
+
+def test_size_limits_hold_for_every_encoding(server):
+    body = b'{"inputs": [[1]]}'
+    fitting, large = body.ljust(BODY_BYTES), body.ljust(BODY_BYTES + 1)
+    for text, status in ((body, 200), (fitting, 200), (large, 413)):
+        assert server.predict("scale", gzip.compress(text), Content_Encoding="gzip")[0] == status
+        assert server.predict("scale", zlib.compress(text), Content_Encoding="deflate")[0] == status
+        assert server.predict("scale", iter([text]))[0] == status  # in chunks
+    assert server.predict("scale", fitting)[0] == 200
+    assert server.predict("scale", b"", Content_Length=str(1 << 40))[0] == 413
+    assert server.predict("scale", gzip.compress(body)[:-4], Content_Encoding="gzip")[0] == 400
+    assert server.predict("scale", body, Content_Encoding="br")[0] == 400
+
+
+def test_slow_clients_are_cut_off(server):
+    head = b"POST /v1/models/scale:predict HTTP/1.1\r\nHost: a\r\nContent-Length: 20\r\n"
+    clients = [socket.create_connection(("127.0.0.1", server.port), timeout=60) for _ in range(3)]
+    for client, sent in zip(clients, (head, head + b"\r\n{", head + b"\r\n{"), strict=True):
+        client.sendall(sent)
+    assert server.predict("scale", {"inputs": [[1]]})[0] == 200
+    clients[2].close()
+    with clients[0], clients[1]:
+        assert clients[0].recv(100)[:12] in (b"", b"HTTP/1.1 408")
+        assert clients[1].recv(100).startswith(b"HTTP/1.1 408")
+
+
+def test_rows_that_depend_on_each_other_are_never_merged(server):
+    def centred(mean):
+        return server.predict("centre", {"inputs": [[mean - 1], [mean + 1]] * 2000})[1]["outputs"]
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(y == [[-1], [1]] * 2000 for y in pool.map(centred, range(16)))
+
+
+def test_metrics_count_only_served_names(server):
+    def samples():
+        families = text_string_to_metric_families(server.get("/monitoring/prometheus/metrics")[1].decode())
+        return {(x.name, *sorted(x.labels.values())): x.value for family in families for x in family.samples}
+
+    before = samples()
+    for model, body in (("scale", [[1]]), ("scale", "x"), ("a%22%0Ab", [[1]])):
+        server.predict(model, {"inputs": body})
+    grown = {
+        key for key, value in samples().items() if value == before.get(key, 0) + 1 and "bucket" not in key[0]
+    }
+    assert grown == {
+        (":tensorflow:serving:request_count", "OK", "scale"),
+        (":tensorflow:serving:request_count", "INVALID_ARGUMENT", "scale"),
+        (":tensorflow:serving:request_latency_count", "Predict", "REST", "scale"),
+    }
+
+
+@pytest.fixture
+def channel(server):
+    with grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}") as opened:
+        yield opened
+
+
+def grpc_predict(channel, model, inputs, **fields):
+    import tensorflow as tf
+    from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
+
+    tensors = {name: x if isinstance(x, dict) else tf.make_tensor_proto(x) for name, x in inputs.items()}
+    spec = {"name": model, **fields.pop("spec", {})}
+    request = predict_pb2.PredictRequest(model_spec=spec, inputs=tensors, **fields)
+    return prediction_service_pb2_grpc.PredictionServiceStub(channel).Predict(request, timeout=60)
+
+
+def floats(shape, values):
+    return {"dtype": 1, "tensor_shape": {"dim": [{"size": size} for size in shape]}, "float_val": values}
+
+
+def test_grpc_predict(channel, expected):
+    import tensorflow as tf
+
+    reply = grpc_predict(channel, "mixed", FEATURES)
+    assert_close({name: tf.make_ndarray(y) for name, y in reply.outputs.items()}, expected)
+    assert len(reply.outputs["score"].float_val) == 6
+    assert (reply.model_spec.version.value, reply.model_spec.signature_name) == (1, "serving_default")
+    assert list(grpc_predict(channel, "mixed", FEATURES, output_filter=["token"]).outputs) == ["token"]
+    for values, want in (([1, 2], [2, 4, 4]), ([], [0, 0, 0])):
+        reply = grpc_predict(channel, "scale", {"x": floats([3, 1], values)}, spec={"version_label": "old"})
+        assert reply.outputs["output_0"].float_val == want
+
+
+@pytest.mark.parametrize(
+    ("model", "inputs", "code"),
+    [
+        ("nothing", {"x": floats([1, 1], [1])}, "NOT_FOUND"),
+        ("", {}, "INVALID_ARGUMENT"),
+        ("scale", {"y": floats([1, 1], [1])}, "INVALID_ARGUMENT"),
+        ("scale", {"x": np.ones((1, 1), "float64")}, "INVALID_ARGUMENT"),
+        ("scale", {"x": floats([1, 1], [1, 2])}, "INVALID_ARGUMENT"),
+        ("scale", {"x": floats([-1, 1], [1])}, "INVALID_ARGUMENT"),
+        ("scale", {"x": floats([2, 1], []) | {"tensor_content": b"1234"}}, "INVALID_ARGUMENT"),
+        ("scale", {"x": floats([1 << 40, 1], [1])}, "RESOURCE_EXHAUSTED"),
+        ("scale", {"x": np.ones((BODY_BYTES // 4 + 1, 1), "float32")}, "RESOURCE_EXHAUSTED"),
+    ],
+)
+def test_grpc_errors(channel, model, inputs, code):
+    with pytest.raises(grpc.RpcError) as caught:
+        grpc_predict(channel, model, inputs)
+    assert caught.value.code().name == code
+
+
+def test_grpc_status_and_metadata(channel):
+    from tensorflow_serving import apis
+    from tensorflow_serving.apis import model_service_pb2_grpc, prediction_service_pb2_grpc
+
+    models = model_service_pb2_grpc.ModelServiceStub(channel)
+    reply = models.GetModelStatus(
+        apis.get_model_status_pb2.GetModelStatusRequest(model_spec={"name": "scale"})
+    )
+    assert [(x.version, x.state) for x in reply.model_version_status] == [(3, 30), (2, 30)]
+    with pytest.raises(grpc.RpcError, match="UNIMPLEMENTED"):
+        models.HandleReloadConfigRequest(apis.model_management_pb2.ReloadConfigRequest())
+
+    messages = apis.get_model_metadata_pb2
+    request = messages.GetModelMetadataRequest(model_spec={"name": "mixed"}, metadata_field=["signature_def"])
+    reply = prediction_service_pb2_grpc.PredictionServiceStub(channel).GetModelMetadata(request)
+    signatures = messages.SignatureDefMap()
+    assert reply.metadata["signature_def"].Unpack(signatures)
+    inputs = signatures.signature_def["serving_default"].inputs
+    assert {name: x.dtype for name, x in inputs.items()} == {"age": 1, "ids": 3, "word": 7}
+
+
+@pytest.mark.parametrize("style", ["defaults", "json", "gzip"])
+def test_triton_client(server, expected, style):
+    triton = pytest.importorskip("tritonclient.http")
+    inputs = [
+        triton.InferInput(name, list(x.shape), datatype).set_data_from_numpy(x, binary_data=style != "json")
+        for (name, x), datatype in zip(FEATURES.items(), ("FP32", "INT32", "BYTES"), strict=True)
+    ]
+    outputs = [triton.InferRequestedOutput(name, binary_data=name == "token") for name in expected]
+    more = {"defaults": {}, "json": {"outputs": outputs}, "gzip": {"request_compression_algorithm": "gzip"}}
+    with triton.InferenceServerClient(f"127.0.0.1:{server.port}") as client:
+        reply = client.infer("mixed", inputs[::-1], request_id="7", **more[style])
+        assert_close({name: reply.as_numpy(name) for name in expected}, expected)
+        assert (reply.get_response()["id"], reply.get_response()["model_version"]) == ("7", "1")
+        with pytest.raises(triton.InferenceServerException, match="takes the inputs"):
+            client.infer("mixed", inputs[:2])
+        assert client.is_server_live() and client.is_model_ready("scale", "2")
+        assert not client.is_model_ready("scale", "1")
+        assert client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+        metadata = client.get_model_metadata("scale")
+    assert metadata["versions"] == ["2", "3"]
+    assert metadata["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [-1, 1]}]
+
+
+def test_open_inference_by_hand(server):
+    def infer(binary=b"", length=None, **changes):
+        tensor = {"name": "x", "datatype": "FP32", "shape": [2, 1], "data": [[1], [2]]} | changes
+        text = json.dumps({"inputs": [tensor]}).encode() if length != 0 else b""
+        header = {"Inference-Header-Content-Length": str(len(text) if length is None else length)}
+        return server.request("POST", "/v2/models/scale/infer", text + binary, header)
+
+    assert infer()[1]["outputs"] == [
+        {"name": "output_0", "datatype": "FP32", "shape": [2, 1], "data": [3, 6]}
+    ]
+    assert infer(np.float32(2).tobytes(), length=0)[1].endswith(np.float32(6).tobytes())
+    wrong = [{"shape": [3, 1]}, {"shape": [True, 2]}, {"datatype": "FP64"}, {"data": None}, {"binary": b"1"}]
+    wrong += [{"length": length} for length in (-1, 10**6, "x")]
+    wrong += [{"binary": b"1234", "parameters": {"binary_data_size": size}} for size in (-4, 4, 8)]
+    assert [infer(**changes)[0] for changes in wrong] == [400] * len(wrong)
+
+
+def test_a_port_in_use_and_a_bad_file_stop_the_command(server, tmp_path):
+    (tmp_path / "model.keras").touch()
+    command = [sys.executable, "-m", "fastinfer", "serve", tmp_path / "model.keras", "--port=0"]
+    for port, words in ((server.port, "cannot listen"), (free_port(), "it is empty")):
+        ended = subprocess.run(
+            [*command, f"--rest_api_port={port}"], capture_output=True, text=True, timeout=60
+        )
+        assert ended.returncode == 1 and words in ended.stderr and "Traceback" not in ended.stderr

@@ -1,0 +1,95 @@
+import asyncio
+from threading import Event
+
+import numpy as np
+import pytest
+from reference import save
+
+import fastinfer
+from fastinfer.errors import InputError
+from fastinfer.serve.batching import Queue
+from fastinfer.serve.settings import Batching, Limits, Settings
+from fastinfer.serve.signature import Signature
+from fastinfer.serve.status import Code
+
+
+def behind_a_busy_model(requests, may_merge=True, pace=0.0, **settings):
+    """The outcome of each request that arrives while the model works on another, and its batch sizes."""
+    batches, is_busy, may_go_on = [], Event(), Event()
+
+    def double(arrays):
+        batches.append(len(arrays[0]))
+        is_busy.set()
+        may_go_on.wait(60)
+        if (arrays[0] < 0).any():
+            raise InputError("negative")
+        return [arrays[0] * 2]
+
+    async def main():
+        queue = Queue(double, may_merge, pace, Settings((), **settings))
+        first = asyncio.create_task(queue.submit([np.ones((1, 1))]))
+        await asyncio.to_thread(is_busy.wait, 60)
+        waiting = [asyncio.create_task(queue.submit([np.array(x)])) for x in requests]
+        await asyncio.sleep(0)
+        may_go_on.set()
+        await first
+        return await asyncio.gather(*waiting, return_exceptions=True)
+
+    outcomes = [x if isinstance(x, Exception) else x[0].tolist() for x in asyncio.run(main())]
+    return outcomes, batches[1:]
+
+
+def test_waiting_requests_run_together_if_they_are_alike():
+    requests = [[[1]], [[2], [3]], [[4, 5]]]
+    assert behind_a_busy_model(requests) == ([[[2]], [[4], [6]], [[8, 10]]], [3, 1])
+    assert behind_a_busy_model(requests, may_merge=False)[1] == [1, 2, 1]
+    assert behind_a_busy_model([[[1]]] * 5, batching=Batching(rows=2))[1] == [2, 2, 1]
+
+
+def test_a_bad_request_fails_alone():
+    outcomes, _ = behind_a_busy_model([[[1]], [[-1]], [[2]], [[3]]])
+    assert isinstance(outcomes.pop(1), InputError)
+    assert outcomes == [[[2]], [[4]], [[6]]]
+
+
+@pytest.mark.parametrize(
+    "bound", [{"batching": Batching(1, 2)}, {"pace": 1.5}, {"limits": Limits(body_bytes=2)}], ids=str
+)
+def test_a_full_queue_refuses_at_once(bound):
+    *admitted, refused = behind_a_busy_model([[[1]]] * 3, **bound)[0]
+    assert admitted == [[[2]], [[2]]] and refused.code is Code.OVERLOADED
+
+
+def test_a_configured_timeout_gathers_a_batch():
+    async def main():
+        queue = Queue(lambda x: [x[0] * len(x[0])], True, 0, Settings((), batching=Batching(2, 1, 600)))
+        first = asyncio.create_task(queue.submit([np.ones(1)]))
+        await asyncio.sleep(0.05)
+        return await asyncio.wait_for(asyncio.gather(first, queue.submit([np.ones(1)])), 60)
+
+    assert asyncio.run(main()) == [[2], [2]]
+
+
+@pytest.mark.parametrize("kind", ["sequential", "list", "dict"])
+def test_tensors_have_the_names_of_keras_own_export(keras, tmp_path, kind):
+    import tensorflow as tf
+
+    a, b, shared = keras.Input((1,), name="b"), keras.Input((2,), name="a"), keras.layers.ReLU(name="z")
+    if kind == "sequential":
+        model = keras.Sequential([keras.layers.Dense(1, input_shape=(1,))])
+    elif kind == "list":
+        model = keras.Model([a, b], [shared(a), shared(b)])
+    else:
+        model = keras.Model({"b": a, "a": b}, {"y": shared(a), "x": keras.layers.ReLU(name="w")(b)})
+    path = save(model, tmp_path, "keras")
+    model = keras.models.load_model(path)
+    (model.export if keras.__name__ == "keras" else model.save)(str(tmp_path / "exported"))
+    exported = tf.saved_model.load(str(tmp_path / "exported")).signatures["serving_default"]
+    ours = Signature.of(fastinfer.load(path), "m", {})
+    for ports, specs in (
+        (ours.inputs, exported.structured_input_signature[1]),
+        (ours.outputs, exported.structured_outputs),
+    ):
+        assert {name: x.shape for name, x in ports.items()} == {
+            name: tuple(x.shape) for name, x in specs.items()
+        }
