@@ -22,6 +22,9 @@ async def uvicorn_constant(scope: Any, receive: Any, send: Any) -> None:
 
 
 def _load_constant() -> Any:
+    from fastinfer.serve.worker import tune_interpreter
+
+    tune_interpreter()
     return granian_constant
 
 
@@ -54,7 +57,16 @@ def main(name: str, port: str, model: str) -> None:
 
     application = keras_application(model) if name == "keras" else uvicorn_constant
     uvicorn.run(
-        application, port=int(port), loop="uvloop", http="httptools", lifespan="off", log_level="error"
+        application,
+        port=int(port),
+        loop="uvloop",
+        http="httptools",
+        lifespan="off",
+        log_level="error",
+        proxy_headers=False,
+        access_log=False,
+        server_header=False,
+        date_header=False,
     )
 
 

@@ -37,28 +37,31 @@ class Application:
         )
         self._common: Headers = _ANY_ORIGIN if settings.allows_any_origin else []
         self._json = [("content-type", "application/json"), *self._common]
+        self.loop: asyncio.AbstractEventLoop | None = None  # looking it up would cost a system call
         self._started: dict[Any, float] = {}  # by task. A timer for each would cost more than a small model
 
     async def handle(self, scope: Any, protocol: Any) -> None:
         """The common path is all here, since each further coroutine would show in the request rate."""
-        task, servable, body, status = asyncio.current_task(), None, None, "OK"
+        task, servable, body, status = asyncio.current_task(self.loop), None, None, "OK"
         self._started[task] = start = perf_counter()
         try:
             if scope.method != "POST":
                 protocol.response_bytes(*self._describe(scope.method, scope.path))
                 return
-            action, model, version, label = route_of("POST", scope.path)
+            route = route_of("POST", scope.path)
             header = scope.headers.get
-            stated = int(header("content-length") or -1)  # Granian has checked it
-            if 0 <= stated <= self._small_bytes and header("transfer-encoding") is None:
+            stated = int(header("content-length") or -1)  # Granian checks it, and drops it if chunks follow
+            if 0 <= stated <= self._small_bytes:
                 body = await protocol()
             else:
                 body = await self._receiver.receive(protocol, stated)
-            servable = self._repository.find(model, version, label)
+            servable = self._repository.find(route.model, route.version, route.label)
             if encoding := header("content-encoding"):
                 body = self._receiver.decoded(body, encoding)
-            if action == "infer":
+            if route.action == "infer":
                 protocol.response_bytes(200, *await self._infer(servable, body, header))
+            elif servable.shortcut and (reply := servable.shortcut.answer(body)):
+                protocol.response_bytes(200, self._json, reply)
             else:
                 arrays, by_rows = tf_rest.read_request(body, servable.signature)
                 results = servable.try_inline(arrays) or await servable.queue.submit(arrays)
@@ -123,9 +126,9 @@ class Application:
         if route.action == "server_metadata":
             return open_inference.SERVER_METADATA
         if route.action == "status":
-            return tf_rest.write_status(self._repository.statuses(*route[1:]))
+            return tf_rest.write_status(self._repository.statuses(route.model, route.version, route.label))
         versions = sorted(self._repository.shelves.get(route.model, Shelf()).versions)
-        servable = self._repository.find(*route[1:])
+        servable = self._repository.find(route.model, route.version, route.label)
         if route.action == "metadata":
             return tf_rest.write_metadata(servable)
         return open_inference.write_metadata(servable, versions)

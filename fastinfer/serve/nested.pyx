@@ -1,9 +1,12 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, auto_pickle=False, binding=False
-"""Arrays from parsed JSON. NumPy's own conversion is ten times slower, and takes true or "1" for a number."""
+"""Between arrays and JSON's nested lists. NumPy's conversion is slower, and takes true or "1" for a number."""
 
 cimport numpy as np
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
+from libc.math cimport fabs, isfinite, rint
 from libc.stdint cimport int64_t
+
+from orjson import JSONDecodeError, dumps, loads
 
 from fastinfer.errors import InputError
 
@@ -13,7 +16,7 @@ cdef enum:
     MOST_AXES = 32
 
 
-def to_array(value, np.dtype dtype, str name):
+cpdef np.ndarray to_array(value, np.dtype dtype, str name):
     """`dtype` is float32, float64, int64, bool or object. `name` is the input's, for errors."""
     cdef np.npy_intp[MOST_AXES] shape
     cdef int rank = 0
@@ -74,3 +77,69 @@ cdef char *fill(value, int rank, char *to, int kind, str name) except NULL:
     wanted = {np.NPY_INT64: "integers", np.NPY_BOOL: "booleans", np.NPY_OBJECT: "strings"}.get(kind, "numbers")
     found = {list: "a list", dict: "an object", str: "a string", type(None): "null"}.get(type(value))
     raise InputError(f"input {name!r} must hold {wanted}, but holds {found or str(value).lower()}")
+
+
+cdef class Shortcut:
+    """Answers the usual request to a small float32 model with no Python frame, which halves what it costs."""
+
+    cdef object predict
+    cdef np.dtype dtype
+    cdef str input_name
+    cdef list output_names
+    cdef Py_ssize_t most_rows
+
+    def __init__(self, predict, str input_name, list output_names, Py_ssize_t most_rows):
+        """`predict` takes the one input, and gives one result or a list, each with a row for each of its own."""
+        self.predict, self.input_name, self.output_names = predict, input_name, output_names
+        self.dtype, self.most_rows = np.dtype("float32"), most_rows
+
+    def answer(self, bytes body):
+        """The body of the reply, or None for anything unusual."""
+        try:
+            request = loads(body)
+        except JSONDecodeError:
+            return None
+        if type(request) is not dict:
+            return None
+        rows = (<dict>request).get("instances")
+        if len(<dict>request) != 1 + ((<dict>request).get("signature_name") == "serving_default"):
+            return None
+        if type(rows) is not list or not 0 < len(<list>rows) <= self.most_rows or type(rows[0]) is dict:
+            return None
+        results = self.predict(to_array(rows, self.dtype, self.input_name))
+        try:
+            return dumps({"predictions": self.by_rows(results, len(<list>rows))})
+        except FloatingPointError:
+            return None
+
+    cdef list by_rows(self, results, Py_ssize_t count):
+        if type(results) is not list:
+            return [row_of(results, i) for i in range(count)]
+        cdef list rows = [{} for _ in range(count)]
+        for output in range(len(<list>results)):
+            for i in range(count):
+                (<dict>rows[i])[self.output_names[output]] = row_of((<list>results)[output], i)
+        return rows
+
+
+cdef object row_of(np.ndarray y, Py_ssize_t i):
+    return to_lists(y.data + i * y.strides[0], y.shape + 1, y.strides + 1, y.ndim - 1)
+
+
+cdef object to_lists(const char *data, const np.npy_intp *shape, const np.npy_intp *strides, int rank):
+    if rank == 0:
+        return shortened((<float *>data)[0])
+    return [to_lists(data + i * strides[0], shape + 1, strides + 1, rank - 1) for i in range(shape[0])]
+
+
+cdef double shortened(float x) except? -1:
+    """A double that prints with 6 digits, or else 9, and reads back as `x`."""
+    if not isfinite(x):
+        raise FloatingPointError  # orjson would write null
+    cdef double scale = 1, rounded
+    while fabs(x) * scale < 1e5 and scale < 1e19:
+        scale *= 10
+    rounded = rint(x * scale) / scale
+    if <float>rounded != x:
+        rounded = rint(x * scale * 1000) / (scale * 1000)
+    return rounded if <float>rounded == x else x

@@ -42,7 +42,6 @@ def read_request(body: bytes, json_length: str | None, servable: Servable) -> Re
     entries = _objects(request, "inputs")
     names = [_member(entry, "name", str) for entry in entries]
     signature.require_inputs(names)
-    signature.require_inputs(set(names))
     arrays = {}
     for name, entry in zip(names, entries, strict=True):
         size = _member(_parameters(entry), "binary_data_size", int, None)
@@ -54,9 +53,11 @@ def read_request(body: bytes, json_length: str | None, servable: Servable) -> Re
         raise InputError(f"the body has {len(binary)} more bytes than its inputs")
 
     all_binary = _member(_parameters(request), "binary_data_output", bool, False)
-    wanted = _objects(request, "outputs") or [{"name": name} for name in signature.outputs]
-    signature.require_outputs([_member(entry, "name", str) for entry in wanted])
-    outputs = {x["name"]: _member(_parameters(x), "binary_data", bool, all_binary) for x in wanted}
+    outputs = dict.fromkeys(signature.outputs, all_binary)
+    if request.get("outputs"):
+        wanted = _objects(request, "outputs")
+        signature.require_outputs([_member(entry, "name", str) for entry in wanted])
+        outputs = {x["name"]: _member(_parameters(x), "binary_data", bool, all_binary) for x in wanted}
     identity = _member(request, "id", str, None)
     if identity is not None:
         identity = identity.encode(errors="replace").decode()
@@ -113,7 +114,7 @@ def _member(holder: dict[str, Any], key: str, kind: type, default: object = ...)
 
 def _objects(request: dict[str, Any], key: str) -> list[dict[str, Any]]:
     entries: list[dict[str, Any]] = _member(request, key, list, [])
-    if not all(type(entry) is dict for entry in entries):
+    if set(map(type, entries)) - {dict}:
         raise InputError(f"{key!r} must be a list of objects")
     return entries
 
@@ -128,11 +129,12 @@ def _parameters(holder: dict[str, Any]) -> dict[str, Any]:
 
 def write_reply(results: list[Array], request: Request, servable: Servable) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if tensors follow that."""
-    by_name = dict(zip(servable.signature.outputs, results, strict=True))
+    ports = servable.signature.outputs
+    by_name = dict(zip(ports, results, strict=True))
     entries, blobs = [], []
     for name, as_bytes in request.outputs.items():
         y = by_name[name]
-        entry = {"name": name, "datatype": DTYPES[y.dtype.name].open_inference, "shape": y.shape}
+        entry = {"name": name, "datatype": DTYPES[ports[name].dtype].open_inference, "shape": y.shape}
         entries.append(
             entry | ({"parameters": {"binary_data_size": y.nbytes}} if as_bytes else {"data": y.ravel()})
         )

@@ -10,6 +10,7 @@ import math
 import time
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from functools import cached_property
 from pathlib import Path
 
 from fastinfer.errors import FastInferError, InputError
@@ -41,6 +42,10 @@ class Shelf:
     labels: dict[str, int] = field(default_factory=dict)
     others: dict[int, Status] = field(default_factory=dict)  # of the versions that are not served
 
+    @cached_property
+    def latest(self) -> Servable | None:
+        return self.versions[max(self.versions)] if self.versions else None
+
 
 @dataclass
 class _Folder:
@@ -62,10 +67,10 @@ class Repository:
 
     def find(self, name: str, version: int | None = None, label: str | None = None) -> Servable:
         shelf = self.shelves.get(name)
-        if shelf is not None and label is not None:
-            version = self._labelled(shelf, label)
-        if shelf is not None and shelf.versions and (version is None or version in shelf.versions):
-            return shelf.versions[max(shelf.versions) if version is None else version]
+        if shelf is not None:
+            version = version if label is None else self._labelled(shelf, label)
+            if servable := shelf.latest if version is None else shelf.versions.get(version):
+                return servable
         wanted = f"Latest({name})" if version is None else f"Specific({name}, {version})"
         raise Refusal(Code.NOT_FOUND, f"Servable not found for request: {wanted}")
 

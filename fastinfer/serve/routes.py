@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 from fastinfer.errors import InputError
 from fastinfer.serve.status import Code, Refusal
@@ -26,7 +26,8 @@ _ACTIONS = {
 _NOT_OFFERED = rf"POST {_V1}:(classify|regress|explain)|\w+ /v2/.*"
 
 
-class Route(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Route:
     action: str
     model: str
     version: int | None

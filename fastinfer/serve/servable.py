@@ -16,11 +16,13 @@ from fastinfer.layers import Port
 from fastinfer.loading import load
 from fastinfer.model import Model
 from fastinfer.serve.batching import Queue, Run
+from fastinfer.serve.nested import Shortcut
 from fastinfer.serve.settings import Settings
 from fastinfer.serve.signature import Signature
 from fastinfer.serve.status import Code, Refusal
 
 _INLINE_SECONDS = 250e-6  # a few times what it costs to hand work to a thread and back
+_SHORTCUT_NUMBERS = 256  # orjson writes more of them faster from the arrays themselves
 _WARM_UP_SECONDS = 0.02
 _WARM_UP_SIZES = (32, 128, 224, 256)  # for sizes that the model leaves open: the first that it takes
 
@@ -43,6 +45,7 @@ class Servable:
         self._inline_elements = _INLINE_SECONDS / seconds if seconds else 0
         self._most_elements = self.limits.held_bytes / result_bytes if result_bytes else math.inf
         self.queue = Queue(self._run, pipeline.rows_are_independent, seconds, settings)
+        self.shortcut = self._shortcut(model) if pipeline.rows_are_independent else None
 
     def try_inline(self, arrays: list[Array]) -> list[Array] | None:
         """The results, if they are quick. If not, the request has been checked, and is for `queue`."""
@@ -62,6 +65,17 @@ class Servable:
 
     async def predict(self, arrays: list[Array]) -> list[Array]:
         return self.try_inline(arrays) or await self.queue.submit(arrays)
+
+    def _shortcut(self, model: Model) -> Shortcut | None:
+        (port, *other_inputs), outputs = self.signature.inputs.values(), self.signature.outputs
+        if other_inputs or any(
+            x.dtype != "float32" or None in x.shape[1:] for x in (port, *outputs.values())
+        ):
+            return None
+        is_flat = model._built.lowered.outputs in (model.outputs, model.outputs[0])
+        row_in, *row_out = (math.prod(filter(None, x.shape)) for x in (port, *outputs.values()))
+        rows = int(min(self._inline_elements / row_in, _SHORTCUT_NUMBERS / sum(row_out), self.limits.rows))
+        return Shortcut(model.predict_on_batch, port.name, list(outputs), rows) if rows and is_flat else None
 
     def _warm_up(self) -> tuple[float, float]:
         """The seconds and the bytes of results for each input element. Zeros if no made-up row fits."""

@@ -51,11 +51,11 @@ class Signature:
             raise InputError(f'Serving signature name: "{name}" not found in signature def')
 
     def require_inputs(self, given: Collection[str]) -> None:
-        if len(given) != len(self.inputs) or not all(name in self.inputs for name in given):
+        if len(given) != len(self.inputs) or set(given) != self.inputs.keys():
             raise InputError(f"the model takes the inputs {list(self.inputs)}, but got {list(given)[:20]}")
 
     def require_outputs(self, wanted: Collection[str]) -> None:
-        if len(set(wanted)) < len(wanted) or not all(name in self.outputs for name in wanted):
+        if len(self.outputs.keys() & wanted) < len(wanted):
             raise InputError(f"the model has the outputs {list(self.outputs)}, not {list(wanted)[:20]}")
 
 

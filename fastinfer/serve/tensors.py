@@ -91,7 +91,7 @@ def checked_size(shape: Sequence[object], port: Port, most_bytes: int) -> int:
     if len(sizes) < len(shape) or len(sizes) > _MOST_AXES:
         raise InputError(f"input {port.name!r}: a shape is at most {_MOST_AXES} whole numbers, none negative")
     itemsize = 1 if port.dtype == "string" else np.dtype(port.dtype).itemsize
-    if math.prod(max(size, 1) for size in sizes) * itemsize > most_bytes:
+    if math.prod(filter(None, sizes)) * itemsize > most_bytes:
         raise Refusal(Code.TOO_LARGE, f"input {port.name!r}: the shape {sizes} exceeds {most_bytes} bytes")
     return math.prod(sizes)
 

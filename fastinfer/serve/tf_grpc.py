@@ -85,9 +85,9 @@ class Services:
         reply = MESSAGES["PredictResponse"]()
         reply.model_spec.name, reply.model_spec.version.value = servable.name, servable.version
         reply.model_spec.signature_name = request.model_spec.signature_name or DEFAULT
-        for name, y in zip(signature.outputs, results, strict=True):
+        for (name, port), y in zip(signature.outputs.items(), results, strict=True):
             if not request.output_filter or name in request.output_filter:
-                _write(y, reply.outputs[name], self._raw_replies)
+                _write(y, port.dtype, reply.outputs[name], self._raw_replies)
         self._metrics.record(servable.name, "GRPC", "OK", start)
         return reply
 
@@ -146,7 +146,8 @@ def _read(tensor: Any, port: Port, most_bytes: int) -> Array:
     if len(listed) > size or tensor.tensor_content:
         raise InputError(f"input {port.name!r}: its shape {shape} needs up to {size} values in {names.field}")
     # A short list stands for one that repeats its last value, and an empty one for zeros.
-    listed = listed or [b"" if port.dtype == "string" else 0][:size]
+    if size and not listed:
+        listed = [b""] if port.dtype == "string" else [0]
     if port.dtype == "string":
         if size and (size - len(listed)) * (len(listed[-1]) + 1) > most_bytes:
             raise Refusal(Code.TOO_LARGE, f"input {port.name!r} would exceed {most_bytes} bytes")
@@ -162,18 +163,16 @@ def _read(tensor: Any, port: Port, most_bytes: int) -> Array:
     return values.reshape(shape)
 
 
-def _write(y: Array, tensor: Any, is_raw: bool) -> None:
-    names = DTYPES[y.dtype.name]
+def _write(y: Array, dtype: str, tensor: Any, is_raw: bool) -> None:
+    names = DTYPES[dtype]
     tensor.dtype = names.number
     tensor.tensor_shape.SetInParent()
     for size in y.shape:
         tensor.tensor_shape.dim.add(size=size)
-    if is_raw or y.dtype.name in ("float32", "float64"):
+    if is_raw or dtype in ("float32", "float64"):
         setattr(tensor, "tensor_content" if is_raw else names.field, y.tobytes())
     else:
-        getattr(tensor, names.field).extend(
-            (y.view("uint16") if y.dtype == "float16" else y).ravel().tolist()
-        )
+        getattr(tensor, names.field).extend((y.view("uint16") if dtype == "float16" else y).ravel().tolist())
 
 
 def _tensor_info(port: Port) -> dict[str, object]:

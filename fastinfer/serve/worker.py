@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import os
 import signal
 import sys
@@ -18,7 +19,15 @@ from fastinfer.serve.settings import Settings
 from fastinfer.serve.status import start_logging
 
 _CHORE_SECONDS = 0.5
+_YOUNG_OBJECTS = 10_000
 _SWITCH_SECONDS = 0.0005  # how long a thread that loads a version may keep a request waiting for the GIL
+
+
+def tune_interpreter() -> None:
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    # The lists of one JSON image would set off collections, and a full one takes tens of milliseconds.
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
 
 
 class Worker:
@@ -26,7 +35,7 @@ class Worker:
 
     def __init__(self, settings: Settings, shared_folder: Path) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # until Granian sets its own, nothing is in flight
-        sys.setswitchinterval(_SWITCH_SECONDS)
+        tune_interpreter()
         start_logging()
         self._settings, self._parent = settings, os.getppid()
         self._repository, self._metrics = Repository(settings), Metrics(shared_folder)
@@ -36,6 +45,7 @@ class Worker:
         self._grpc: Any = None
 
     def __rsgi_init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._application.loop = loop
         if self._settings.grpc.addresses:
             loop.run_until_complete(self._start_grpc())
         threading.Thread(target=self._repository.watch, name="versions", daemon=True).start()

@@ -55,14 +55,16 @@ def server(tmp_path_factory, mixed):
         save_version(scaler(keras, version), folder / "scale", f"00{version}")
     x = keras.Input((1,), name="x")
     save_version(keras.Model(x, x - keras.ops.mean(x, axis=0)), folder / "centre", 1)
+    x = keras.Input((2,))
+    save_version(keras.Model(x, [keras.ops.relu(x), keras.ops.sum(x, axis=1)]), folder / "pair", 1)
     stateful = keras.Sequential([keras.Input((2, 1), batch_size=1), keras.layers.GRU(2, stateful=True)])
     save_version(stateful, folder / "stateful", 1)
     (folder / "saved/1").mkdir(parents=True)
     (folder / "saved/1/saved_model.pb").touch()
     policy = "model_version_policy { latest { num_versions: 2 } } version_labels { key: 'old' value: 2 }"
     configs = [
-        f"config {{ name: '{name}' base_path: '{folder / name}' model_platform: 'tensorflow' {more} }}"
-        for name, more in {"mixed": "", "scale": policy, "centre": "", "stateful": "", "saved": ""}.items()
+        f"config {{ name: '{path.name}' base_path: '{path}' {policy * (path.name == 'scale')} }}"
+        for path in folder.iterdir()
     ]
     (folder / "config").write_text(f"model_config_list {{ {' '.join(configs)} }}")
     flags = [f"--model_config_file={folder / 'config'}", f"--max_body_bytes={BODY_BYTES}", "--max_rows=5000"]
@@ -97,6 +99,24 @@ def test_one_input_may_be_bare_or_named(server):
 def test_numbers_that_are_not_finite(server):
     reply = server.predict("scale", '{"inputs": [[NaN], [-Infinity], [0.5]]}')[1]
     np.testing.assert_array_equal(reply["outputs"], [[np.nan], [-np.inf], [1.5]])
+
+
+def test_numbers_read_back_exactly_by_every_path(server):
+    x = normal(200, 1) * np.float32(10) ** np.linspace(-36, 36, 200, dtype="float32")[:, None]
+    x[:4, 0] = 0, 0.1, -0.0, 123456.7
+    for rows in (*np.split(x, 20), x, np.full((1, 1), 3e38, "float32")):
+        for key, reply_key in (("instances", "predictions"), ("inputs", "outputs")):
+            got = server.predict("scale/versions/2", {key: rows.tolist()})[1][reply_key]
+            with np.errstate(over="ignore"):
+                assert np.array(got, "float32").tobytes() == (rows * 2).tobytes()
+    assert server.predict("scale/versions/2", {"instances": [[0.05]]})[1] == {"predictions": [[0.1]]}
+
+
+def test_several_outputs_of_a_small_model(server):
+    rows = [{"output_0": [0, 2], "output_1": 1}, {"output_0": [3, 4], "output_1": 7}]
+    request = {"instances": [[-1, 2], [3, 4]], "signature_name": "serving_default"}
+    assert server.predict("pair", request) == (200, {"predictions": rows})
+    assert server.predict("pair", request | {"signature_name": "other"})[0] == 400
 
 
 def test_versions_and_labels(server):
@@ -183,6 +203,11 @@ def test_size_limits_hold_for_every_encoding(server):
         assert server.predict("scale", gzip.compress(text), Content_Encoding="gzip")[0] == status
         assert server.predict("scale", zlib.compress(text), Content_Encoding="deflate")[0] == status
         assert server.predict("scale", iter([text]))[0] == status  # in chunks
+    in_chunks = b"%x\r\n%b\r\n0\r\n\r\n" % (len(large), large)
+    assert server.predict("scale", in_chunks, Content_Length="10", Transfer_Encoding="chunked")[0] in (
+        400,
+        413,
+    )
     assert server.predict("scale", fitting)[0] == 200
     assert server.predict("scale", b"", Content_Length=str(1 << 40))[0] == 413
     assert server.predict("scale", gzip.compress(body)[:-4], Content_Encoding="gzip")[0] == 400
