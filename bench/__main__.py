@@ -14,7 +14,7 @@ from bench import footprint, machine, speed, store, tables
 from bench.catalog import CATALOG
 from bench.results import Check, Results, Row
 from fastinfer.benchmark.compare import ROUNDS, Comparison
-from fastinfer.benchmark.engines import ENGINES
+from fastinfer.benchmark.engines import FLOAT32_ENGINES
 from fastinfer.benchmark.process import usable_cores
 from fastinfer.benchmark.table import results_table
 from fastinfer.cli.arguments import positive_int
@@ -31,7 +31,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     for flag, choices, note in (
         ("--sections", _SECTIONS, ""),
         ("--models", tuple(CATALOG), ""),
-        ("--engines", (*ENGINES, "fast"), f" (which is {', '.join(_FAST_ENGINES)})"),
+        ("--engines", (*FLOAT32_ENGINES, "fast"), f" (which is {', '.join(_FAST_ENGINES)})"),
     ):
         description = f"any of {', '.join(choices)}{note}"
         parser.add_argument(flag, nargs="+", choices=choices, default=[], metavar="NAME", help=description)

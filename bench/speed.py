@@ -7,12 +7,12 @@ from bench import machine, store
 from bench.catalog import CATALOG, Entry
 from bench.results import Check, Row
 from fastinfer.benchmark.compare import Comparison, Entrant
-from fastinfer.benchmark.engines import ENGINES
+from fastinfer.benchmark.engines import ENGINES, FLOAT32_ENGINES
 from fastinfer.benchmark.process import usable_cores
 from fastinfer.benchmark.text import microseconds
 
 # Enough where only the fastest peer matters: Keras's own calls add Python to the graph of `tf.function`.
-_RIVALS = (*(name for name, engine in ENGINES.items() if engine.is_fast), "numpy", "tf-function")
+_RIVALS = (*(name for name in FLOAT32_ENGINES if ENGINES[name].is_fast), "numpy", "tf-function")
 
 _THREADED_ROWS = {"dense-large": 1000, "resnet": 1}
 _THREADED_SPEED_UP = 1.7
@@ -35,7 +35,8 @@ class Selection:
 def latency(chosen: Selection, comparison: Comparison) -> Iterator[Row]:
     for entry in (CATALOG[name] for name in chosen.models or CATALOG):
         entrants = [
-            (name, chosen.threads) for name in chosen.engines or (_RIVALS if entry.is_odd else ENGINES)
+            (name, chosen.threads)
+            for name in chosen.engines or (_RIVALS if entry.is_odd else FLOAT32_ENGINES)
         ]
         for batch in chosen.batches or entry.targets:
             target = entry.targets.get(batch) if chosen.threads == 1 else None
@@ -43,7 +44,7 @@ def latency(chosen: Selection, comparison: Comparison) -> Iterator[Row]:
 
 
 def sweep(chosen: Selection, comparison: Comparison) -> Iterator[Row]:
-    entrants = [(name, chosen.threads) for name in chosen.engines or ENGINES]
+    entrants = [(name, chosen.threads) for name in chosen.engines or FLOAT32_ENGINES]
     rounds = min(chosen.rounds, _SWEEP_ROUNDS)
     for name in chosen.models or _SWEPT_MODELS:
         for batch in chosen.batches or _SWEPT_BATCHES:

@@ -1,11 +1,13 @@
 """Run trained Keras models through fused native kernels, without TensorFlow."""
 
 from fastinfer._version import __version__
+from fastinfer.accuracy import AccuracyReport, accuracy_report
 from fastinfer.errors import DeviceError, FastInferError, InputError, ModelFileError, UnsupportedError
 from fastinfer.loading import from_keras, load
 from fastinfer.model import Model
 
 __all__ = [
+    "AccuracyReport",
     "DeviceError",
     "FastInferError",
     "InputError",
@@ -13,6 +15,7 @@ __all__ = [
     "ModelFileError",
     "UnsupportedError",
     "__version__",
+    "accuracy_report",
     "from_keras",
     "load",
 ]

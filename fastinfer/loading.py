@@ -21,6 +21,7 @@ def load(
     backend: str = "auto",
     threads: int | None = None,
     precision: str = "float32",
+    calibration: Any = None,
     seed: int | None = None,
     compile: bool = True,
     safe_mode: bool = True,
@@ -34,10 +35,12 @@ def load(
     device: "cpu", or "cuda" or "cuda:1" for an NVIDIA GPU.
     backend: "auto" for the tuned kernels, or "numba" for the plain ones alone.
     threads: the most that one call uses. By default, all cores that this process may use.
+    precision: "float32"; or "bfloat16" or "int8", which trade accuracy for speed in the larger layers.
+    calibration: sample inputs, from which int8 takes its scales once instead of from each row.
     seed: for a Dropout that was saved switched on.
     compile, safe_mode: accepted as in Keras, and without effect.
     """
-    options = Options.checked(device, backend, threads, precision, seed)
+    options = Options.checked(device, backend, threads, precision, seed, calibration)
     with open_model(path, weights) as saved:
         return _model(saved, outputs, custom_objects, options)
 
@@ -51,10 +54,11 @@ def from_keras(
     backend: str = "auto",
     threads: int | None = None,
     precision: str = "float32",
+    calibration: Any = None,
     seed: int | None = None,
 ) -> Model:
     """Compile a live Keras 3 or tf-keras model, with its current weights. The options are `load`'s."""
-    options = Options.checked(device, backend, threads, precision, seed)
+    options = Options.checked(device, backend, threads, precision, seed, calibration)
     with saved_from_keras(keras_model) as saved:
         return _model(saved, outputs, custom_objects, options)
 

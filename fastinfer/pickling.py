@@ -16,7 +16,7 @@ from fastinfer.options import Options
 if TYPE_CHECKING:
     from fastinfer.model import Model
 
-VERSION = 1
+VERSION = 2  # it added the option `calibration`
 
 
 def contents_of(model: Model) -> dict[str, Any]:

@@ -169,7 +169,9 @@ def test_the_forms_made_for_converters_are_the_same_model(keras3, keras2, tmp_pa
 
 @pytest.mark.slow
 def test_every_installed_engine_gives_the_results_of_keras(keras3, case, tmp_path):
-    installed = [name for name, engine in ENGINES.items() if not engine.missing_packages()]
+    installed = [
+        name for name, engine in ENGINES.items() if engine.is_exact and not engine.missing_packages()
+    ]
     general = [name for name in installed if name not in ("numpy", "pytorch")]
     first, second = keras3.Input((3,), name="b"), keras3.Input((2,), name="a")
     joined = keras3.layers.Concatenate()([first, second])

@@ -135,7 +135,10 @@ def test_bad_inputs(keras3, x, message):
         ({"seed": "one"}, fastinfer.InputError),
         ({"outputs": []}, fastinfer.InputError),
         ({"device": "tpu"}, fastinfer.DeviceError),
-        ({"precision": "int8"}, fastinfer.UnsupportedError),
+        ({"precision": "int4"}, fastinfer.UnsupportedError),
+        ({"precision": "int8", "device": "cuda"}, fastinfer.DeviceError),
+        ({"calibration": [[0] * 64]}, fastinfer.InputError),
+        ({"calibration": [[0] * 3], "precision": "int8"}, fastinfer.InputError),
         ({"custom_objects": {"relu": abs}}, fastinfer.UnsupportedError),
     ],
 )

@@ -41,6 +41,8 @@ class Case:
     classes: frozenset[str]  # of its layers
     id_limit: int | None  # the rows of its smallest embedding table
     fed_as: str | None = None  # feed 0/1 values of this dtype instead
+    precision: str = "float32"  # for the engines that are not float32 ones
+    calibration: Path | None = None  # fastinfer's. The peers calibrate on random rows
 
     @classmethod
     def of(

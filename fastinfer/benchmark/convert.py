@@ -5,7 +5,9 @@ Every graph has a fixed batch size, which lets a peer fold its shape arithmetic 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -125,6 +127,34 @@ def _onnx_writer(load: Callable[[Case], Any]) -> Callable[[Case, Path], None]:
     return write
 
 
+def _write_litert_int8(is_static: bool, case: Case, path: Path) -> None:
+    import tensorflow as tf
+
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([frozen(traced(case, load_keras(case)))])
+    converter.optimizations = [tf.lite.Optimize.DEFAULT]
+    if is_static:
+        converter.representative_dataset = case.pool
+    path.write_bytes(converter.convert())
+
+
+def _write_onnx_int8(is_static: bool, case: Case, path: Path) -> None:
+    from onnxruntime import quantization
+
+    if not ONNX.path(case).exists():
+        ONNX.run(case)
+    if not is_static:
+        quantization.quantize_dynamic(ONNX.path(case), path, per_channel=True)
+        return
+    feeds = iter([{f"x{i}": x for i, x in enumerate(arrays)} for arrays in case.pool()])
+    samples = SimpleNamespace(get_next=lambda: next(feeds, None))
+    quantization.quant_pre_process(
+        ONNX.path(case), path, skip_symbolic_shape=True
+    )  # folds the normalisations
+    # Without its reduced range, sums saturate on a CPU that lacks VNNI.
+    settings = {"per_channel": True, "reduce_range": True, "activation_type": quantization.QuantType.QUInt8}
+    quantization.quantize_static(path, path, samples, **settings)
+
+
 _WITH_ONNX = ("tensorflow", "tf2onnx")
 
 REFERENCE = Conversion("reference.npz", _write_reference)
@@ -141,4 +171,14 @@ ONNX_RESPELLED = Conversion("respelled.onnx", _onnx_writer(load_respelled), _WIT
 
 LITERT_FILES = (LITERT, LITERT_UNROLLED, LITERT_FUSED, LITERT_RESPELLED)
 ONNX_FILES = (ONNX, ONNX_FUSED, ONNX_RESPELLED)
-BY_SUFFIX = {each.suffix: each for each in (REFERENCE, TF_KERAS, *LITERT_FILES, *ONNX_FILES)}
+_SCALINGS = {"dynamic-int8": False, "static-int8": True}
+LITERT_INT8 = tuple(
+    Conversion(f"{name}.tflite", partial(_write_litert_int8, x)) for name, x in _SCALINGS.items()
+)
+ONNX_INT8 = tuple(
+    Conversion(f"{name}.onnx", partial(_write_onnx_int8, x), (*_WITH_ONNX, "onnxruntime"))
+    for name, x in _SCALINGS.items()
+)
+BY_SUFFIX = {
+    each.suffix: each for each in (REFERENCE, TF_KERAS, *LITERT_FILES, *ONNX_FILES, *LITERT_INT8, *ONNX_INT8)
+}

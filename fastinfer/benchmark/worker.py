@@ -18,6 +18,7 @@ from fastinfer.benchmark.timing import Samples, Stopwatch
 from fastinfer.formats import flatten
 
 # Of an output's largest value. Sums in another order stay below it, and 16-bit arithmetic does not.
+# The error of a lower precision is reported, not limited.
 TOLERANCE = 2e-4
 
 _TRIAL_ROUNDS = 4
@@ -53,7 +54,7 @@ class Worker:
         for route, build in _routes(engine, case, threads).items():
             try:
                 predict = build()
-                errors[route] = _check(predict, arguments, case)
+                errors[route] = _check(predict, arguments, case, TOLERANCE if engine.is_exact else math.inf)
                 stopwatches[route] = Stopwatch(predict, arguments)
             except Exception as problem:  # each peer has exception classes of its own
                 problems.append(describe(problem))
@@ -100,7 +101,7 @@ def _cast_first(build: Callable[[], Predict], dtype: np.dtype[Any]) -> Predict:
     return lambda x: predict(x.astype(dtype))
 
 
-def _check(predict: Predict, arguments: list[Any], case: Case) -> float | None:
+def _check(predict: Predict, arguments: list[Any], case: Case, tolerance: float) -> float | None:
     # All calls come before any comparison, so that a result which a later call overwrites is caught.
     results = flatten([predict(argument) for argument in arguments[:CHECKED_INPUTS]])
     reference = convert.REFERENCE.path(case)
@@ -108,7 +109,7 @@ def _check(predict: Predict, arguments: list[Any], case: Case) -> float | None:
         return None
     with np.load(reference) as stored:
         error = relative_error(results, list(stored.values()))
-    if not error <= TOLERANCE:
+    if not error <= tolerance:
         raise Declined(f"its results differ from Keras's by {error:.1e} of the largest value")
     return error
 

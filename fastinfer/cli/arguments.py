@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import fastinfer
+from fastinfer.options import PRECISIONS
+from fastinfer.scoring.samples import load_calibrated
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -17,16 +19,19 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def add_running(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
+    parser.add_argument("--precision", choices=PRECISIONS, default="float32", help="default: float32")
+    parser.add_argument("--calibration", type=Path, metavar="FILE", help="sample rows, for int8")
 
 
 def running_options(options: argparse.Namespace) -> dict[str, Any]:
-    """The arguments of `add_running`, as those of `load`."""
-    return {"device": options.device}
+    """The arguments of `add_running`, as those of `load`, but for the file of samples."""
+    return {"device": options.device, "precision": options.precision}
 
 
 def load_model(options: argparse.Namespace, **more: Any) -> fastinfer.Model:
     """The model that the arguments of `add_model` name."""
-    return fastinfer.load(options.model, weights=options.weights, **running_options(options) | more)
+    given = running_options(options) | more
+    return load_calibrated(options.model, options.calibration, weights=options.weights, **given)
 
 
 def positive_int(text: str) -> int:

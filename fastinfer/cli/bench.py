@@ -1,13 +1,14 @@
 """Time a model in fastinfer and in the other engines that are installed."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from fastinfer.benchmark import gpu
 from fastinfer.benchmark.case import Case
 from fastinfer.benchmark.compare import Comparison, fastest_peer
-from fastinfer.benchmark.engines import ENGINES
+from fastinfer.benchmark.engines import ENGINES, FLOAT32_ENGINES, engines_for
 from fastinfer.benchmark.process import usable_cores
 from fastinfer.benchmark.table import results_table
 from fastinfer.cli.arguments import add_model, load_model, positive_int
@@ -23,9 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--engine",
         action="append",
-        choices=ENGINES,
+        choices=FLOAT32_ENGINES,
         metavar="NAME",
-        help=f"compare only with this engine; may be repeated. One of {', '.join(list(ENGINES)[1:])}",
+        help=f"compare only with this engine; may be repeated. One of {', '.join(FLOAT32_ENGINES[1:])}",
     )
 
 
@@ -40,9 +41,11 @@ def run(options: argparse.Namespace) -> None:
             raise DeviceError("--engine and --threads are for the CPU")
         print(gpu.table(gpu.compare(Case.of(options.model, options.batch), int(options.device[5:] or 0))))
         return
-    names = dict.fromkeys(["fastinfer", *(options.engine or ENGINES)])
+    usual = engines_for(options.precision)
+    names = dict.fromkeys([usual[0], *(options.engine or usual)])
     with TemporaryDirectory() as folder, Comparison() as comparison:
         case = Case.of(options.model, options.batch, Path(folder))
+        case = replace(case, precision=options.precision, calibration=options.calibration)
         print(
             f"Converting and timing, on random {case.describe_inputs()}. This can take minutes.", flush=True
         )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from fastinfer.cli.arguments import add_running, positive_int, running_options
 from fastinfer.errors import InputError, UnsupportedError
+from fastinfer.options import Options
 from fastinfer.runtime.cores import usable_cores
 from fastinfer.serve.settings import METRICS_PATH, Batching, Grpc, Limits, ModelSource, Settings, Tls
 from fastinfer.serve.status import log, start_logging
@@ -122,6 +123,7 @@ def _settings(options: argparse.Namespace, host: str) -> Settings:
 
     if options.batching_parameters_file and not options.enable_batching:
         raise InputError("--batching_parameters_file needs --enable_batching")
+    Options.checked(options.device, "auto", options.threads, options.precision, None, options.calibration)
     threads = options.threads or max(options.tensorflow_intra_op_parallelism, 0) or None
     if options.device == "cpu":
         threads = threads or max(usable_cores() // options.workers, 1)
@@ -139,6 +141,7 @@ def _settings(options: argparse.Namespace, host: str) -> Settings:
         _grpc(options, host),
         options.rest_api_enable_cors_support,
         config_files.read_metrics_path(monitoring) if monitoring else METRICS_PATH,
+        options.calibration,
     )
 
 

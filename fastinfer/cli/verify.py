@@ -1,4 +1,4 @@
-"""Compare a model's results with those of the Keras that saved it, and name the first layer that differs."""
+"""Compare a model's results with those of the Keras that saved it, or a --precision with float32."""
 
 import argparse
 from collections.abc import Sequence
@@ -13,10 +13,10 @@ from fastinfer.cli.real_keras import RealKeras
 from fastinfer.errors import FastInferError, InputError
 from fastinfer.formats import flatten
 from fastinfer.graph.oracle import Array
-from fastinfer.scoring.parts import Request
-from fastinfer.scoring.sources import read_parts
+from fastinfer.scoring.samples import first_rows
 
 _ROWS = 4
+_REPORT_ROWS = 10_000
 _TOLERANCE = 1e-4
 _HALF_TOLERANCE = 2e-2  # where Keras computes in half precision
 
@@ -24,17 +24,26 @@ _HALF_TOLERANCE = 2e-2  # where Keras computes in half precision
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     add = parser.add_argument
-    add("--input", type=Path, metavar="FILE", help="take the first rows of this file (default: random rows)")
-    add("--batch", type=positive_int, metavar="N", help=f"rows to compare on (default: {_ROWS})")
+    add(
+        "--input",
+        "--data",
+        type=Path,
+        metavar="FILE",
+        help="take the first rows of this file (default: random)",
+    )
+    rows = f"rows to compare on (default: {_ROWS}); with --precision, rows to time (default: 1)"
+    add("--batch", type=positive_int, metavar="N", help=rows)
     add("--tolerance", type=float, metavar="X", help=f"of an output's largest value (default: {_TOLERANCE})")
 
 
 def run(options: argparse.Namespace) -> None:
     model = load_model(options)  # a file that fastinfer refuses never reaches Keras
+    if options.precision != "float32":
+        _report_accuracy(options, model)
+        return
     rows = options.batch or model.inputs[0].shape[0] or _ROWS
     if options.input:
-        with read_parts(options.input, None, Request(model.inputs, rows)) as parts:
-            inputs = next(parts).inputs
+        inputs = first_rows(options.input, model.inputs, rows)
     elif any(port.dtype == "string" for port in model.inputs):
         raise InputError("the model takes text, which cannot be made up: pass --input")
     else:
@@ -53,6 +62,16 @@ def run(options: argparse.Namespace) -> None:
         return
     message = f"the results differ from those of {keras.title} by {error:.1e}, more than {tolerance:.0e}"
     raise FastInferError(f"{message}. {_first_difference(options, model, inputs, by_layer, tolerance)}")
+
+
+def _report_accuracy(options: argparse.Namespace, model: fastinfer.Model) -> None:
+    if not options.input or options.tolerance:
+        raise InputError("the error of a precision is reported on real rows: pass --data, and no --tolerance")
+    print(
+        fastinfer.accuracy_report(
+            model, first_rows(options.input, model.inputs, _REPORT_ROWS), options.batch or 1
+        )
+    )
 
 
 def _first_difference(

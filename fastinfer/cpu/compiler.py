@@ -12,7 +12,7 @@ from fastinfer.cpu import work
 from fastinfer.cpu.cache import cached
 from fastinfer.cpu.entry import Callee, emit_run, emit_sizes
 from fastinfer.cpu.native import Library, build_object
-from fastinfer.cpu.plan import Plan
+from fastinfer.cpu.plan import Plan, Precision
 from fastinfer.cpu.target import Target
 from fastinfer.cpu.tuned import EMITTERS
 from fastinfer.cpu.tuned.frame import Frame
@@ -34,8 +34,10 @@ class Build:
     tuned: bool  # or else only plain Numba kernels
 
     @staticmethod
-    def of(graph: Graph, guards: Guards, target: Target, tuned: bool = True) -> Build:
-        return Build(Plan.of(graph, guards, target, tuned), target, tuned)
+    def of(
+        graph: Graph, guards: Guards, target: Target, tuned: bool = True, precision: Precision | None = None
+    ) -> Build:
+        return Build(Plan.of(graph, guards, target, tuned, precision or Precision()), target, tuned)
 
     def object_code(self, timed: bool = False) -> bytes:
         module = Module(self.target)

@@ -12,21 +12,25 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fastinfer.cpu.chaining import Chain, find_chains
+from fastinfer.cpu.quantize import SMALL_MATRIX
+from fastinfer.cpu.sparse_packing import try_sparse
 from fastinfer.cpu.target import Target
 from fastinfer.cpu.tuned.depthwise import Depthwise
 from fastinfer.cpu.tuned.expand_depthwise import ExpandDepthwise
 from fastinfer.cpu.tuned.matmul import Tile, Tiled, choose_tile
 from fastinfer.cpu.tuned.winograd import FromPoints, ToPoints, filter_transform
+from fastinfer.cpu.vector.bytes import spare_registers, wants_unsigned
 from fastinfer.cpu.winograd_choice import choose_tile_sizes
+from fastinfer.cpu.words import bfloat16_words, byte_words, offset_correction
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
-from fastinfer.graph.dims import Shape
-from fastinfer.graph.formula import Formula
+from fastinfer.graph.dims import Dim, Shape
+from fastinfer.graph.formula import Formula, Term
 from fastinfer.graph.graph import Graph, layers_of
 from fastinfer.graph.ops.layout import view
 from fastinfer.graph.rewrites import Guards
 from fastinfer.graph.rewrites.fuse import copy
-from fastinfer.graph.tensor import Tensor
+from fastinfer.graph.tensor import Tensor, recipe
 
 _CACHED_WEIGHTS = 1 << 18  # elements: the weights of a larger model come from beyond the level-2 cache
 _SKIPPING_DEPTHS = range(32, 16385)  # the kernel lists the positions on its stack
@@ -35,10 +39,12 @@ _SKIPPING_COLUMNS = 48  # with fewer, a step costs no more than finding out that
 Packed = tuple[p.Primitive, tuple[Tensor, ...]]  # a core and its operands
 
 
-def pack(graph: Graph, guards: Guards, target: Target) -> Graph:
-    packer = _Packer(guards, target, sum(weight.size for weight in guards.weights) > _CACHED_WEIGHTS)
+def pack(graph: Graph, guards: Guards, target: Target, in_bfloat16: bool = False) -> Graph:
+    is_large = sum(weight.size for weight in guards.weights) > _CACHED_WEIGHTS
+    packer = _Packer(guards, target, is_large, in_bfloat16)
     winograd_sizes = choose_tile_sizes(graph)
     chains = find_chains(graph, target)
+    chained = {wide for wide, _ in chains.values()}
     rebuilt: dict[Tensor, Tensor] = {}  # before packing
 
     def rule(y: Tensor, original: Tensor) -> Tensor | None:
@@ -47,7 +53,11 @@ def pack(graph: Graph, guards: Guards, target: Target) -> Graph:
         if not (isinstance(op, p.Fused) and isinstance(op.core, p.MatMul | p.Conv)):
             return None
         x, weights, *bias = y.inputs[: op.arity]
-        if isinstance(op.core, p.MatMul):
+        if weights.dtype == "int8" and op.formula.terms[0].dtype == "int32":
+            core, operands = packer.bytes(op.core, x, weights, y.shape)
+        elif original not in chained and (found := packer.sparse(op.core, x, weights, bias, y.shape)):
+            core, operands = found
+        elif isinstance(op.core, p.MatMul):
             core, operands = packer.matmul(x, weights, bias, y.shape)
         elif weights.shape[-2] == 1 and op.core.groups > 1:
             core, operands = packer.depthwise(op.core, x, weights, bias)
@@ -70,6 +80,7 @@ class _Packer:
     guards: Guards
     target: Target
     is_large_model: bool
+    in_bfloat16: bool
 
     def matmul(self, a: Tensor, b: Tensor, bias: list[Tensor], shape: Shape) -> Packed:
         core, panels = self._tiled(_with_bias(b, bias), shape[b.rank - 2 : -1], 1, bool(bias))
@@ -80,6 +91,34 @@ class _Packer:
         if a.loop and b.is_static:
             core = replace(core, turn=a.loop.step, streams_weights=False)
         return core, (a, panels)
+
+    def sparse(
+        self, op: p.MatMul | p.Conv, x: Tensor, weights: Tensor, bias: list[Tensor], shape: Shape
+    ) -> Packed | None:
+        if isinstance(op, p.Conv):
+            if op.groups > 1 or set(weights.shape[:-2]) != {1}:
+                return None
+            x = view(x, [0] * x.rank, [*_positions(op, shape), (x.rank - 1, 1, x.shape[-1])])
+            weights = ops.reshape(weights, weights.shape[-2:])
+        return try_sparse(x, weights, bias, self.guards, self.target)
+
+    def bytes(self, op: p.MatMul | p.Conv, x: Tensor, weights: Tensor, shape: Shape) -> Packed:
+        *window, channels, columns = map(dims.fixed, weights.shape)
+        words = dims.ceil_div(channels, 4)
+        x = _extended(x if _has_dense_rows(x) else copy(x), (*x.shape[:-1], 4 * words))
+        matrix = ops.reshape(_extended(weights, (*window, 4 * words, columns)), (-1, columns))
+        bias = []
+        if x.dtype == "int8" and wants_unsigned(self.target):
+            x, bias = _plus_128(x), [recipe(offset_correction, [matrix], (columns,), "int32")]
+        matrix = _with_bias(recipe(byte_words, [matrix], (matrix.shape[0] // 4, columns), "int32"), bias)
+        if isinstance(op, p.Conv):
+            moves = [*_positions(op, shape), *_taps(op, window)]
+        else:
+            moves = [(axis, 1, size) for axis, size in enumerate(x.shape[:-1])]
+        registers = self.target.registers - spare_registers(self.target, x.dtype == "int8")
+        tile = choose_tile(replace(self.target, registers=registers), "int32", dims.size(shape[:-1]), columns)
+        core, panels = self._tiled(matrix, shape[:-1], len(window) + 1, bool(bias), tile)
+        return replace(core, words="bytes"), (view(x, [0] * x.rank, [*moves, (x.rank - 1, 4, words)]), panels)
 
     def conv(
         self,
@@ -92,9 +131,8 @@ class _Packer:
     ) -> Packed:
         *window, channels, filters = map(dims.fixed, kernel.shape)
         groups = [(x.rank - 1, channels, op.groups)] * (op.groups > 1)
-        positions = [(axis, step, shape[axis]) for axis, step in enumerate((1, *op.strides))]
-        taps = [(axis + 1, step, window[axis]) for axis, step in enumerate(op.dilations)]
-        windows = view(x, [0] * x.rank, [*groups, *positions, *taps, (x.rank - 1, 1, channels)])
+        moves = [*groups, *_positions(op, shape), *_taps(op, window), (x.rank - 1, 1, channels)]
+        windows = view(x, [0] * x.rank, moves)
         matrix = _with_bias(ops.reshape(kernel, (-1, filters)), bias)
         if groups:
             matrix = ops.transpose(ops.reshape(matrix, (-1, op.groups, filters // op.groups)), (1, 0, 2))
@@ -141,9 +179,38 @@ class _Packer:
     def _tiled(
         self, matrix: Tensor, rows: Shape, depth_axes: int, biased: bool, tile: Tile | None = None
     ) -> tuple[Tiled, Tensor]:
-        tile = tile or choose_tile(self.target, matrix.dtype, dims.size(rows), matrix.shape[-1])
+        halves = self.in_bfloat16 and not tile and _is_worth_halving(matrix, biased)
+        tile = tile or choose_tile(
+            self.target, matrix.dtype, dims.size(rows), matrix.shape[-1], in_pairs=halves
+        )
         streams = self.is_large_model and matrix.is_static
-        return Tiled(tile, matrix.rank - 2, depth_axes, biased, 1, streams), _panels(matrix, tile.width)
+        core = Tiled(tile, matrix.rank - 2, depth_axes, biased, streams_weights=streams)
+        panels = _panels(matrix, tile.width)
+        if not halves:
+            return core, panels
+        shape = (panels.shape[0], panels.shape[1] + biased, tile.width // 2)
+        return replace(core, words="bfloat16"), recipe(
+            bfloat16_words, [panels], shape, "int32", biased, tile.lanes
+        )
+
+
+def _positions(op: p.Conv, shape: Shape) -> list[tuple[int, int, Dim]]:
+    return [(axis, step, shape[axis]) for axis, step in enumerate((1, *op.strides))]
+
+
+def _taps(op: p.Conv, window: list[int]) -> list[tuple[int, int, Dim]]:
+    return [(axis + 1, step, window[axis]) for axis, step in enumerate(op.dilations)]
+
+
+def _is_worth_halving(matrix: Tensor, biased: bool) -> bool:
+    if not (matrix.is_static and matrix.rank == 2 and matrix.dtype == "float32"):
+        return False
+    return dims.fixed((matrix.shape[0] - biased) * matrix.shape[1]) > SMALL_MATRIX
+
+
+def _plus_128(x: Tensor) -> Tensor:
+    terms = Term("operand", "int8"), Term("cast", "uint8", (0,)), Term("constant", "uint8", value=128)
+    return Tensor(p.Fused(None, 0, Formula((*terms, Term("xor", "uint8", (1, 2))))), (x,), x.shape, "uint8")
 
 
 def _kernel(core: p.Primitive, operands: list[Tensor], shape: Shape) -> Tensor:

@@ -2,24 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from fastinfer import debug
 from fastinfer.cpu import work
 from fastinfer.cpu.across_rows import ROWS, across_rows
 from fastinfer.cpu.packing import pack
+from fastinfer.cpu.quantize import quantize
+from fastinfer.cpu.sparse_packing import tile_height
 from fastinfer.cpu.stepwise import FEWEST_ROWS, stepwise
 from fastinfer.cpu.target import Target
 from fastinfer.cpu.tuned.matmul import Tiled
+from fastinfer.cpu.tuned.sparse import Sparse
 from fastinfer.graph import dims, memory
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.graph import Graph
 from fastinfer.graph.memory import MemoryPlan, plan_memory
+from fastinfer.graph.oracle import Array
 from fastinfer.graph.program import Launch, Program, Test
 from fastinfer.graph.rewrites import Guards, optimize
 from fastinfer.graph.rows import rows_are_independent
 from fastinfer.graph.schedule import schedule
 from fastinfer.graph.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str = "float32"
+    samples: Sequence[Array] | None = None  # of the graph's inputs, to calibrate int8 on
 
 
 @dataclass(frozen=True)
@@ -45,16 +57,19 @@ class Plan:
     block_rows: Dim | None  # what a thread takes at a time; None if the rows of a batch cannot be run apart
 
     @staticmethod
-    def of(graph: Graph, guards: Guards, target: Target, tuned: bool) -> Plan:
-        graph = optimize(graph, guards)
-        general = Form.of(pack(graph, guards, target) if tuned else graph)
+    def of(graph: Graph, guards: Guards, target: Target, tuned: bool, precision: Precision) -> Plan:
+        to_int8 = partial(quantize, target=target, samples=precision.samples)
+        graph = optimize(graph, guards, to_int8 if precision.name == "int8" else None)
+        general = Form.of(pack(graph, guards, target, precision.name == "bfloat16") if tuned else graph)
         open_sizes = dims.symbols_in(*(dim for x in graph.inputs for dim in x.shape[1:]))
         symbols = [str(dims.BATCH), str(dims.DRAW), *sorted(open_sizes)]
         if not rows_are_independent(graph):
             return Plan([general], symbols, None)
         weight_bytes = sum(weight.nbytes for weight in guards.weights)
         block = work.block_rows(general.memory, weight_bytes)
-        if tuned and (transposed := across_rows(graph, guards, target)):
+        if any(isinstance(x.kernel.op.core, Sparse) for x in general.program.launches()):
+            block = _in_whole_tiles(block, tile_height(target))
+        elif tuned and (transposed := across_rows(graph, guards, target)):
             bulk, block = replace(Form.of(transposed), fewest_rows=ROWS, most_rows=ROWS), 4 * ROWS
             return Plan([bulk, replace(general, most_rows=ROWS - 1)], symbols, block)
         if tuned and (looped := stepwise(general.program.graph, target)):
@@ -109,3 +124,8 @@ class Plan:
         interface = (self.symbols, self.block_rows, needs, [x.shape for x in self.graph.outputs])
         forms = [(form.fewest_rows, form.most_rows, form.program.steps) for form in self.forms]
         return repr((interface, self.constant_offsets(), self.offsets("state"), forms))
+
+
+def _in_whole_tiles(block: Dim, height: int) -> Dim:
+    """A block of only a few rows has large ones, which fill tiles by themselves."""
+    return dims.round_up(block, height) if dims.surely_at_least(block, height // 2) else block

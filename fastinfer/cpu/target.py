@@ -26,11 +26,17 @@ class Target:
         return min(most, 1 << max(length - 1, 3).bit_length()) if isinstance(length, int) else most
 
     @property
+    def has_byte_dot(self) -> bool:
+        """Whether one instruction multiplies groups of four bytes and adds them up."""
+        return any(feature in self.features for feature in _BYTE_DOTS)
+
+    @property
     def cpu(self) -> str:
         """LLVM's model for scheduling, generic so that code depends on the features alone."""
         return {"avx512": "x86-64-v4", "avx2": "x86-64-v3", "sse": "x86-64"}.get(self.isa, "generic")
 
 
+_BYTE_DOTS = {"avx512vnni": "avx512", "avxvnni": "avx2", "dotprod": "neon"}  # and the sets that they extend
 _X86 = "x86_64-unknown-linux-gnu"
 _V3 = ("avx2", "fma", "bmi", "bmi2", "lzcnt", "movbe", "f16c", "popcnt")
 
@@ -49,13 +55,25 @@ TARGETS = {
 def runnable_targets() -> dict[str, Target]:
     """What this machine can run, the best first."""
     triple = llvm.get_process_triple()
+    try:
+        features = {name for name, is_present in llvm.get_host_cpu_features().items() if is_present}
+    except RuntimeError:  # some AArch64 systems do not tell
+        features = set()
+    return targets_for(triple, features)
+
+
+def targets_for(triple: str, features: set[str]) -> dict[str, Target]:
+    """What a CPU with these features runs, the best first."""
     if triple.startswith(("aarch64", "arm64")):
-        return {"neon": replace(TARGETS["neon"], triple=triple)}
-    features = llvm.get_host_cpu_features()
+        names = ["neon"]
+    else:
+        names = [
+            isa for isa, x in TARGETS.items() if triple.startswith("x86_64") and features >= {*x.features}
+        ]
+    dots = {isa: (feature,) for feature, isa in _BYTE_DOTS.items() if feature in features}
     return {
-        isa: replace(target, triple=triple)
-        for isa, target in TARGETS.items()
-        if triple.startswith("x86_64") and all(map(features.get, target.features))
+        isa: replace(TARGETS[isa], triple=triple, features=TARGETS[isa].features + dots.get(isa, ()))
+        for isa in names
     }
 
 

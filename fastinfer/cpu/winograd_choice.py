@@ -27,10 +27,14 @@ def choose_tile_sizes(graph: Graph) -> dict[Tensor, int]:
 
 
 def _is_plain_3x3(y: Tensor) -> bool:
-    if not (isinstance(y.op, p.Fused) and y.op.core == p.Conv((1, 1), (1, 1), 1)):
-        return False
-    kernel = y.inputs[1]
-    return kernel.shape[:2] == (3, 3) and kernel.dtype == "float32" and kernel.is_static
+    return (
+        isinstance(y.op, p.Fused) and isinstance(y.op.core, p.Conv) and suits_winograd(y.op.core, y.inputs[1])
+    )
+
+
+def suits_winograd(op: p.Primitive, kernel: Tensor) -> bool:
+    is_plain = op == p.Conv((1, 1), (1, 1), 1) and kernel.shape[:2] == (3, 3)
+    return is_plain and kernel.dtype == "float32" and kernel.is_static
 
 
 def _sizes(y: Tensor) -> list[int]:

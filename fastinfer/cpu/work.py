@@ -6,6 +6,7 @@ from fastinfer.cpu.tuned.depthwise import Depthwise
 from fastinfer.cpu.tuned.expand_depthwise import ExpandDepthwise
 from fastinfer.cpu.tuned.matmul import Tiled
 from fastinfer.cpu.tuned.matmul.tiling import ROW_MULTIPLE
+from fastinfer.cpu.tuned.sparse import Sparse
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import BATCH, Dim
@@ -31,6 +32,8 @@ def _depth(kernel: Kernel) -> Dim:
             return dims.size(kernel.operands[1].shape[:-1])
         case p.MatMul() | Tiled() | Depthwise():
             return kernel.operands[1].shape[-2]
+        case Sparse():
+            return 2 * kernel.operands[3].shape[0] // kernel.result.shape[-1]
         case ExpandDepthwise(depthwise=depthwise):
             return kernel.operands[1].shape[-2] * dims.size(depthwise.strides) + kernel.operands[2].shape[-2]
     return 0

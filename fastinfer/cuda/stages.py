@@ -62,7 +62,8 @@ class Stager:
         source, tuning = Source(), self._tuning
         if self._tuned and isinstance(step, Launch):
             core, length = step.kernel.op.core, step.kernel.result.shape[-1:]
-            if isinstance(core, p.MatMul) or (isinstance(core, p.Conv) and core.groups == 1):
+            is_product = isinstance(core, p.MatMul) or (isinstance(core, p.Conv) and core.groups == 1)
+            if is_product and step.kernel.operands[0].itemsize > 1:  # a tile's sums have its operands' dtype
                 return self._by_tiles(step)
             if type(core) in _BY_BLOCK and _typical(length[0]) >= tuning.long_row:
                 return self._by_blocks(step)

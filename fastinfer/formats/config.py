@@ -18,6 +18,7 @@ _BOOKKEEPING = ("name", "trainable", "batch_input_shape", "batch_shape", "input_
 _WRAPPED = {
     "TimeDistributed": {"layer": "layer"},
     "SpectralNormalization": {"layer": "layer"},
+    "PruneLowMagnitude": {"layer": "layer"},
     "Bidirectional": {"layer": "forward_layer", "backward_layer": "backward_layer"},
     "RNN": {"cell": "cell"},
     "StackedRNNCells": {"cells": "cells"},

@@ -12,6 +12,8 @@ _FUNCTION_PACKAGES = (*_KERAS_PACKAGES, "tensorflow.", "builtins.")
 def is_custom_class(entry: dict[str, Any]) -> bool:
     """Whether the file says that the class of a serialised object is not Keras's own."""
     class_name, module, registered = entry["class_name"], entry.get("module"), entry.get("registered_name")
+    if class_name == "PruneLowMagnitude" and str(module).startswith("tensorflow_model_optimization."):
+        return False
     if ">" in class_name or registered not in (None, class_name):
         return True
     if module is None:

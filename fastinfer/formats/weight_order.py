@@ -52,7 +52,9 @@ class WeightOrder:
             halves = [self._split(child) for child in children]
             trainable = _joined([[slot for slot in own if slot[1].trainable], *(half[0] for half in halves)])
             fixed = _joined([[slot for slot in own if not slot[1].trainable], *(half[1] for half in halves)])
-            if layer.trainable:
+            if layer.class_name == "PruneLowMagnitude":  # it lists its own last, and is never frozen itself
+                self._splits[layer] = halves[0][0], _joined([halves[0][1], own])
+            elif layer.trainable:
                 self._splits[layer] = trainable, fixed
             elif isinstance(layer, Network):
                 self._splits[layer] = [], _joined([trainable, fixed])

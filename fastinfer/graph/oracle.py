@@ -73,6 +73,8 @@ class Oracle:
                 return self.states[index]
             case p.Constant(array):
                 return array
+            case p.Recipe(function, settings):
+                return function(*operands, *settings)
             case p.Arange(start):
                 return np.arange(shape[0]) + dims.evaluate(start, self.symbols)
             case p.Reshape():
@@ -87,9 +89,9 @@ class Oracle:
             case p.Elementwise(function):
                 return numpy_value(Term(function, tensor.dtype), operands)
             case p.MatMul():
-                return sum(operands[2:], start=x @ operands[1])
+                return sum(operands[2:], start=_widened(x) @ operands[1])
             case p.Conv():
-                return sum(operands[2:], start=_conv(op, x, operands[1], shape))
+                return sum(operands[2:], start=_conv(op, _widened(x), operands[1], shape))
             case p.Reduce(kind, count):
                 return _reduce(kind, x, count)
             case p.Softmax():
@@ -176,6 +178,10 @@ def _view(
     return as_strided(
         corner, shape, [0 if axis is None else x.strides[axis] * step for axis, step, _ in moves]
     )
+
+
+def _widened(x: Array) -> Array:
+    return x.astype("int32") if x.itemsize == 1 else x
 
 
 def _conv(op: p.Conv, x: Array, kernel: Array, shape: tuple[int, ...]) -> Array:

@@ -5,6 +5,7 @@ A primitive holds only its settings. Operands, shape and dtype belong to the `Te
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -45,6 +46,14 @@ class Constant(Primitive):
 
     def __hash__(self) -> int:
         return id(self)
+
+
+@dataclass(frozen=True)
+class Recipe(Primitive):
+    """`function(*operands, *settings)` in NumPy. The operands are static, so it runs only at load time."""
+
+    function: Callable[..., NDArray[Any]]
+    settings: tuple[Hashable, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -116,7 +125,11 @@ class Elementwise(Primitive):
 
 @dataclass(frozen=True)
 class MatMul(Primitive):
-    """a[..., m, k] @ b[k, n] or b[..., k, n], plus bias[n] if there is a third operand."""
+    """a[..., m, k] @ b[k, n] or b[..., k, n], plus bias[n] if there is a third operand.
+
+    Here and in `Conv`, an int32 result may come from a static int8 matrix and an `a` of int8, or of uint8
+    below 128. The sums are then exact.
+    """
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -126,6 +126,13 @@ _TAKE_BOOLEANS = {"and", "or", "xor", "equal", "not_equal", "where"}
 def constant(value: Any, dtype: str) -> Tensor:
     array = np.asarray(value).astype(_known(dtype))
     return Tensor(p.Constant(array), (), array.shape, dtype)
+
+
+def recipe(
+    function: Callable[..., Any], operands: Sequence[Tensor], shape: Shape, dtype: str, *settings: Hashable
+) -> Tensor:
+    assert all(x.is_static for x in operands)
+    return Tensor(p.Recipe(function, settings), tuple(operands), shape, dtype)
 
 
 def cast(x: Operand, dtype: str) -> Tensor:

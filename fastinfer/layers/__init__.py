@@ -21,6 +21,7 @@ from fastinfer.layers import (  # noqa: F401  (importing them fills the registry
     normalization,
     operations,
     pooling,
+    pruning,
     recurrent,
     reshaping,
     resizing,

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from fastinfer.formats import OtherLayout
 from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
+from fastinfer.layers import quantized
 from fastinfer.layers.activations import activation
 from fastinfer.layers.call import LayerCall
 from fastinfer.layers.registry import layer, refuse
@@ -17,8 +18,10 @@ refuse("Highway", "MaxoutDense", because="it was dropped after Keras 1")
 refuse("RandomFourierFeatures", because="it never left Keras 2's experimental API")
 
 
-@layer("Dense", passes_mask=True, ignores=["lora_alpha"], note="also with LoRA; not quantized")
+@layer("Dense", passes_mask=True, ignores=["lora_alpha"], note="also with LoRA, or quantized to int8")
 def dense(call: LayerCall, x: Tensor) -> Tensor:
+    if quantized.is_int8(call):
+        return _int8_dense(call, call.floats(x))
     kernel = call.weight("kernel", (x.shape[-1], call.setting("units")))
     if call.setting("lora_rank", None):
         _accept_unmerged_lora(call, *(dims.fixed(size) for size in kernel.shape))
@@ -35,6 +38,18 @@ def ternary_dense(call: LayerCall, x: Tensor) -> Tensor:
         level, threshold = (ops.constant(value, call.dtype) for value in (1, call.number("threshold")))
     ternary = ops.where(abs(kernel) > threshold, ops.where(kernel > 0, level, -level), 0)
     return _finish(call, ops.matmul(call.floats(x), ternary))
+
+
+def _int8_dense(call: LayerCall, x: Tensor) -> Tensor:
+    call.setting("lora_rank", None)  # a .keras file holds it merged
+    kernel = quantized.codes(call, "kernel", (x.shape[-1], call.setting("units")))
+    bias = call.weight("bias", kernel.shape[1:]) if call.setting("use_bias", True) else None
+    scale = quantized.scale(call, "kernel", kernel.shape[1:])
+    if (found := quantized.quantized_input(call, x, [-1])) is None:
+        y = ops.matmul(x, call.floats(kernel) / scale)
+    else:
+        y = call.floats(ops.byte_matmul(found[0], kernel)) / (found[1] * scale)
+    return activation(call)(y if bias is None else y + bias)
 
 
 def _finish(call: LayerCall, product: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import numpy as np
 
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
+from fastinfer.layers import quantized
 from fastinfer.layers.call import LayerCall, Masked
 from fastinfer.layers.registry import layer
 
@@ -14,7 +15,13 @@ _IGNORED_KEYS = ("input_length", "lora_alpha", "lora_rank")  # a .keras file hol
 
 @layer("Embedding", ignores=_IGNORED_KEYS, note="an id outside the table is an InputError")
 def embedding(call: LayerCall, ids: Tensor) -> Masked:
-    return _look_up(call, _table(call), ids)
+    if not quantized.is_int8(call):
+        return _look_up(call, _table(call), ids)
+    call.setting("quantization_config", None)  # it says only how the table was made
+    table = quantized.codes(call, "embeddings", (call.setting("input_dim"), call.setting("output_dim")))
+    scale = quantized.scale(call, "embeddings", table.shape[:1])
+    rows, scales = (_look_up(call, x, ids) for x in (table, ops.expand_dims(scale, 1)))
+    return Masked(call.floats(rows.value) / scales.value, rows.mask)
 
 
 @layer("ReversibleEmbedding", ignores=(*_IGNORED_KEYS, "mask_zero", "logit_soft_cap", "reverse_dtype"))

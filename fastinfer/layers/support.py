@@ -6,6 +6,7 @@ from fastinfer.errors import UnsupportedError
 from fastinfer.formats import Call, Layer, Network, Source, flatten
 from fastinfer.layers import registry
 from fastinfer.layers.activations import ACTIVATIONS
+from fastinfer.layers.quantized import INT8_CLASSES
 from fastinfer.layers.registry import refuse
 
 _OPERATION_LAYERS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
@@ -58,8 +59,9 @@ def _reason(layer: Layer) -> str | None:
     entry = registry.find(layer)
     if entry is None:
         return registry.REFUSED.get(layer.class_name, "it is a custom class, or one that is not implemented")
-    if mode := layer.config.get("quantization_mode"):
-        return f"it is quantized ({mode})"
+    mode = layer.config.get("quantization_mode")
+    if mode and not (mode == "int8" and layer.class_name in INT8_CLASSES):
+        return f"it is quantized ({mode}), and only int8 is implemented, for {', '.join(INT8_CLASSES)}"
     for key in ("activation", "recurrent_activation"):
         name = layer.config.get(key)
         if isinstance(name, str) and name not in ACTIVATIONS:

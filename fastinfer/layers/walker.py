@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +45,7 @@ class Walker:
     updates: dict[Tensor, Tensor] = field(default_factory=dict)  # state -> its next value
     results: dict[Layer, list[Any]] = field(default_factory=lambda: defaultdict(list))  # of each call
     noise_streams: int = 0
+    weight_filters: dict[Layer, Callable[[WeightSpec, Tensor], Tensor]] = field(default_factory=dict)
     _weights: dict[tuple[Layer, str, str], Tensor] = field(default_factory=dict)
 
     def weight(self, layer: Layer, spec: WeightSpec, dtype: str) -> Tensor:
@@ -53,6 +54,8 @@ class Walker:
             self._weights[key] = Tensor(p.Weight(len(self.specs)), (), spec.shape, dtype, (layer.name,))
             self.specs.append(spec)
             self.needs[layer].weights.append(spec)
+            if layer in self.weight_filters:
+                self._weights[key] = self.weight_filters[layer](spec, self._weights[key])
         if self._weights[key].shape != spec.shape:
             raise ModelFileError(f"{layer}: it is called on inputs of different sizes")
         return self._weights[key]

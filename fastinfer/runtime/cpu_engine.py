@@ -12,6 +12,7 @@ import numpy as np
 
 from fastinfer.cpu.compiler import Build
 from fastinfer.cpu.native import Library
+from fastinfer.cpu.plan import Precision
 from fastinfer.cpu.target import host_target
 from fastinfer.errors import InputError
 from fastinfer.graph import dims
@@ -30,7 +31,9 @@ _PART_BYTES = 8 << 20  # of an input that NumPy has to convert, so that its copy
 class CpuEngine(Engine):
     executable: Executable
 
-    def __init__(self, graph: Graph, weights: Sequence[Array], options: Options, like: Any = None) -> None:
+    def __init__(
+        self, graph: Graph, weights: Sequence[Array], options: Options, like: Any = None, samples: Any = None
+    ) -> None:
         self._threads: int = like._threads if like else min(options.threads or usable_cores(), 1024)
         if like is not None and like._guards.hold_for(weights):
             self._guards: Guards = replace(like._guards, weights=weights)
@@ -38,7 +41,8 @@ class CpuEngine(Engine):
             self._library: Library = like._library
         else:
             self._guards = Guards(weights)
-            self.build = Build.of(graph, self._guards, host_target(), options.backend == "auto")
+            precision = Precision(options.precision, samples)
+            self.build = Build.of(graph, self._guards, host_target(), options.backend == "auto", precision)
             self._library = self.build.load()
         super().__init__(self.build.plan.graph, options, self.build.plan.block_rows is not None, like)
         self._weights = self.build.packed_weights(weights)

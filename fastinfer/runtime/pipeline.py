@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from fastinfer.errors import InputError
 from fastinfer.formats import Layer, SavedModel, WeightSpec, flatten, map_structure
-from fastinfer.graph.graph import Graph
 from fastinfer.graph.oracle import Array
 from fastinfer.layers import Lowered, Port, lower
 from fastinfer.options import Options
@@ -39,15 +39,23 @@ class Pipeline:
         lowered = lower(saved, outputs, input_shape)
         stored = saved.read_weights(lowered.needs)
         positions = {spec: i for i, spec in enumerate(stored)}
-        engine = _engine(lowered.graph, [stored[spec] for spec in lowered.weights], options, None)
+        if options.calibration is not None:
+            options = replace(options, calibration=_samples(lowered, options.calibration))
+        engine = _engine(lowered, [stored[spec] for spec in lowered.weights], options, None)
         is_sequential = saved.network.is_sequential  # Keras hides the input layer of those
         shown = [x for x in saved.network.layers if not (is_sequential and x.class_name == "InputLayer")]
         return Pipeline(lowered, shown, list(stored.values()), positions, engine)
 
     def with_weights(self, weights: list[Array]) -> Pipeline:
-        ordered = [weights[self.positions[spec]] for spec in self.lowered.weights]
-        engine = _engine(self.lowered.graph, ordered, self.engine.options, self.engine)
+        engine = _engine(self.lowered, self._for_graph(weights), self.engine.options, self.engine)
         return replace(self, weights=weights, engine=engine)
+
+    def with_options(self, options: Options) -> Pipeline:
+        """With a state of its own."""
+        return replace(self, engine=_engine(self.lowered, self._for_graph(self.weights), options, None))
+
+    def _for_graph(self, weights: list[Array]) -> list[Array]:
+        return [weights[self.positions[spec]] for spec in self.lowered.weights]
 
     def weights_of(self, layer: Layer) -> list[Array]:
         needs = self.lowered.needs
@@ -95,9 +103,21 @@ class Pipeline:
         return self.engine.executable, input_keys, sorted(outputs) if isinstance(outputs, dict) else None
 
 
-def _engine(graph: Graph, weights: Sequence[Array], options: Options, like: Engine | None) -> Engine:
+def _samples(lowered: Lowered, given: Any) -> list[Array]:
+    try:
+        samples = [x.copy() for x in arrays_for(lowered.inputs, given)]
+    except InputError as error:
+        raise InputError(f"calibration: {error}") from None
+    if not len(samples[0]):
+        raise InputError("calibration: there are no samples")
+    return samples
+
+
+def _engine(lowered: Lowered, weights: Sequence[Array], options: Options, like: Engine | None) -> Engine:
+    graph, samples = lowered.graph, options.calibration
     if options.device == "cpu":
-        return CpuEngine(graph, weights, options, like)
+        samples = lowered.prepare(samples) if samples and lowered.prepare else samples
+        return CpuEngine(graph, weights, options, like, samples)
     from fastinfer.cuda.engine import CudaEngine
 
     return CudaEngine(graph, weights, options, like)

@@ -13,8 +13,8 @@ from fastinfer.errors import InputError, UnsupportedError
 from fastinfer.formats import flatten
 from fastinfer.graph.oracle import Array
 from fastinfer.layers import Port
-from fastinfer.loading import load
 from fastinfer.model import Model
+from fastinfer.scoring.samples import load_calibrated
 from fastinfer.serve.batching import Queue, Run
 from fastinfer.serve.nested import Shortcut
 from fastinfer.serve.settings import Settings
@@ -30,7 +30,7 @@ _WARM_UP_SIZES = (32, 128, 224, 256)  # for sizes that the model leaves open: th
 class Servable:
     def __init__(self, name: str, version: int, file: Path, settings: Settings) -> None:
         self.name, self.version, self.limits = name, version, settings.limits
-        model = load(file, **settings.load_options)
+        model = load_calibrated(file, settings.calibration, **settings.load_options)
         pipeline = model._pipeline
         if pipeline is None:
             raise UnsupportedError("the file records no input shape: build the model, and save it again")

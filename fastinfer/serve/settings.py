@@ -68,3 +68,4 @@ class Settings:
     grpc: Grpc = field(default_factory=Grpc)
     allows_any_origin: bool = False
     metrics_path: str | None = METRICS_PATH
+    calibration: Path | None = None  # a file of sample rows

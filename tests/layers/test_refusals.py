@@ -74,6 +74,6 @@ def test_batch_statistics(keras, tmp_path):
 def test_a_quantized_layer(keras3, tmp_path):
     model = side_by_side(keras3, (4,), [keras3.layers.Dense(3, name="head")])
     model(np.zeros((1, 4)))
-    model.quantize("int8")
-    with pytest.raises(UnsupportedError, match=r"'head'.*int8"):
+    model.quantize("float8")
+    with pytest.raises(UnsupportedError, match=r"'head'.*float8"):
         predictor(save(model, tmp_path, "keras"))

@@ -3,6 +3,7 @@
 The newer `CompiledModel` interface reaches the same kernels through more Python, so it is no route.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,13 +14,16 @@ from fastinfer.benchmark.engines.route import Predict, Routes
 SOURCES = convert.LITERT_FILES
 
 
-def routes(case: Case, threads: int) -> Routes:
+def routes(case: Case, threads: int, sources: Sequence[convert.Conversion] = SOURCES) -> Routes:
     return {
         f"{source.suffix}, {kernels}": partial(_interpreter, source, case, threads, latest_kernels)
-        for source in SOURCES
+        for source in sources
         if source.suits(case)
         for kernels, latest_kernels in (("XNNPACK", False), ("XNNPACK with its newest operators", True))
     }
+
+
+int8_routes = partial(routes, sources=convert.LITERT_INT8)
 
 
 def _interpreter(source: convert.Conversion, case: Case, threads: int, latest_kernels: bool) -> Predict:

@@ -1,5 +1,6 @@
 """ONNX Runtime on the CPU, with all its graph optimisations."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from fastinfer.benchmark import convert
@@ -9,12 +10,15 @@ from fastinfer.benchmark.engines.route import Predict, Routes
 SOURCES = convert.ONNX_FILES
 
 
-def routes(case: Case, threads: int) -> Routes:
+def routes(case: Case, threads: int, sources: Sequence[convert.Conversion] = SOURCES) -> Routes:
     return {
         f"{source.suffix}, InferenceSession.run": partial(_session, source, case, threads)
-        for source in SOURCES
+        for source in sources
         if source.suits(case)
     }
+
+
+int8_routes = partial(routes, sources=convert.ONNX_INT8)
 
 
 def _session(source: convert.Conversion, case: Case, threads: int) -> Predict:

@@ -26,6 +26,7 @@ class Engine:
     conversions: tuple[Conversion, ...] = ()
     takes_dicts: bool = False  # it gets its inputs as Keras does, and not as a flat list
     is_fast: bool = False  # built for speed, and so worth a long wait for its compiler
+    is_exact: bool = True  # it computes in float32
 
     @property
     def is_peer(self) -> bool:

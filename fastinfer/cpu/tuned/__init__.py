@@ -12,6 +12,7 @@ from fastinfer.cpu.tuned.frame import Frame
 from fastinfer.cpu.tuned.matmul import Tiled, tiled
 from fastinfer.cpu.tuned.reduce import reduce
 from fastinfer.cpu.tuned.rowwise import softmax, standardize
+from fastinfer.cpu.tuned.sparse import Sparse, ToTiles, sparse, to_tiles
 from fastinfer.cpu.tuned.winograd import FromPoints, ToPoints, from_points, to_points
 from fastinfer.graph import primitives as p
 
@@ -24,6 +25,8 @@ EMITTERS: dict[type, Callable[[Frame, Any], None]] = {
     p.Softmax: softmax,
     p.Standardize: standardize,
     Tiled: tiled,
+    ToTiles: to_tiles,
+    Sparse: sparse,
     Depthwise: depthwise,
     ExpandDepthwise: expand_depthwise,
     ToPoints: to_points,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fastinfer.cpu.tuned.frame import Array, Frame, Row, Walk, pieces
-from fastinfer.cpu.vector import Index, math
+from fastinfer.cpu.vector import Index, math, transposed
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 from fastinfer.graph.places import Layout, merge_axes
@@ -50,7 +50,6 @@ def _transpose(frame: Frame) -> None:
     code, (source, result) = frame.code, frame.outer
     *leading, height, width = frame.shape
     side = min(frame.lanes_for(height), frame.lanes_for(width))
-    halves = [[half + lane // 2 + lane % 2 * side for lane in range(side)] for half in (0, side // 2)]
     walk = Walk(code, tuple(leading), [source.strides[:-2], result.strides[:-2]])
     for read_at, write_at in walk.between(*frame.share(walk.count)):
         for top, rows in pieces(code, height, side):
@@ -58,12 +57,7 @@ def _transpose(frame: Frame) -> None:
                 # Past an edge, the last line is read or written again.
                 offsets = [(left + code.smaller(i, columns - 1)) * source.strides[-1] for i in range(side)]
                 lines = [(source.pointer + read_at + top + offset).load(side, rows) for offset in offsets]
-                for _ in range(side.bit_length() - 1):
-                    lines = [
-                        lines[i].shuffle(half, lines[i + side // 2])
-                        for i in range(side // 2)
-                        for half in halves
-                    ]
+                lines = transposed(lines)
                 for i in reversed(range(min(rows, side) if isinstance(rows, int) else side)):
                     row = result.row(write_at + (top + code.smaller(i, rows - 1)) * result.strides[-2])
                     row.at(left).store(lines[i], columns)

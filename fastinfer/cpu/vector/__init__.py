@@ -9,6 +9,6 @@ A Python `for` over a `range` unrolls, and a Python `if` specialises. Only this 
 
 from fastinfer.cpu.vector.code import Code, Module, Variable
 from fastinfer.cpu.vector.memory import Pointer
-from fastinfer.cpu.vector.values import Index, Value, join
+from fastinfer.cpu.vector.values import Index, Value, join, transposed
 
-__all__ = ["Code", "Index", "Module", "Pointer", "Value", "Variable", "join"]
+__all__ = ["Code", "Index", "Module", "Pointer", "Value", "Variable", "join", "transposed"]

@@ -263,6 +263,15 @@ class Value:
         return self._emit(f"zext {bits} {packed} to i64", "int64", 0).intrinsic("ctpop")
 
 
+def transposed(lines: Sequence[Value]) -> list[Value]:
+    """A square of vectors, whose side is a power of two."""
+    side = len(lines)
+    halves = [[half + lane // 2 + lane % 2 * side for lane in range(side)] for half in (0, side // 2)]
+    for _ in range(side.bit_length() - 1):
+        lines = [lines[i].shuffle(half, lines[i + side // 2]) for i in range(side // 2) for half in halves]
+    return list(lines)
+
+
 def join(parts: Sequence[Value]) -> Value:
     """1, 2 or 4 vectors as one. Its operations become one instruction for each, side by side."""
     if len(parts) == 1:

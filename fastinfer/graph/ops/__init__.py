@@ -19,7 +19,7 @@ from fastinfer.graph.ops.layout import (
     stack,
     transpose,
 )
-from fastinfer.graph.ops.linear import einsum, matmul
+from fastinfer.graph.ops.linear import byte_matmul, einsum, matmul
 from fastinfer.graph.ops.loops import final, scan
 from fastinfer.graph.ops.reductions import cumsum, mean, rank, reduce, softmax, standardize
 from fastinfer.graph.ops.scalar import (
@@ -43,9 +43,10 @@ from fastinfer.graph.ops.windows import conv, pool
 from fastinfer.graph.tensor import cast, constant, elementwise, require
 
 __all__ = [
-    "arange", "broadcast_to", "cast", "check", "clip", "concat", "constant", "conv", "cumsum", "einsum",
-    "elementwise", "equal", "erf", "exp", "expand_dims", "expm1", "final", "flip", "full", "gather", "index",
-    "log", "log1p", "matmul", "maximum", "mean", "minimum", "move_axis", "normal_axis", "not_equal", "pad",
-    "pool", "rank", "reduce", "require", "reshape", "scan", "search", "sigmoid", "slice_axis", "softmax",
-    "sqrt", "squeeze", "stack", "standardize", "take_along", "tanh", "transpose", "uniform", "where",
+    "arange", "broadcast_to", "byte_matmul", "cast", "check", "clip", "concat", "constant", "conv", "cumsum",
+    "einsum", "elementwise", "equal", "erf", "exp", "expand_dims", "expm1", "final", "flip", "full", "gather",
+    "index", "log", "log1p", "matmul", "maximum", "mean", "minimum", "move_axis", "normal_axis", "not_equal",
+    "pad", "pool", "rank", "reduce", "require", "reshape", "scan", "search", "sigmoid", "slice_axis",
+    "softmax", "sqrt", "squeeze", "stack", "standardize", "take_along", "tanh", "transpose", "uniform",
+    "where",
 ]  # fmt: skip

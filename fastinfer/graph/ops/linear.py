@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 from fastinfer.graph.ops.layout import broadcast_to, expand_dims, reshape, squeeze, transpose
 from fastinfer.graph.ops.reductions import reduce
 from fastinfer.graph.tensor import ShapeError, Tensor, broadcast_shape, require
+
+Product = Callable[[Tensor, Tensor], Tensor]
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -27,12 +30,19 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return Tensor(p.MatMul(), tuple(operands), (*batch, a.shape[-2], b.shape[-1]), a.dtype)
 
 
-def einsum(equation: str, *operands: Tensor) -> Tensor:
+def byte_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Rows of bytes times a static int8 matrix, as int32."""
+    a = require(a, a.shape[-1], "==", b.shape[0], "the inner sizes of a matrix product differ")
+    return Tensor(p.MatMul(), (a, b), (*a.shape[:-1], b.shape[1]), "int32")
+
+
+def einsum(equation: str, *operands: Tensor, product: Product = matmul) -> Tensor:
     """`np.einsum` as matrix products from left to right. No operand may repeat a letter."""
     subscripts, result = _parse(equation, operands)
     x, letters = operands[0], subscripts[0]
     for i in range(1, len(operands)):
-        x, letters = _contract(x, letters, operands[i], subscripts[i], result + "".join(subscripts[i + 1 :]))
+        needed = result + "".join(subscripts[i + 1 :])
+        x, letters = _contract(x, letters, operands[i], subscripts[i], needed, product)
     x, letters = _sum_others(x, letters, result)
     return transpose(x, [letters.index(letter) for letter in result])
 
@@ -61,7 +71,9 @@ def _sum_others(x: Tensor, letters: str, kept: str) -> tuple[Tensor, str]:
     return summed, "".join(letter for letter in letters if letter in kept)
 
 
-def _contract(a: Tensor, of_a: str, b: Tensor, of_b: str, needed: str) -> tuple[Tensor, str]:
+def _contract(
+    a: Tensor, of_a: str, b: Tensor, of_b: str, needed: str, multiply: Product
+) -> tuple[Tensor, str]:
     a, of_a = _sum_others(a, of_a, needed + of_b)
     b, of_b = _sum_others(b, of_b, needed + of_a)
     batch = [c for c in of_a if c in of_b and c in needed]
@@ -79,6 +91,6 @@ def _contract(a: Tensor, of_a: str, b: Tensor, of_b: str, needed: str) -> tuple[
 
     # Without batch axes the rows need not be merged, which could cost a copy.
     row_groups = [[c] for c in rows] if rows and not batch else [rows]
-    product = matmul(arranged(a, of_a, *row_groups, inner), arranged(b, of_b, inner, columns))
+    product = multiply(arranged(a, of_a, *row_groups, inner), arranged(b, of_b, inner, columns))
     shape = (*product.shape[: len(batch)], *(size[c] for c in rows + columns))
     return reshape(product, shape), "".join(batch + rows + columns)

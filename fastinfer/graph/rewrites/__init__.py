@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from fastinfer import debug
 from fastinfer.graph.graph import Graph
+from fastinfer.graph.rewrites.dead_units import drop_dead_units
 from fastinfer.graph.rewrites.fold import fold_affine_after, fold_affine_before
 from fastinfer.graph.rewrites.fuse import fuse, one_kernel_each
 from fastinfer.graph.rewrites.guards import Guards
@@ -14,21 +15,26 @@ from fastinfer.graph.rewrites.simplify import lift_requirements, share_equal, si
 
 __all__ = ["REWRITES", "Guards", "optimize"]
 
-REWRITES: list[Callable[[Graph, Guards], Graph]] = [
+Rewrite = Callable[[Graph, Guards], Graph]
+
+REWRITES: list[Rewrite] = [
     simplify,
     share_equal,
     fold_affine_after,
     fold_affine_before,
+    drop_dead_units,
     fuse,
     join_heads,
 ]
 
 
-def optimize(graph: Graph, guards: Guards) -> Graph:
+def optimize(graph: Graph, guards: Guards, quantize: Rewrite | None = None) -> Graph:
     """In the result, everything that computes at run time is `Fused`."""
     debug.dump("graph", "as lowered", graph)
     graph = lift_requirements(graph)
     for rewrite in REWRITES:
+        if rewrite is fuse and quantize is not None:
+            graph = quantize(graph, guards)
         if not debug.skips(rewrite.__name__):
             graph = rewrite(graph, guards)
             debug.dump("rewrites", rewrite.__name__, graph)

@@ -38,7 +38,7 @@ def fold_affine_after(graph: Graph, guards: Guards) -> Graph:
 
     def rule(y: Tensor, original: Tensor) -> Tensor | None:
         affine = _as_affine(y)
-        if affine is None or not _is_linear(affine.x):
+        if affine is None or not is_linear(affine.x):
             return None
         if len(users[original.inputs[y.inputs.index(affine.x)]]) > 1:
             return None
@@ -56,7 +56,7 @@ def fold_affine_before(graph: Graph, guards: Guards) -> Graph:
     users = graph.users()
 
     def takes_fold(y: Tensor | None) -> bool:
-        return y is not None and _is_linear(y) and not (isinstance(y.op, p.Conv) and y.op.groups > 1)
+        return y is not None and is_linear(y) and not (isinstance(y.op, p.Conv) and y.op.groups > 1)
 
     def rule(y: Tensor, original: Tensor) -> Tensor | None:
         if not takes_fold(y) or not all(map(takes_fold, users[original.inputs[0]])):
@@ -101,7 +101,7 @@ def _as_affine(y: Tensor) -> _Affine | None:
     return None
 
 
-def _is_linear(y: Tensor) -> bool:
+def is_linear(y: Tensor) -> bool:
     """A product with weights that are known at load time."""
     if not isinstance(y.op, p.Conv | p.MatMul) or not y.is_float or y.is_static:
         return False

@@ -51,9 +51,9 @@ class _Ahead:
     """Fetches the next panel's weights from memory, bit by bit while this panel's tiles are computed."""
 
     def __init__(self, product: Product, panel: Panel, rows: Value) -> None:
-        code, tile, itemsize = product.code, product.op.tile, product.a.layout.itemsize
-        self._next = (panel.weights + product.panels.shape[-2] * tile.width).to("uint8")
-        self._pace = code.value(tile.width * itemsize * tile.height).divmod(rows)[0].at_most(2 * _LINE)
+        code, tile = product.code, product.op.tile
+        self._next = panel.weights.to("uint8") + product.panels.shape[-2] * product.row_bytes
+        self._pace = code.value(product.row_bytes * tile.height).divmod(rows)[0].at_most(2 * _LINE)
         self._done = code.variable(code.constant(0))
         few_tiles = dims.surely_at_least(
             tile.vectors * tile.height - 1, dims.substitute(product.rows.count, dims.BATCH, 1)
@@ -104,7 +104,7 @@ def _finish(product: Product, panel: Panel, first: Index, sums: Sequence[Sequenc
         return
     # A long formula would push the sums out of their registers anyway, and its copies compile slowly.
     width = product.op.tile.width
-    parked = product.code.local_array(product.a.layout.dtype, len(sums) * width)
+    parked = product.code.local_array(product.dtype, len(sums) * width)
     for row, values in enumerate(sums):
         for i, value in enumerate(values):
             (parked + row * width + i * product.lanes).store(value)
@@ -117,7 +117,7 @@ def _chunk_rows(product: Product) -> int:
     depth, columns, height = product.depth.count, product.columns, product.op.tile.height
     if not (isinstance(depth, int) and isinstance(columns, int)):
         return 8 * height
-    itemsize = product.a.layout.itemsize
+    itemsize = product.panels.layout.itemsize
     budget = _CHUNK_BYTES[depth * columns * itemsize <= _CACHED_BYTES]
     return min(max(budget // (max(depth, 1) * itemsize * height), 12), 40) * height
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from fastinfer.cpu.tuned.frame import Frame, Row, Walk, pieces
 from fastinfer.cpu.tuned.matmul.tiling import Tile
 from fastinfer.cpu.vector import Index, Pointer, Value, Variable, join, math
+from fastinfer.cpu.vector.bytes import add_products
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim, Shape
@@ -18,13 +20,16 @@ from fastinfer.graph.places import Layout
 class Tiled(p.Primitive):
     """a[*batch, *rows, *depth] times panels[*batch, panel, 1 if biased + k, column].
 
-    A third operand, if there is one, is a bias for each row.
+    A third operand, if there is one, is a bias for each row. The panels' int32 words can also be
+      - "bytes": four int8 weights along k. `a` then shows every fourth byte, and the sums are int32.
+      - "bfloat16": the weights of one lane in two neighbouring vectors. The bias stays float32, in two rows.
     """
 
     tile: Tile
     batch_axes: int
     depth_axes: int
     biased: bool  # row 0 of each panel is the bias
+    words: Literal["bytes", "bfloat16"] | None = None
     groups: int = 1  # if more, they are the only batch axis, which the result has within its last
     streams_weights: bool = False  # the panels follow one another in memory, and are likely not in cache
     skips_zeros: bool = False  # many elements of `a` are likely zero, and all weights are finite
@@ -50,6 +55,8 @@ class Product:
         self.frame, self.code, self.op, self.lanes = frame, frame.code, op, op.tile.lanes
         a, panels, *self._row_bias = frame.operands
         self.a, self.panels = a, panels
+        self.dtype = "int32" if op.words == "bytes" else a.layout.dtype  # of the sums
+        self.row_bytes = dims.fixed(panels.shape[-1]) * panels.layout.itemsize  # of a panel
         if op.groups > 1:
             frame.outer = [replace(x, layout=_groups_first(x.layout, op.groups)) for x in frame.outer]
         shape, self.columns = frame.outer[-1].shape[:-1], frame.outer[-1].shape[-1]
@@ -86,26 +93,38 @@ class Product:
         for is_last in self.code.either(self.code.value(number) >= whole) if whole and last else [bool(last)]:
             yield narrow if is_last else panel
 
-    def vectors(self, panel: Panel, start: Pointer) -> list[Value]:
+    def vectors(self, panel: Panel, start: Pointer, to_a_word: int = 1) -> list[Value]:
+        """One row of the panel. With several vectors `to_a_word`, they repeat."""
         places = (divmod(i, self.op.tile.vectors) for i in range(len(panel.counts)))
-        return [(start + n * self.panels.strides[-3] + i * self.lanes).load(self.lanes) for n, i in places]
+        offsets = (n * self.panels.strides[-3] + i // to_a_word * self.lanes for n, i in places)
+        return [(start + offset).load(self.lanes) for offset in offsets]
 
     def weights_at(self, panel: Panel, offset: Index) -> list[Value]:
-        return self.vectors(panel, panel.weights + self.row_stride * self.op.biased + offset)
+        to_a_word = 2 if self.op.words == "bfloat16" else 1
+        start = panel.weights + self.row_stride * self.op.biased * to_a_word + offset
+        found = self.vectors(panel, start, to_a_word)
+        if self.op.words == "bfloat16":
+            return [
+                (word & -(1 << 16) if i % 2 else word << 16).view("float32") for i, word in enumerate(found)
+            ]
+        return found
 
     def start_sums(self, panel: Panel, row: Index, with_bias: bool = True) -> list[Variable]:
         if with_bias and self.op.biased:
-            initial = self.vectors(panel, panel.weights)
+            initial = self.vectors(panel, panel.weights.to(self.dtype))
         elif with_bias and self._row_bias:
             initial = [(self._row_bias[0].pointer + row).load(self.lanes, stride=0)] * len(panel.counts)
         else:
-            initial = [self.code.constant(0, self.a.layout.dtype, self.lanes)] * len(panel.counts)
+            initial = [self.code.constant(0, self.dtype, self.lanes)] * len(panel.counts)
         return [self.code.variable(value) for value in initial]
 
     def accumulate(self, sums: Sequence[Variable], element: Pointer, weights: Sequence[Value]) -> None:
-        factor = element.load(self.lanes, stride=0)
+        factor = element.to(self.dtype).load(self.lanes, stride=0)
         for total, weight in zip(sums, weights, strict=True):
-            total.value = factor.times_plus(weight, total.value)
+            if self.op.words == "bytes":
+                total.value = add_products(total.value, factor, weight, element.dtype == "int8")
+            else:
+                total.value = factor.times_plus(weight, total.value)
 
     def each_step(self, unroll: int) -> Iterator[tuple[int, Index, Index]]:
         """Loops over the depth: the step's number within its turn, and its offsets in `a` and the panel."""

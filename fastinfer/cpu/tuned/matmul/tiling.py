@@ -25,7 +25,13 @@ class Tile:
 
 
 def choose_tile(
-    target: Target, dtype: str, rows: Dim, columns: Dim, whole_panels: bool = False, widest: int = 6
+    target: Target,
+    dtype: str,
+    rows: Dim,
+    columns: Dim,
+    whole_panels: bool = False,
+    widest: int = 6,
+    in_pairs: bool = False,
 ) -> Tile:
     """The tile that takes the fewest cycles for one sample's rows, or for many if a sample has just one."""
     lanes = target.lanes(dtype, columns)
@@ -42,8 +48,8 @@ def choose_tile(
 
     candidates = [
         Tile(height, width, lanes)
-        for width in range(min(vectors, widest), 0, -1)
-        if not (whole_panels and vectors % width)
+        for width in range(min(vectors + in_pairs, widest), 0, -1)
+        if not (whole_panels and vectors % width) and not (in_pairs and width % 2)
         for height in range(min(_tallest(target, width), max(count, 2)), 1, -1)
     ]
     return min(candidates, key=cycles)

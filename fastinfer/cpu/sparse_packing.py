@@ -1,0 +1,78 @@
+"""Decides whether a pruned matrix runs on the sparse kernel, and packs it for that."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fastinfer import debug
+from fastinfer.cpu.target import Target
+from fastinfer.cpu.tuned.sparse import GROUP, TILE_VECTORS, Sparse, ToTiles
+from fastinfer.graph import dims, ops
+from fastinfer.graph import primitives as p
+from fastinfer.graph.formula import Formula
+from fastinfer.graph.oracle import Array
+from fastinfer.graph.rewrites import Guards
+from fastinfer.graph.tensor import Tensor, recipe
+
+# In multiply-adds of the dense kernel.
+_WEIGHT_COST_IN_TILE, _WEIGHT_COST_ALONE = 3, 6
+_ELEMENT_COST = 24  # of transposing one input or result
+
+
+def tile_height(target: Target) -> int:
+    return TILE_VECTORS * target.lanes("float32")
+
+
+def try_sparse(
+    x: Tensor, matrix: Tensor, bias: list[Tensor], guards: Guards, target: Target
+) -> tuple[Sparse, tuple[Tensor, ...]] | None:
+    if not (matrix.is_static and matrix.rank == 2 and matrix.dtype == "float32" and guards.has_zeros):
+        return None
+    (depth, columns), rows, height = (
+        map(dims.fixed, matrix.shape),
+        dims.size(x.shape[:-1]),
+        tile_height(target),
+    )
+    padded_columns = dims.fixed(dims.round_up(columns, GROUP))
+    starts = recipe(_starts, [matrix], (padded_columns + 1,), "int64")
+    if debug.skips("sparse") or not 0 < depth <= 1 << 16:
+        return None
+    # With some room, so that other weights that are pruned alike can use the same code.
+    capacity = dims.fixed(dims.round_up(int(guards.value_of(starts)[-1] * 1.02) + 1, GROUP))
+    fills_tiles = dims.surely_at_least(dims.substitute(rows, dims.BATCH, 1), height)
+    weight_cost = _WEIGHT_COST_IN_TILE if fills_tiles else _WEIGHT_COST_ALONE
+    if capacity * weight_cost + (depth + columns) * _ELEMENT_COST > depth * columns:
+        return None
+    guards.assume(starts <= capacity)
+    positions = recipe(_positions, [matrix, starts], (capacity,), "uint16", capacity)
+    weights = recipe(_weights, [matrix, starts], (capacity,), "float32", capacity)
+    offsets = ops.pad(
+        bias[0] if bias else ops.full((columns,), 0, "float32"), [(0, padded_columns - columns)], 0
+    )
+    shape = ((rows + height * 3 // 4) // height, depth, height)  # a tile pays even if it is a quarter full
+    tiles = Tensor(p.Fused(ToTiles(), 1, Formula.identity("float32")), (x,), shape, "float32")
+    return Sparse(), (x, tiles, starts, positions, weights, offsets)
+
+
+def _starts(matrix: Array) -> Array:
+    counts = np.pad(np.count_nonzero(matrix, axis=0), (1, -matrix.shape[1] % GROUP))
+    return np.cumsum(counts + -counts % GROUP)
+
+
+def _slots(matrix: Array, starts: Array) -> tuple[Array, Array, Array]:
+    """Of each weight that is not zero: its place in the lists, its k and its column."""
+    columns, ks = np.nonzero(matrix.T)
+    return starts[columns] + np.arange(len(ks)) - np.searchsorted(columns, columns), ks, columns
+
+
+def _positions(matrix: Array, starts: Array, capacity: int) -> Array:
+    """The zeros that fill up a column repeat its last k, so that they bring in no other input's NaN."""
+    slots, ks, _ = _slots(matrix, starts)
+    return np.append(0, ks)[np.searchsorted(slots, np.arange(capacity), side="right")]
+
+
+def _weights(matrix: Array, starts: Array, capacity: int) -> Array:
+    slots, ks, columns = _slots(matrix, starts)
+    weights = np.zeros(capacity, matrix.dtype)
+    weights[slots] = matrix[ks, columns]
+    return weights

@@ -1,0 +1,121 @@
+"""Products with a matrix that is mostly zeros, of which only the other weights are stored, column by column.
+
+Many rows go in tiles, transposed so that each lane holds another row:
+
+    for column: for (k, weight) in column: sums[:] += tile[k, :] * weight
+
+The few rows that fill no tile go one by one, and gather the inputs of eight weights into a vector.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+
+from fastinfer.cpu.tuned.frame import Frame, Walk, pieces
+from fastinfer.cpu.vector import Index, Pointer, Value, transposed
+from fastinfer.graph import dims
+from fastinfer.graph import primitives as p
+
+GROUP = 8  # columns go in such groups, and each has a multiple of this many weights
+TILE_VECTORS = 4
+
+
+@dataclass(frozen=True)
+class ToTiles(p.Primitive):
+    """x[*rows, k] as [tile, k, row within it]. The last row fills up the last tile."""
+
+
+@dataclass(frozen=True)
+class Sparse(p.Primitive):
+    """The operands: x; its tiles; where each column starts; each weight's k; the weights; the bias."""
+
+
+def to_tiles(frame: Frame, op: ToTiles) -> None:
+    code, (x,), (result,) = frame.code, frame.operands, frame.outer
+    count, depth, height = frame.shape
+    rows = Walk(code, x.shape[:-1], [x.strides[:-1]])
+    for task in code.loop(*frame.share(count * (height // GROUP))):
+        tile, group = code.value(task).divmod(height // GROUP)
+        numbers = (code.smaller(task * GROUP + i, rows.count - 1) for i in range(GROUP))
+        sources = [x.row(*rows.offsets(number)) for number in numbers]
+        for k, length in pieces(code, depth, GROUP):
+            lines = transposed([source.load(k, GROUP, length) for source in sources])
+            assert isinstance(length, int)
+            for i in range(length):
+                (result.pointer + (tile * depth + k + i) * height + group * GROUP).store(lines[i])
+
+
+def sparse(frame: Frame, op: Sparse) -> None:
+    code, (x, tiles, *_) = frame.code, frame.operands
+    rows = Walk(code, frame.shape[:-1], [each.strides[:-1] for each in (x, *frame.outer)])
+    tile_count, depth, height = tiles.shape[0], tiles.shape[1], dims.fixed(tiles.shape[2])
+    groups = dims.ceil_div(frame.shape[-1], GROUP)
+    by_column, by_row = (code.local_array("float32", GROUP * height) for _ in range(2))
+
+    for task in code.loop(*frame.share(tile_count * groups)):
+        tile, group = code.value(task).divmod(groups)
+        for i in code.loop(0, GROUP):
+            sums = _column_for_tile(frame, group * GROUP + i, tiles.pointer + tile * depth * height, height)
+            for vector, total in enumerate(sums):
+                (by_column + i * height + vector * total.lanes).store(total)
+        for first in code.loop(0, height, GROUP):
+            for i, line in enumerate(_square(by_column + first, height)):
+                (by_row + (first + i) * GROUP).store(line)
+        for i in code.loop(0, code.smaller(rows.count - tile * height, height)):
+            _finish(frame, (by_row + i * GROUP).load(GROUP), rows.offsets(tile * height + i)[1:], group)
+
+    left_over = dims.maximum(rows.count - tile_count * height, 0)
+    for task in code.loop(*frame.share(left_over * groups)):
+        number, group = code.value(task).divmod(groups)
+        in_x, *offsets = rows.offsets(number + tile_count * height)
+        for i in code.loop(0, GROUP):
+            partial = _column_for_row(frame, group * GROUP + i, x.pointer + in_x, x.strides[-1])
+            (by_column + i * GROUP).store(partial)
+        _finish(frame, reduce(operator.add, _square(by_column, GROUP)), offsets, group)
+
+
+def _square(start: Pointer, stride: int) -> list[Value]:
+    return transposed([(start + i * stride).load(GROUP) for i in range(GROUP)])
+
+
+def _each_group(frame: Frame, column: Index) -> Iterator[tuple[list[Value], Pointer]]:
+    """Loops over a column's weights: the positions of the next eight, and where their values are."""
+    _, _, starts, positions, weights, _ = (each.pointer for each in frame.operands)
+    first, end = ((starts + column + i).load() for i in range(2))
+    for at in frame.code.loop(first, end, GROUP):
+        words = [(positions + at + i).to("uint32").load() for i in range(0, GROUP, 2)]  # fewer loads
+        yield [half.cast("int64") for word in words for half in (word & 0xFFFF, word >> 16)], weights + at
+
+
+def _column_for_tile(frame: Frame, column: Index, tile: Pointer, height: int) -> list[Value]:
+    code, lanes = frame.code, height // TILE_VECTORS
+    zero = code.constant(0, "float32", lanes)
+    even, odd = ([code.variable(zero) for _ in range(TILE_VECTORS)] for _ in range(2))
+    for positions, weights in _each_group(frame, column):
+        for i, k in enumerate(positions):
+            weight = (weights + i).load(lanes, stride=0)
+            for number, total in enumerate(odd if i % 2 else even):
+                total.value = (tile + k * height + number * lanes).load(lanes).times_plus(weight, total.value)
+    return [a.value + b.value for a, b in zip(even, odd, strict=True)]
+
+
+def _column_for_row(frame: Frame, column: Index, row: Pointer, stride: dims.Dim) -> Value:
+    """Eight partial sums. Plain loads are as fast as a gather instruction, or faster."""
+    zero = frame.code.constant(0, "float32", GROUP)
+    total = frame.code.variable(zero)
+    for positions, weights in _each_group(frame, column):
+        gathered = zero
+        for lane, k in enumerate(positions):
+            gathered = gathered.with_lane(lane, (row + k * stride).load())
+        total.value = gathered.times_plus(weights.load(GROUP), total.value)
+    return total.value
+
+
+def _finish(frame: Frame, sums: Value, offsets: list[Index], group: Value) -> None:
+    whole, rest = divmod(dims.fixed(frame.shape[-1]), GROUP)
+    sums += (frame.operands[-1].pointer + group * GROUP).load(GROUP)
+    for is_last in frame.code.either(group >= whole) if rest else [False]:
+        frame.finish(sums, frame.outer_rows(offsets), group * GROUP, rest if is_last else GROUP)

@@ -1,0 +1,198 @@
+"""The kernels for bytes, bfloat16 and pruned weights."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from native import Fenced, Sketch, assert_equal_within, every_backend, every_isa
+
+from fastinfer.cpu.compiler import Build
+from fastinfer.cpu.plan import Precision
+from fastinfer.cpu.target import TARGETS, Target, host_target, runnable_targets, targets_for
+from fastinfer.cpu.tuned.sparse import Sparse
+from fastinfer.cpu.vector import bytes as byte_products
+from fastinfer.cpu.words import bfloat16_bits
+from fastinfer.graph import dims, ops, oracle
+from fastinfer.graph.rewrites import Guards, optimize
+
+
+def cores(build):
+    return [launch.kernel.op.core for launch in build.plan.launches()]
+
+
+def byte_products_of(s, dtype, depth, columns):
+    """A matmul and a convolution, and inputs whose first rows meet the first columns at their extremes."""
+    lowest = -128 if dtype == "int8" else 0
+    matrix, kernel = (s.rng.integers(-128, 128, shape) for shape in ((depth, columns), (2, 3, 6, columns)))
+    for weights in (matrix, kernel):
+        weights[..., 0], weights[..., 1] = -128, 127
+    x, image = s.input(depth, dtype=dtype), s.input(5, 6, 6, dtype=dtype)
+    as_floats = ops.conv(ops.cast(image, "float32"), ops.constant(kernel, "float32"), (2, 1), (1, 2))
+    operands = (image, s.weight(*kernel.shape, dtype="int8", value=kernel))
+    convolved = replace(as_floats, inputs=operands, dtype="int32")
+    outputs = ops.byte_matmul(x, s.weight(depth, columns, dtype="int8", value=matrix)), convolved
+
+    def case(rows):
+        inputs = [s.rng.integers(lowest, 128, (rows, *y.shape[1:])).astype(dtype) for y in (x, image)]
+        for each in inputs:
+            each[0], each[1:2] = 127, lowest
+        windows = np.lib.stride_tricks.sliding_window_view(inputs[1].astype("int64"), (2, 5), (1, 2))
+        return inputs, [inputs[0] @ matrix, np.einsum("nyxcij,ijco->nyxo", windows[:, ::2, ..., ::2], kernel)]
+
+    return outputs, [case(rows) for rows in (1, 2, 13)]
+
+
+def assert_exact(backend, dtype):
+    for depth, columns in ((259, 75), (5, 3)):
+        s = Sketch()
+        outputs, cases = byte_products_of(s, dtype, depth, columns)
+        compiled = s.compile(backend, *outputs)
+        for inputs, expected in cases:
+            for got, want in zip(compiled.run(inputs, parts=3), expected, strict=True):
+                np.testing.assert_array_equal(got, want)
+
+
+@every_backend
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_byte_products_are_exact(backend, dtype):
+    assert_exact(backend, dtype)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_the_vnni_form_is_exact_with_its_instruction_spelled_out(dtype, monkeypatch):
+    """For CPUs that lack it: all that is around the instruction, with Intel's definition in its place."""
+
+    def dpbusd(name, operands, _):
+        total, unsigned, signed = operands
+        assert name == "dpbusd"
+        return sum(((unsigned >> i & 255) * (signed << 24 - i >> 24) for i in (0, 8, 16, 24)), total)
+
+    if host_target().isa == "neon":
+        pytest.skip("VNNI is x86's")
+    monkeypatch.setattr(Target, "has_byte_dot", True)
+    monkeypatch.setattr(byte_products, "_x86", dpbusd)
+    monkeypatch.setenv("FASTINFER_CACHE_DIR", "")
+    assert_exact(host_target().isa, dtype)
+
+
+@pytest.mark.parametrize(
+    ("isa", "more", "instruction"),
+    [("avx512", "avx512vnni", "vpdpbusd"), ("avx2", "avxvnni", "vpdpbusd"), ("avx512", "", "vpmaddubsw")],
+)
+def test_each_x86_form_compiles_to_its_instruction(isa, more, instruction, monkeypatch, capsys):
+    monkeypatch.setenv("FASTINFER_DEBUG", "asm")
+    target, s = targets_for(TARGETS[isa].triple, {*TARGETS[isa].features, more})[isa], Sketch()
+    outputs = [byte_products_of(s, "uint8", 64, columns)[0][0] for columns in (3, 7, 64)]
+    Build.of(s.graph(*outputs), Guards(s.weights), target).object_code()
+    assert instruction in capsys.readouterr().err
+
+
+def as_bfloat16(x):
+    return (bfloat16_bits(np.asarray(x, "float32").view("uint32")) << 16).view("float32")
+
+
+def test_rounding_to_bfloat16():
+    given = [1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-8 + 2**-20, -3.4e38, np.inf, np.nan]
+    np.testing.assert_array_equal(as_bfloat16(given), [1, 1 + 2**-6, 1 + 2**-7, -np.inf, np.inf, np.nan])
+
+
+@every_isa
+def test_bfloat16_is_float32_on_rounded_weights(backend):
+    s = Sketch()
+    hidden = ops.maximum(ops.matmul(s.input(131), s.weight(131, 150)) + s.weight(150), 0)
+    convolved = ops.conv(s.input(7, 70), s.weight(5, 70, 53), (1,), (1,), "same")
+    graph = s.graph(ops.tanh(ops.matmul(hidden, s.weight(150, 117))), convolved)
+    build = Build.of(graph, Guards(s.weights), runnable_targets()[backend], precision=Precision("bfloat16"))
+    assert [core.words for core in cores(build) if hasattr(core, "words")] == ["bfloat16"] * 3
+    compiled, rounded = Fenced(build, s.weights), [as_bfloat16(x) if x.ndim > 1 else x for x in s.weights]
+    for rows in (1, 13):
+        inputs = s.random_inputs(n=rows)
+        for got, want in zip(compiled.run(inputs, 3), oracle.run(graph, rounded, inputs), strict=True):
+            assert_equal_within(got, want, 1e-5)
+
+
+def pruned(s, *shape, density=0.04):
+    value = s.rng.normal(0, 0.3, shape) * (s.rng.random(shape) < density)
+    value[..., 1] = 0
+    return s.weight(*shape, value=value)
+
+
+@every_isa
+def test_sparse_products(backend):
+    s = Sketch()
+    x, image = s.input(203), s.input("h", 9, 150)
+    dense = ops.tanh(ops.matmul(x, pruned(s, 203, 203)) + s.weight(203)) + x
+    outputs = dense, ops.conv(image, pruned(s, 1, 1, 150, 160), (1, 2), (1, 1))
+    build = Build.of(s.graph(*outputs), Guards(s.weights), runnable_targets()[backend])
+    assert cores(build).count(Sparse()) == 2
+    s.check(backend, outputs, *({"n": n, "h": h} for n, h in ((1, 1), (3, 2), (17, 1), (67, 3))))
+
+
+def test_nan_stays_in_its_row_and_other_weights_keep_the_code_while_they_fit():
+    s = Sketch()
+    y, guards = ops.matmul(s.input(256), pruned(s, 256, 256)), Guards(s.weights)
+    build, (x,) = Build.of(s.graph(y), guards, host_target()), s.random_inputs(n=40)
+    x[[3, 39]] = np.nan
+    assert np.flatnonzero(np.isnan(Fenced(build, s.weights).run([x])[0]).any(1)).tolist() == [3, 39]
+    shuffled = [s.weights[0][::-1].copy()]
+    assert guards.hold_for(shuffled) and not guards.hold_for([s.weights[0] + 1])
+    assert_equal_within(Fenced(build, shuffled).run([x[:3]])[0], x[:3] @ shuffled[0], 1e-5)
+
+
+def test_few_zeros_leave_the_code_as_it_is():
+    def description(density):
+        s = Sketch()
+        y = ops.matmul(
+            ops.maximum(ops.matmul(s.input(256), pruned(s, 256, 256, density=density)), 0), s.weight(256, 9)
+        )
+        return Build.of(s.graph(y), Guards(s.weights), host_target()).plan.describe()
+
+    assert description(0.5) == description(1) != description(0.05)
+
+
+def with_zeros(s, shape, axis, indices):
+    weight = s.weight(*shape)
+    np.moveaxis(s.weights[-1], axis, 0)[indices] = 0
+    return weight
+
+
+def widths(s, *outputs):
+    guards = Guards(s.weights)
+    products = [x for x in optimize(s.graph(*outputs), guards).tensors() if getattr(x.op, "arity", 0) > 1]
+    assert guards.hold_for(s.weights)
+    s.check(host_target().isa, outputs, {"n": 3})
+    return [x.shape[-1] for x in products], guards
+
+
+def test_dead_units_are_removed():
+    s = Sketch()
+    first = ops.matmul(s.input(5), with_zeros(s, (5, 10), 1, [0, 4])) + s.weight(10)
+    second = ops.matmul(first * ops.sigmoid(first) * s.weight(10), with_zeros(s, (10, 9), 0, [4, 7]))
+    found, guards = widths(s, ops.matmul(ops.tanh(second), with_zeros(s, (9, 2), 0, [1])))
+    assert found == [7, 8, 2]
+    assert not guards.hold_for([x + 1 for x in s.weights])
+
+
+@pytest.mark.parametrize(("padding", "left"), [("valid", 4), ("same", 5)])
+def test_dead_channels_are_removed_through_pooling_and_flattening(padding, left):
+    """A constant channel is not constant once zeros surround it, unless it is zero too."""
+    s = Sketch()
+    y = ops.conv(s.input(12, 12, 2), with_zeros(s, (3, 3, 2, 6), 3, [1, 2]), (1, 1), (1, 1))
+    y = ops.maximum(y + s.weight(6, value=[0.1, -1, 1, 0.2, 0.3, 0.4]), 0)
+    y = ops.conv(
+        ops.pool("max", y, (2, 2), (2, 2), "valid"),
+        with_zeros(s, (2, 2, 6, 5), 3, [3]),
+        (1, 1),
+        (1, 1),
+        padding,
+    )
+    y = ops.reshape(ops.pool("mean", ops.tanh(y + s.weight(5)), (2, 2), (2, 2), "valid"), (dims.BATCH, -1))
+    assert widths(s, ops.matmul(y, s.weight(y.shape[1], 3)))[0] == [left, 4, 3]
+
+
+def test_units_that_something_else_reads_stay():
+    s = Sketch()
+    hidden = ops.matmul(s.input(5), s.weight(5, 10))
+    unread = with_zeros(s, (10, 9), 0, [0, 1, 2])
+    assert widths(s, ops.matmul(ops.tanh(hidden), unread), hidden)[0] == [10, 9]
+    assert widths(s, ops.matmul(ops.softmax(hidden), unread))[0] == [10, 9]
