@@ -12,7 +12,13 @@ with_numpy = {
 # For any CPU of its architecture: the kernels are generated at run time, for the CPU that is found.
 runtime = Extension(
     "fastinfer.runtime.native",
-    sources=["fastinfer/runtime/native.pyx", "csrc/batch.c", "csrc/convert.c", "csrc/pool.c"],
+    sources=[
+        "fastinfer/runtime/native.pyx",
+        "csrc/batch.c",
+        "csrc/convert.c",
+        "csrc/embedded.c",
+        "csrc/pool.c",
+    ],
     depends=["csrc/denormals.h", "csrc/fastinfer.h"],
     extra_compile_args=["-O3", "-pthread", "-fvisibility=hidden"],
     extra_link_args=["-pthread"],

@@ -58,4 +58,8 @@ int32_t fi_run_rows(const fi_call *call, char *workspace, int64_t first, int64_t
 /* How much memory that needs. It may have any alignment. */
 int64_t fi_workspace_bytes(const fi_call *call);
 
+/* embedded.c. The whole batch on the calling thread. Returns the model's status, or -1 for want of memory. */
+int32_t fi_run_embedded(fi_run run, const void *weights, void **inputs, void **outputs, const int64_t *symbols,
+                        int64_t scratch_bytes);
+
 #endif

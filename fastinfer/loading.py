@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from fastinfer.errors import InputError, UnsupportedError
+from fastinfer.errors import InputError
 from fastinfer.formats import FileSource, SavedModel, open_model, saved_from_keras
+from fastinfer.layers.code.custom import in_use
 from fastinfer.model import Model
 from fastinfer.options import Options
 
@@ -31,7 +33,7 @@ def load(
     path: a .keras, .h5 or architecture JSON file, as a path, bytes or a binary file.
     weights: the weights file of an architecture JSON.
     outputs: names of layers to return instead of the model's outputs.
-    custom_objects: accepted as in Keras, but it must not name anything that the model uses.
+    custom_objects: by name, functions to run in place of custom layers, activations and Lambda layers.
     device: "cpu", or "cuda" or "cuda:1" for an NVIDIA GPU.
     backend: "auto" for the tuned kernels, or "numba" for the plain ones alone.
     threads: the most that one call uses. By default, all cores that this process may use.
@@ -72,25 +74,7 @@ def _model(
             isinstance(outputs, list | tuple) and outputs and all(isinstance(name, str) for name in outputs)
         ):
             raise InputError(f"outputs must be a list of layer names, not {outputs!r}")
-    if custom_objects:  # Keras would run the caller's object in place of its own one of that name
-        settings_used = (
-            value
-            for layer in saved.network.walk()
-            for key, value in layer.config.items()
-            if "activation" in key
-        )
-        used = {layer.class_name for layer in saved.network.walk()} | {
-            x for x in settings_used if isinstance(x, str)
-        }
-        replaced = [
-            name for name, value in custom_objects.items() if name in used and not _is_from_keras(value)
-        ]
-        if replaced:
-            raise UnsupportedError(
-                f"custom_objects: the model uses {replaced}, and custom code cannot be run"
-            )
+    if not isinstance(custom_objects, Mapping | None):
+        raise InputError(f"custom_objects must be a dict, not a {type(custom_objects).__name__}")
+    options = replace(options, custom_objects=in_use(saved.network, custom_objects or {}))
     return Model(saved, outputs and list(outputs), options)
-
-
-def _is_from_keras(value: object) -> bool:
-    return str(getattr(value, "__module__", "")).partition(".")[0] in ("keras", "tf_keras", "tensorflow")

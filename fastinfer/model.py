@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,16 +13,19 @@ from numpy.typing import NDArray
 
 from fastinfer import pickling
 from fastinfer.describing import LayerView, summary_lines
-from fastinfer.errors import FastInferError, InputError, UnsupportedError
-from fastinfer.formats import SavedModel, describe, flatten, map_structure
+from fastinfer.errors import DeviceError, FastInferError, InputError, UnsupportedError
+from fastinfer.formats import SavedModel, describe, flatten, map_structure, saved_from_snapshot
 from fastinfer.keras_only import KerasOnly
 from fastinfer.layers import Port, refuse_unsupported
+from fastinfer.layers.code.custom import replacement
 from fastinfer.options import Options
+from fastinfer.runtime.cpu_engine import CpuEngine
 from fastinfer.runtime.foreign import as_array
 from fastinfer.runtime.native import Predictor
 from fastinfer.runtime.pipeline import Pipeline
 from fastinfer.runtime.predicting import predict
 from fastinfer.runtime.result import Result
+from fastinfer.stream import Stepper, Stream
 
 Shape = tuple[int | None, ...]
 
@@ -36,14 +41,16 @@ class Model(Predictor, KerasOnly):
         self, saved: SavedModel, outputs: list[str] | None, options: Options, input_shape: Shape | None = None
     ) -> None:
         self.name, self._generation = saved.network.name, saved.writer.generation
-        self._description, self._options, self._chosen_outputs = describe(saved), options, outputs
+        replaced = {x for x in saved.network.walk() if replacement(x, options.custom_objects) is not None}
+        self._description, self._options, self._chosen_outputs = describe(saved, replaced), options, outputs
         self._pipeline: Pipeline | None = None
         self._unbuilt: SavedModel | None = None
+        self._stepper: tuple[Pipeline, Stepper] | None = None
         self._installing = threading.Lock()
         if input_shape or all(x.call.layer.config["batch_shape"] for x in flatten(saved.network.inputs)):
             self._build(saved, input_shape)
         else:  # as in Keras, such a model takes its shape from the first call
-            refuse_unsupported(saved.network)
+            refuse_unsupported(saved, options.custom_objects)
             saved.detach()
             self._unbuilt = saved
 
@@ -131,6 +138,44 @@ class Model(Predictor, KerasOnly):
             raise InputError("the file records no input shape: call predict once before pickling the model")
         return pickling.restore, (pickling.VERSION, pickling.contents_of(self))
 
+    # Other ways to run
+
+    def stream(self) -> Stream:
+        """A new stream, which runs the model along axis 1 piece by piece, with the weights of this moment."""
+        pipeline, known = self._built, self._stepper
+        if known is None or known[0] is not pipeline:
+            saved = saved_from_snapshot(self._description, pipeline.weights)
+            known = pipeline, Stepper.of(saved, self.inputs, self._chosen_outputs, pipeline.engine.options)
+            self._stepper = known
+        return Stream(known[1])
+
+    def as_numba(self) -> Any:
+        """A function for `numba.njit` code: `f(*inputs)` or `f(*inputs, *results)`. It keeps its weights."""
+        from fastinfer.runtime.from_numba import numba_function
+
+        engine, ports = self._built.engine, self.inputs + self.outputs
+        if not isinstance(engine, CpuEngine):
+            raise DeviceError("as_numba needs a model on the CPU")
+        if engine.graph.updates or self._built.lowered.prepare or any(x.dtype == "float16" for x in ports):
+            raise UnsupportedError(
+                "as_numba takes no model that is stateful, reads text or has float16 ports"
+            )
+        return numba_function(engine)
+
+    def export(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        name: str = "model",
+        target: str | None = None,
+        cpu: str | None = None,
+        cc: str | None = None,
+    ) -> list[Path]:
+        """Write a C header, an object file and libraries that hold the model, and return their paths."""
+        from fastinfer.export import export
+
+        return export(self._built, Path(folder), name, target, cpu, cc)
+
     # Calls that the native shortcut passes on
 
     def _predict_any(self, x: Any, batch_size: Any, verbose: Any, steps: Any, callbacks: Any) -> Any:
@@ -181,5 +226,5 @@ class Model(Predictor, KerasOnly):
 
     def _install(self, pipeline: Pipeline) -> None:
         with self._installing:  # or two threads could leave the shortcut with other weights than the rest
-            self._pipeline = pipeline
+            self._pipeline, self._stepper = pipeline, None
             self._set_shortcut(*pipeline.shortcut())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fastinfer.errors import DeviceError, InputError, UnsupportedError
@@ -22,6 +22,7 @@ class Options:
     precision: str = "float32"
     seed: int | None = None
     calibration: Any = None  # once the model is built, an array for each input
+    custom_objects: dict[str, Any] = field(default_factory=dict)  # those that the model uses
 
     @staticmethod
     def checked(

@@ -6,7 +6,6 @@ They hold no compiled code and nothing of the graph: the receiving machine compi
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from fastinfer.errors import ModelFileError
@@ -16,11 +15,11 @@ from fastinfer.options import Options
 if TYPE_CHECKING:
     from fastinfer.model import Model
 
-VERSION = 2  # it added the option `calibration`
+VERSION = 2  # it added `calibration`, `custom_objects` and `custom_weights`
 
 
 def contents_of(model: Model) -> dict[str, Any]:
-    """Only built-in types and NumPy arrays."""
+    """Only built-in types, NumPy arrays, and the user's own functions."""
     pipeline = model._built
     return {
         "description": model._description,
@@ -28,7 +27,7 @@ def contents_of(model: Model) -> dict[str, Any]:
         "states": pipeline.engine.states(),
         "input_shape": model._found_input_shape,
         "outputs": model._chosen_outputs,
-        "options": asdict(pipeline.engine.options),
+        "options": dict(vars(pipeline.engine.options)),
     }
 
 

@@ -139,7 +139,7 @@ def test_bad_inputs(keras3, x, message):
         ({"precision": "int8", "device": "cuda"}, fastinfer.DeviceError),
         ({"calibration": [[0] * 64]}, fastinfer.InputError),
         ({"calibration": [[0] * 3], "precision": "int8"}, fastinfer.InputError),
-        ({"custom_objects": {"relu": abs}}, fastinfer.UnsupportedError),
+        ({"custom_objects": ["relu"]}, fastinfer.InputError),
     ],
 )
 def test_bad_options(options, error):

@@ -1,11 +1,15 @@
-"""The README's example, and the ways to install the package."""
+"""The examples, and the ways to install the package."""
 
+import re
 import subprocess
 import sys
 import venv
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+import fastinfer
 
 ROOT = Path(__file__).parent.parent
 
@@ -24,6 +28,33 @@ def assert_recognises_the_digits(python, folder):
 
 def test_the_example(tmp_path):
     assert_recognises_the_digits(sys.executable, tmp_path)
+
+
+def test_the_custom_layer_example(tmp_path):
+    printed = run(sys.executable, ROOT / "examples/custom_layer.py", folder=tmp_path)
+    assert list(map(float, printed.split())) == pytest.approx([-0.34, 0.664], abs=1.5e-3)  # Keras's
+
+
+def test_the_streaming_example(tmp_path):
+    stepped, whole = re.findall(
+        r"-?\d\.\d+", run(sys.executable, ROOT / "examples/streaming.py", folder=tmp_path)
+    )
+    assert float(stepped) == pytest.approx(float(whole), abs=1.5e-4) and float(whole) != 0
+
+
+def test_the_numba_example(tmp_path):
+    label, *pixels = np.loadtxt(ROOT / "examples/digits.csv", delimiter=",", dtype=int)[0]
+    confidence = fastinfer.load(ROOT / "examples/digits.keras").predict(pixels * (1 - np.eye(64)))[:, label]
+    assert f"pixel {confidence.argmin()}:" in run(
+        sys.executable, ROOT / "examples/from_numba.py", folder=tmp_path
+    )
+
+
+def test_the_c_example(tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    commands = re.findall(r"^ {7}(.+?)(?: \*/)?$", (ROOT / "examples/from_c.c").read_text(), re.M)[:2]
+    script = f"{sys.executable} -m {' && '.join(commands)}"
+    assert run("sh", "-c", script, folder=tmp_path).endswith("predicted 1\n")
 
 
 def wheel_from_sdist(python, folder):

@@ -26,8 +26,8 @@ def load(case):
 )
 def test_published_model(case):
     meta = json.loads((case / "meta.json").read_text())
-    if meta["expect"] == "refuse" or meta["family"] == "lambda":
-        with pytest.raises(fastinfer.FastInferError, match="Lambda" if meta["family"] == "lambda" else None):
+    if meta["expect"] == "refuse":
+        with pytest.raises(fastinfer.FastInferError):
             load(case)
         return
     arrays = np.load(case / "case.npz")

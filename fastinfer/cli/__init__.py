@@ -8,10 +8,17 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from fastinfer._version import __version__
-from fastinfer.cli import bench, inspect, predict, serve, verify
+from fastinfer.cli import bench, export, inspect, predict, serve, verify
 from fastinfer.errors import FastInferError
 
-_COMMANDS = {"predict": predict, "inspect": inspect, "verify": verify, "bench": bench, "serve": serve}
+_COMMANDS = {
+    "predict": predict,
+    "inspect": inspect,
+    "verify": verify,
+    "bench": bench,
+    "serve": serve,
+    "export": export,
+}
 
 # As a shell reports a process that the signal ended.
 _INTERRUPTED = 130
@@ -54,5 +61,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _one_line(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
-    heading, *items = [line.strip() for line in str(error).splitlines()] or [type(error).__name__]
+    text = str(error).partition("\nFor ")[0]  # the Python example that may follow is no help to a command
+    heading, *items = [line.strip() for line in text.splitlines()] or [type(error).__name__]
     return f"{heading} {'; '.join(items)}".strip()

@@ -13,6 +13,7 @@ from fastinfer.benchmark.text import columns, microseconds
 from fastinfer.cli.arguments import add_model, load_model, positive_int
 from fastinfer.errors import InputError, UnsupportedError
 from fastinfer.formats import open_model
+from fastinfer.formats.lambdas import read_function
 
 if TYPE_CHECKING:
     from fastinfer.model import Model
@@ -41,6 +42,12 @@ def run(options: argparse.Namespace) -> None:
         _show(title, columns([[port.name, port.dtype, str(port.shape)] for port in ports], "<<<"))
     model.summary()
     print()
+    with open_model(options.model, options.weights) as saved:
+        lambdas = [x for x in saved.network.walk() if x.class_name == "Lambda"]
+    if lambdas:
+        _show(
+            "Lambda layers, as read", columns([[x.name, str(read_function(x.config))] for x in lambdas], "<<")
+        )
     if options.profile:
         _show_profile(model, Case.of(options.model, options.batch or 1, weights=options.weights))
     else:

@@ -21,6 +21,7 @@ from fastinfer.graph import dims
 from fastinfer.graph.graph import Graph
 from fastinfer.graph.memory import aligned_zeros
 from fastinfer.graph.oracle import Array, Oracle
+from fastinfer.graph.primitives import UserKernel
 from fastinfer.graph.program import Kernel
 from fastinfer.graph.rewrites import Guards
 
@@ -40,6 +41,11 @@ class Build:
         return Build(Plan.of(graph, guards, target, tuned, precision or Precision()), target, tuned)
 
     def object_code(self, timed: bool = False) -> bytes:
+        module, libraries = self.modules(timed)
+        return build_object(str(module), libraries, self.target)
+
+    def modules(self, timed: bool = False) -> tuple[Module, list[str]]:
+        """The model's own, and those of the plain kernels that it calls."""
         module = Module(self.target)
         libraries: dict[str, str] = {}
         callees: dict[Kernel, Callee] = {}
@@ -59,10 +65,12 @@ class Build:
         emit_sizes(module, self.plan)
         emit_run(module, self.plan, callees, timed)
         debug.dump("ir", "as emitted", module)
-        return build_object(str(module), list(libraries.values()), self.target)
+        return module, list(libraries.values())
 
     def load(self, timed: bool = False) -> Library:
-        if debug.wants("ir") or debug.wants("asm"):
+        # No key could tell whether a user's function, or anything that it calls, has changed.
+        has_user_code = any(isinstance(x.kernel.op.core, UserKernel) for x in self.plan.launches())
+        if has_user_code or debug.wants("ir") or debug.wants("asm"):
             return Library(self.object_code(timed), self.target)
         description = repr((self.target, self.tuned, timed)) + self.plan.describe()
         return Library(cached(description, lambda: self.object_code(timed)), self.target)

@@ -33,16 +33,26 @@ def _machine(target: Target) -> llvm.TargetMachine:
     )
 
 
-def build_object(source: str, libraries: Sequence[str], target: Target) -> bytes:
-    """Compile a module. `libraries` are more modules, already optimised, that it calls."""
+def build_object(
+    source: str, libraries: Sequence[str], target: Target, exported: Sequence[str] = ()
+) -> bytes:
+    """Compile a module. `libraries` are more modules, already optimised, that it calls.
+
+    With `exported`, the object is for a linker, and offers those functions alone.
+    """
     # A context of its own, because LLVM frees types and constants only with their context.
     with llvm.create_context() as context, _machine(target) as machine:
-        with llvm.parse_assembly(source + _WRITABLE_PAGE, context) as module:
+        with llvm.parse_assembly(source + _WRITABLE_PAGE * (not exported), context) as module:
             module.data_layout = str(machine.target_data)
             module.verify()
             _run_passes(module, machine, _TIDYING)
             for library in libraries:
-                module.link_in(llvm.parse_assembly(library, context))
+                linked = llvm.parse_assembly(library, context)
+                linked.triple, linked.data_layout = module.triple, module.data_layout
+                module.link_in(linked)
+            for each in (*module.functions, *module.global_variables) if exported else ():
+                if not each.is_declaration and each.name not in exported:
+                    each.linkage = "internal"
             debug.dump("ir", "optimised", module)
             if debug.wants("asm"):
                 debug.dump("asm", target.isa, machine.emit_assembly(module.clone()))

@@ -10,11 +10,13 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core import cgutils
+from numba.core.errors import NumbaError
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
 from fastinfer.cpu.native import isolate
 from fastinfer.cpu.tuned.frame import SHARE_BITS
+from fastinfer.errors import UnsupportedError
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.program import Kernel
@@ -37,7 +39,15 @@ def geometry(kernel: Kernel) -> list[Dim]:
 def compile_kernel(kernel: Kernel) -> tuple[str, str]:
     """The function's name, and its module. Kernels that differ only in their sizes get the same one."""
     op = replace(kernel.op, core=p.Arange(0)) if isinstance(kernel.op.core, p.Arange) else kernel.op
-    return _compile(op, tuple((x.dtype, len(x.shape)) for x in layouts(kernel)), repr(op))
+    try:
+        return _compile(op, tuple((x.dtype, len(x.shape)) for x in layouts(kernel)), repr(op))
+    except (NumbaError, RuntimeError) as error:
+        if not isinstance(op.core, p.UserKernel):
+            raise
+        raise UnsupportedError(
+            f"the kernel {op.core.function.__name__} did not compile. It must take its operands and then its "
+            f"result, and may neither make arrays nor raise errors: {error}"
+        ) from error
 
 
 @lru_cache(maxsize=1024)

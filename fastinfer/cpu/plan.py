@@ -93,6 +93,10 @@ class Plan:
         return list(dict.fromkeys(x for form in self.forms for x in form.program.constants))
 
     @property
+    def draws_noise(self) -> bool:
+        return any(str(dims.DRAW) in launch.kernel.symbols for launch in self.launches())
+
+    @property
     def prefetch_margin(self) -> int:
         """How many bytes past the last weight a kernel may prefetch: one more panel."""
         kernels = [launch.kernel for launch in self.launches()]

@@ -57,6 +57,11 @@ class SavedModel:
         order = WeightOrder(needs, self.writer).of_get_weights(self.network)
         return {spec: values[spec] for _, spec in order}
 
+    def stored_weights(self, layer: Layer) -> list[WeightSpec]:
+        """Whatever the file holds for a custom layer, in the file's order."""
+        found = enumerate(self._weights.found_for(layer))
+        return [WeightSpec(f"weight_{i}", shape, folder=folder) for i, (folder, shape) in found]
+
     def read_vocabulary(self, layer: Layer) -> bytes | None:
         """The vocabulary that a lookup layer learnt: a token on each line, the special ones included."""
         return self._vocabularies.get(layer)

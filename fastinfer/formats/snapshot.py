@@ -6,7 +6,7 @@ Both are Keras's own notions, so a snapshot means the same to every release of f
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -22,16 +22,19 @@ from fastinfer.formats.stored import Binding, StoredArray
 from fastinfer.formats.weight_order import WeightOrder
 
 
-def describe(saved: SavedModel) -> dict[str, Any]:
-    """All of a model but its weights."""
-    writer, vocabularies = saved.writer, {}
+def describe(saved: SavedModel, replaced: Collection[Layer] = ()) -> dict[str, Any]:
+    """All of a model but its weights. The `replaced` layers take whatever weights their file held."""
+    writer, vocabularies, found = saved.writer, {}, {}
     for layer, key in _keys(saved.network).items():
+        if layer in replaced:
+            found[key] = [(spec.folder, spec.shape) for spec in saved.stored_weights(layer)]
         if (vocabulary := saved.read_vocabulary(layer)) is not None:
             vocabularies[key] = vocabulary
     return {
         "config": saved.config_text,
         "keras": (writer.version, writer.backend, writer.standalone),
         "vocabularies": vocabularies,
+        "custom_weights": found,
     }
 
 
@@ -39,7 +42,10 @@ def saved_from_snapshot(description: Mapping[str, Any], weights: Sequence[NDArra
     text, writer, known = description["config"], Writer(*description["keras"]), description["vocabularies"]
     network = read_network(parse_json(text, "the pickled config"), writer)
     vocabularies = {layer: known[key] for layer, key in _keys(network).items() if key in known}
-    store = _WeightsInOrder(weights, network, writer)
+    found = {
+        layer: description.get("custom_weights", {}).get(key, []) for layer, key in _keys(network).items()
+    }
+    store = _WeightsInOrder(weights, network, writer, found)
     return SavedModel(text, network, writer, store, vocabularies, ExitStack())
 
 
@@ -57,6 +63,10 @@ class _WeightsInOrder:
     weights: Sequence[NDArray[Any]]
     network: Network
     writer: Writer
+    found: Mapping[Layer, list[tuple[str, tuple[int, ...]]]]
+
+    def found_for(self, layer: Layer) -> list[tuple[str, tuple[int, ...]]]:
+        return self.found[layer]
 
     def arrays(self) -> list[StoredArray]:
         return [StoredArray(str(i), x.shape, x.dtype, x.view) for i, x in enumerate(self.weights)]

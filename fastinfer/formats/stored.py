@@ -51,6 +51,9 @@ class WeightStore(Protocol):
     def arrays(self) -> list[StoredArray]:
         """The layers' arrays, those of the first layer first."""
 
+    def found_for(self, layer: Layer) -> list[tuple[str, tuple[int, ...]]]:
+        """The folder and shape of each array of a layer whose class does not say what it needs."""
+
     def bind(self, needs: Mapping[Layer, Needs]) -> list[Binding]:
         """Accounts for every needed weight and every stored one, without reading any."""
 

@@ -63,6 +63,9 @@ class WeightsByPath:
     def arrays(self) -> list[StoredArray]:
         return [array for folders in self._folders.values() for found in folders.values() for array in found]
 
+    def found_for(self, layer: Layer) -> list[tuple[str, tuple[int, ...]]]:
+        return [(folder, x.shape) for folder, arrays in self._folders.get(layer, {}).items() for x in arrays]
+
     def bind(self, needs: Mapping[Layer, Needs]) -> list[Binding]:
         return [self._bind(layer, needs.get(layer, Needs())) for layer in self._folders]
 

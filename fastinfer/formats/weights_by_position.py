@@ -36,6 +36,15 @@ class WeightsByPosition:
     def arrays(self) -> list[StoredArray]:
         return [array for _, arrays in self._groups for array in arrays]
 
+    def found_for(self, layer: Layer) -> list[tuple[str, tuple[int, ...]]]:
+        """Only names can tell: the group's, or within a nested model or wrapper a part of the array's."""
+        tops = {top.name: top for top in self._network.layers if layer in top.walk()}
+        for name, arrays in self._groups:
+            if name in tops:
+                is_sole = all(layer in part.walk() for part in tops[name].walk())
+                return [("", x.shape) for x in arrays if is_sole or layer.name in x.name.split("/")[:-1]]
+        return []
+
     def bind(self, needs: Mapping[Layer, Needs]) -> list[Binding]:
         order = WeightOrder(needs, self._writer)
         weighted = {layer: slots for layer in self._network.layers if (slots := order.in_hdf5_group(layer))}

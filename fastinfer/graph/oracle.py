@@ -108,6 +108,14 @@ class Oracle:
                 return np.cumsum(x, -1, x.dtype)
             case p.Search():
                 return np.searchsorted(operands[1], x, side="right")
+            case p.UserKernel(function, has_rows):
+                result = np.zeros(shape, tensor.dtype)
+                for i, row in enumerate(result):
+                    function(
+                        *(y[i] if is_batch else y for y, is_batch in zip(operands, has_rows, strict=True)),
+                        row,
+                    )
+                return result
             case p.Fused(core, arity, formula):
                 if core is not None:
                     result = self._apply(core, operands[:arity], shape, tensor)

@@ -191,6 +191,14 @@ class Search(Primitive):
 
 
 @dataclass(frozen=True)
+class UserKernel(Primitive):
+    """`function(*rows, result)` for each row of the batch. Operands that have no rows are passed whole."""
+
+    function: Callable[..., None]
+    has_rows: tuple[bool, ...]
+
+
+@dataclass(frozen=True)
 class Fused(Primitive):
     """What one kernel does: `core` on the first `arity` operands, then `formula` on each element.
 

@@ -19,7 +19,7 @@ def rows_are_independent(graph: Graph) -> bool:
         need = condition.requirement
         if _varies(need.left - need.right):
             return False
-    return all(map(_keeps_rows_apart, graph.tensors()))
+    return all(map(keeps_rows_apart, graph.tensors()))
 
 
 def _varies(*sizes: Dim) -> bool:
@@ -30,7 +30,7 @@ def _has_rows(x: Tensor) -> bool:
     return _varies(*x.shape[:1])
 
 
-def _keeps_rows_apart(x: Tensor) -> bool:
+def keeps_rows_apart(x: Tensor) -> bool:
     if _varies(*x.shape[1:]) or (_has_rows(x) and _varies(x.shape[0] // BATCH)):
         return False
     op, operands = x.op, list(x.inputs)

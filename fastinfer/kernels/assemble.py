@@ -24,7 +24,7 @@ class PlainKernel:
 def assemble(op: p.Fused, arrays: Sequence[tuple[str, int]], jit: Jit) -> PlainKernel:
     """`arrays` has the dtype and rank of each of the kernel's `layouts`. `jit` picks the device."""
     kit, kind = toolkit(op, arrays, jit), type(op.core)
-    axes = arrays[-1][1] - (kind in BY_ROW)
+    axes = 1 if kind is p.UserKernel else arrays[-1][1] - (kind in BY_ROW)
     return PlainKernel(jit((BY_ELEMENT | BY_ROW)[kind](op.core, kit)), axes, unraveller(jit, axes))
 
 

@@ -260,6 +260,26 @@ def rank(op: p.Rank, kit: Toolkit) -> Function:
     return body
 
 
+def user_kernel(op: p.UserKernel, kit: Toolkit) -> Function:
+    function, operands = kit.jit(op.function), _row_picker(kit.jit, op.has_rows)
+
+    def body(row: Index, arrays: Any) -> None:
+        result = arrays[-1][row]
+        result[:] = 0
+        function(*operands(row, arrays), result)
+
+    return body
+
+
+def _row_picker(jit: Jit, has_rows: tuple[bool, ...]) -> Function:
+    if not has_rows:
+        return jit(lambda row, arrays: ())
+    earlier, last = _row_picker(jit, has_rows[:-1]), len(has_rows) - 1
+    if has_rows[-1]:
+        return jit(lambda row, arrays: earlier(row, arrays) + (arrays[last][row],))
+    return jit(lambda row, arrays: earlier(row, arrays) + (arrays[last],))
+
+
 BY_ELEMENT: dict[type, Callable[[Any, Toolkit], Function]] = {
     type(None): elementwise,
     p.Arange: arange,
@@ -274,4 +294,5 @@ BY_ROW: dict[type, Callable[[Any, Toolkit], Function]] = {
     p.Standardize: standardize,
     p.CumSum: cumsum,
     p.Rank: rank,
+    p.UserKernel: user_kernel,
 }

@@ -7,6 +7,7 @@ from fastinfer.layers import (  # noqa: F401  (importing them fills the registry
     augmentation,
     borders,
     categories,
+    code,
     containers,
     conv_lstm,
     convolution,

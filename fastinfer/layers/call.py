@@ -39,10 +39,11 @@ class LayerCall:
     training: bool = False  # saved with `training=True`, which holds in `predict` too
     half: str | None = None  # that of the float results, as in `Masked`
     keys_read: set[str] = field(default_factory=set)
+    rules: Writer | None = None  # if an operation is to mean what it does in another Keras than the file's
 
     @property
     def writer(self) -> Writer:
-        return self.walker.saved.writer
+        return self.rules or self.walker.saved.writer
 
     @property
     def mask(self) -> Any:

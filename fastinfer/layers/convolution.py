@@ -72,7 +72,11 @@ def flipped_for_theano(space: Space, kernel: Tensor) -> Tensor:
 def finish(call: LayerCall, y: Tensor, arrange: Callable[[Tensor], Tensor]) -> Tensor:
     """Activate `y` and `arrange` it. Activating first, where the order is free, lets one kernel do it all."""
     name = call.setting("activation", None) or "linear"
-    if isinstance(name, str) and name not in _ALONG_LAST_AXIS:
+    if (
+        isinstance(name, str)
+        and name not in _ALONG_LAST_AXIS
+        and not call.walker.custom_activation(call, name)
+    ):
         return arrange(activation(call)(y))
     return activation(call)(arrange(y))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,12 +32,15 @@ class Lowered:
 
 
 def lower(
-    saved: SavedModel, outputs: Sequence[str] | None = None, input_shape: tuple[int | None, ...] | None = None
+    saved: SavedModel,
+    outputs: Sequence[str] | None = None,
+    input_shape: tuple[int | None, ...] | None = None,
+    custom_objects: Mapping[str, Any] | None = None,
 ) -> Lowered:
     """`outputs` names layers to return instead. `input_shape` is for a Sequential file that records none."""
     network = saved.network
-    refuse_unsupported(network)
-    walker = Walker(saved)
+    refuse_unsupported(saved, custom_objects or {})
+    walker = Walker(saved, custom_objects or {})
     ports = map_structure(lambda source: _input_port(source.call.layer, input_shape), network.inputs)
     fed = [walker.feeds.connect(port, position) for position, port in enumerate(flatten(ports))]
     returned = walker.walk(network, fed, training=False)

@@ -2,30 +2,54 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from fastinfer.errors import UnsupportedError
-from fastinfer.formats import Call, Layer, Network, Source, flatten
+from fastinfer.formats import Call, Layer, Network, SavedModel, Source, flatten
 from fastinfer.layers import registry
 from fastinfer.layers.activations import ACTIVATIONS
+from fastinfer.layers.code import custom
 from fastinfer.layers.quantized import INT8_CLASSES
 from fastinfer.layers.registry import refuse
 
 _OPERATION_LAYERS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
 _TRAINING_SINKS = ("AddLoss", "AddMetric")
 
-refuse("Lambda", because="it holds Python code, which is never run")
 refuse("FlaxLayer", "JaxLayer", "TFSMLayer", "TorchModuleWrapper", because="it runs another framework's code")
 refuse("Layer", because="it is only the base class of custom layers")
 
 
-def refuse_unsupported(network: Network) -> None:
+def refuse_unsupported(saved: SavedModel, custom_objects: Mapping[str, Any]) -> None:
     """Name every layer that cannot be lowered, all at once."""
-    layers = list(network.walk())
+    layers = list(saved.network.walk())
     nested = [layer for layer in layers if isinstance(layer, Network)]
     skipped = {call.layer for each in nested for call in each.calls}
     skipped -= {call.layer for each in nested for call in needed_calls(each)}
-    lines = [f"{layer}: {reason}" for layer in layers if layer not in skipped and (reason := _reason(layer))]
-    if lines:
-        raise UnsupportedError("\n  ".join(["the model has layers that fastinfer cannot run:", *lines]))
+    refused = {x: reason for x in layers if x not in skipped and (reason := _reason(x, custom_objects))}
+    if refused:
+        lines = [
+            "the model has layers that fastinfer cannot run:",
+            *(f"  {x}: {why}" for x, why in refused.items()),
+        ]
+        raise UnsupportedError("\n".join([*lines, *_way_out(saved, list(refused), custom_objects)]))
+
+
+def _way_out(saved: SavedModel, refused: list[Layer], custom_objects: Mapping[str, Any]) -> list[str]:
+    heading = "For {}, give a function of your own:".format
+    for layer in refused:
+        if is_operation(layer) or layer.class_name == "InputLayer":
+            continue
+        if (
+            registry.find(layer) is None
+            or layer.class_name == "Lambda"
+            or custom.replacement(layer, custom_objects)
+        ):
+            shapes = [spec.shape for spec in saved.stored_weights(layer)]
+            return [heading(layer), custom.example(layer, shapes=shapes)]
+        if name := _unknown_activation(layer, custom_objects):
+            return [heading(repr(name)), custom.example(layer, name)]
+    return []
 
 
 def needed_calls(network: Network) -> list[Call]:
@@ -49,9 +73,16 @@ def is_operation(layer: Layer) -> bool:
     return layer.is_operation or layer.class_name in _OPERATION_LAYERS
 
 
-def _reason(layer: Layer) -> str | None:
+def _reason(layer: Layer, custom_objects: Mapping[str, Any]) -> str | None:
     if isinstance(layer, Network):
         return None
+    if (function := custom.replacement(layer, custom_objects)) is not None:
+        is_function = callable(function) and not isinstance(function, type)
+        if layer.inner:
+            return "custom_objects cannot replace one of Keras's wrappers"
+        return (
+            None if is_function else "its entry in custom_objects must be a function, not a class or a value"
+        )
     if layer.is_custom:
         return "it is a custom class"
     if layer.class_name == "InputLayer":
@@ -62,8 +93,17 @@ def _reason(layer: Layer) -> str | None:
     mode = layer.config.get("quantization_mode")
     if mode and not (mode == "int8" and layer.class_name in INT8_CLASSES):
         return f"it is quantized ({mode}), and only int8 is implemented, for {', '.join(INT8_CLASSES)}"
-    for key in ("activation", "recurrent_activation"):
-        name = layer.config.get(key)
-        if isinstance(name, str) and name not in ACTIVATIONS:
-            return f"{key}={name!r} is not one of Keras's own activations"
+    if name := _unknown_activation(layer, custom_objects):
+        return f"the activation {name!r} is not one of Keras's own"
     return entry.objection(layer)
+
+
+def _unknown_activation(layer: Layer, custom_objects: Mapping[str, Any]) -> str | None:
+    for name in map(layer.config.get, custom.ACTIVATION_KEYS):
+        if (
+            isinstance(name, str)
+            and name not in ACTIVATIONS
+            and not custom.activation_for(name, custom_objects)
+        ):
+            return name
+    return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,7 @@ from fastinfer.graph.tensor import DTYPES, Tensor
 from fastinfer.layers import registry
 from fastinfer.layers.call import LayerCall, Masked
 from fastinfer.layers.call_order import calls_in_keras_order
+from fastinfer.layers.code import custom
 from fastinfer.layers.dtypes import HALVES
 from fastinfer.layers.feeds import Feeds, Text
 from fastinfer.layers.support import is_operation
@@ -39,6 +40,7 @@ class Walker:
     """Everything that the lowerings of one model build up together."""
 
     saved: SavedModel
+    custom_objects: Mapping[str, Any]
     feeds: Feeds = field(default_factory=Feeds)
     specs: list[WeightSpec] = field(default_factory=list)
     needs: dict[Layer, Needs] = field(default_factory=lambda: defaultdict(Needs))
@@ -47,6 +49,10 @@ class Walker:
     noise_streams: int = 0
     weight_filters: dict[Layer, Callable[[WeightSpec, Tensor], Tensor]] = field(default_factory=dict)
     _weights: dict[tuple[Layer, str, str], Tensor] = field(default_factory=dict)
+
+    def custom_activation(self, call: LayerCall, name: str) -> Callable[[Tensor], Tensor] | None:
+        function = custom.activation_for(name, self.custom_objects)
+        return function and (lambda x: flatten(custom.trace(call, function, [x], {}))[0].value)
 
     def weight(self, layer: Layer, spec: WeightSpec, dtype: str) -> Tensor:
         key = (layer, spec.folder, spec.name)  # a shared layer asks once for each call
@@ -99,7 +105,8 @@ class Walker:
 
 
 def _lower_call(call: LayerCall, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    entry = registry.find(call.layer)
+    function = custom.replacement(call.layer, call.walker.custom_objects)
+    entry = registry.find(call.layer) if function is None else custom.entry_for(function)
     if entry is None:
         raise call.unsupported("it is not implemented in this place")
     given = [x for x in flatten((args, kwargs)) if isinstance(x, Masked)]

@@ -38,15 +38,15 @@ class CpuEngine(Engine):
         if like is not None and like._guards.hold_for(weights):
             self._guards: Guards = replace(like._guards, weights=weights)
             self.build: Build = like.build
-            self._library: Library = like._library
+            self.library: Library = like.library
         else:
             self._guards = Guards(weights)
             precision = Precision(options.precision, samples)
             self.build = Build.of(graph, self._guards, host_target(), options.backend == "auto", precision)
-            self._library = self.build.load()
+            self.library = self.build.load()
         super().__init__(self.build.plan.graph, options, self.build.plan.block_rows is not None, like)
-        self._weights = self.build.packed_weights(weights)
-        self.executable = self._link(self._library)
+        self.packed_weights = self.build.packed_weights(weights)
+        self.executable = self._link(self.library)
 
     def kernels(self) -> list[tuple[str, tuple[str, ...]]]:
         return [(x.kernel.name, x.layers) for x in self.build.plan.general.program.launches()]
@@ -61,7 +61,9 @@ class CpuEngine(Engine):
         threads = self._threads if ticks is None else 1
         state = self._state if ticks is None else self._state.copy()
         seed = int.from_bytes(os.urandom(8)) if self.options.seed is None else self.options.seed
-        return Executable(library, inputs, outputs, len(symbols), self._weights, state, threads, seed, ticks)
+        return Executable(
+            library, inputs, outputs, len(symbols), self.packed_weights, state, threads, seed, ticks
+        )
 
     def _run_independent(self, arrays: Sequence[Array], advance: Advance) -> list[Array]:
         if (results := self._checked(self.executable.run(list(arrays), advance))) is not None:

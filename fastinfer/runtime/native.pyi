@@ -6,6 +6,8 @@ from numpy.typing import NDArray
 class _Library(Protocol):
     def address(self, function: str) -> int: ...
 
+EMBEDDED_ADDRESS: int
+
 @final
 class Executable:
     def __init__(
@@ -21,7 +23,7 @@ class Executable:
         ticks: NDArray[Any] | None = None,
     ) -> None: ...
     def run(
-        self, arrays: list[NDArray[Any]], advance: Callable[[int], object]
+        self, arrays: list[NDArray[Any]], advance: Callable[[int], object] | None
     ) -> NDArray[Any] | list[NDArray[Any]] | int | None: ...
 
 class Predictor:

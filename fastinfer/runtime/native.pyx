@@ -47,6 +47,9 @@ cdef extern from "fastinfer.h" nogil:
     fi_converter fi_find_converter(char, int, char, int)
     int32_t fi_run_rows(const fi_call *, char *, int64_t, int64_t)
     int64_t fi_workspace_bytes(const fi_call *)
+    int32_t fi_run_embedded(fi_run, const void *, void **, void **, const int64_t *, int64_t)
+
+EMBEDDED_ADDRESS = <uintptr_t>&fi_run_embedded
 
 cdef enum:
     STACK_WORKSPACE = 16 << 10

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from fastinfer.errors import InputError
+from fastinfer.errors import DeviceError, InputError
 from fastinfer.formats import Layer, SavedModel, WeightSpec, flatten, map_structure
 from fastinfer.graph.oracle import Array
+from fastinfer.graph.primitives import UserKernel
 from fastinfer.layers import Lowered, Port, lower
 from fastinfer.options import Options
 from fastinfer.runtime.arguments import arrays_for
@@ -36,7 +37,7 @@ class Pipeline:
         input_shape: tuple[int | None, ...] | None,
         options: Options,
     ) -> Pipeline:
-        lowered = lower(saved, outputs, input_shape)
+        lowered = lower(saved, outputs, input_shape, options.custom_objects)
         stored = saved.read_weights(lowered.needs)
         positions = {spec: i for i, spec in enumerate(stored)}
         if options.calibration is not None:
@@ -52,7 +53,11 @@ class Pipeline:
 
     def with_options(self, options: Options) -> Pipeline:
         """With a state of its own."""
-        return replace(self, engine=_engine(self.lowered, self._for_graph(self.weights), options, None))
+        return replace(self, engine=_engine(self.lowered, self.graph_weights, options, None))
+
+    @property
+    def graph_weights(self) -> list[Array]:
+        return self._for_graph(self.weights)
 
     def _for_graph(self, weights: list[Array]) -> list[Array]:
         return [weights[self.positions[spec]] for spec in self.lowered.weights]
@@ -118,6 +123,8 @@ def _engine(lowered: Lowered, weights: Sequence[Array], options: Options, like: 
     if options.device == "cpu":
         samples = lowered.prepare(samples) if samples and lowered.prepare else samples
         return CpuEngine(graph, weights, options, like, samples)
+    if any(isinstance(x.op, UserKernel) for x in graph.tensors()):
+        raise DeviceError("the Numba kernels of custom_objects run only on the CPU")
     from fastinfer.cuda.engine import CudaEngine
 
     return CudaEngine(graph, weights, options, like)

@@ -32,14 +32,14 @@ def test_one_error_lists_all_unsupported_layers(keras, tmp_path):
     erfinv = keras.ops.erfinv if hasattr(keras, "ops") else pytest.importorskip("tensorflow").math.erfinv
     layers = [
         Doubling(name="mine"),
-        keras.Sequential([keras.layers.Lambda(lambda x: x, name="nested_code")]),
+        keras.Sequential([keras.layers.Lambda(lambda x: x if x.shape else -x, (4,), name="nested_code")]),
         keras.layers.Dense(2, squash, name="own_activation"),
         keras.layers.Dense(2, name="innocent"),
         erfinv,
     ]
     with pytest.raises(UnsupportedError) as raised:
         predictor(save(side_by_side(keras, (4,), layers), tmp_path, "keras"))
-    _, *lines = str(raised.value).lower().splitlines()
+    _, *lines = str(raised.value).partition("\nFor ")[0].lower().splitlines()
     assert len(lines) == 4
     for words in ("'mine' (doubling)", "'nested_code' (lambda)", "squash", "erfinv is not implemented"):
         assert any(words in line for line in lines)

@@ -132,11 +132,28 @@ class Code:
 
     def external(self, name: str, operands: Sequence[object], dtype: str, lanes: int = 0) -> Value:
         """Call an intrinsic, or a function of the C library."""
-        returns = ir_type(dtype, lanes)
-        self.module.declare(name, returns, operands)
-        return Value(
-            self, self.assign(f"call {returns} @{name}({', '.join(map(str, operands))})"), dtype, lanes
-        )
+        self.module.declare(name, ir_type(dtype, lanes), operands)
+        return self.result_of(name, operands, dtype, lanes)
+
+    def result_of(self, name: str, operands: Sequence[object], dtype: str, lanes: int = 0) -> Value:
+        call = f"call {ir_type(dtype, lanes)} @{name}({', '.join(map(str, operands))})"
+        return Value(self, self.assign(call), dtype, lanes)
+
+    @contextmanager
+    def denormals_flushed(self) -> Iterator[None]:
+        """What csrc/denormals.h does."""
+        if self.target.isa == "neon":
+            mode = self.external("llvm.aarch64.get.fpcr", [], "int64")
+            self.call("llvm.aarch64.set.fpcr", [mode | 1 << 24], declare=True)
+            yield
+            self.call("llvm.aarch64.set.fpcr", [mode])
+            return
+        modes = self.local_array("int32", 2)
+        self.call("llvm.x86.sse.stmxcsr", [modes], declare=True)
+        (modes + 1).store(modes.load() | 0x8040)
+        self.call("llvm.x86.sse.ldmxcsr", [modes + 1], declare=True)
+        yield
+        self.call("llvm.x86.sse.ldmxcsr", [modes])
 
     # Control flow
 

@@ -23,6 +23,7 @@ _CORES = (
     | p.CumSum
     | p.Search
     | p.Arange
+    | p.UserKernel
 )
 
 
@@ -40,7 +41,7 @@ def fuse(graph: Graph, guards: Guards) -> Graph:
         root, *other_roots = {root_of.get(user) for user in users[x]}
         is_core = isinstance(x.op, _CORES)
         fits = root is not None and (root.shape, root.loop) == (x.shape, x.loop)
-        fits = fits and not isinstance(x.op, p.Rank)  # it sorts within its result
+        fits = fits and not isinstance(x.op, p.Rank | p.UserKernel)  # they work within their result
         if root is None or other_roots or not fits or (is_core and root in has_core):
             root = x
         members[root].append(x)

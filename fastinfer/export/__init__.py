@@ -1,0 +1,44 @@
+"""A model as a C header, an object file and two libraries, which need no Python."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from fastinfer.cpu.compiler import Build
+from fastinfer.cpu.plan import Precision
+from fastinfer.errors import InputError, UnsupportedError
+from fastinfer.export.header import header
+from fastinfer.export.interface import Interface
+from fastinfer.export.linking import default_compiler, link
+from fastinfer.export.targets import export_target
+from fastinfer.export.wrapper import object_code
+from fastinfer.graph.rewrites import Guards
+from fastinfer.runtime.pipeline import Pipeline
+
+
+def export(
+    pipeline: Pipeline, folder: Path, name: str, target: str | None, cpu: str | None, compiler: str | None
+) -> list[Path]:
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name)):
+        raise InputError(f"the name must be an identifier of C that starts with a letter, not {name!r}")
+    if pipeline.lowered.prepare:
+        raise UnsupportedError("the model takes text, which only Python turns into numbers")
+    options, machine, weights = pipeline.engine.options, export_target(target, cpu), pipeline.graph_weights
+    precision = Precision(options.precision, options.calibration)
+    build = Build.of(pipeline.lowered.graph, Guards(weights), machine, options.backend == "auto", precision)
+    interface = Interface.of(name, build.plan, pipeline.lowered)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=folder) as drafts:  # so that a failure leaves an earlier export whole
+        Path(drafts, f"{name}.h").write_text(header(interface, machine), encoding="ascii")
+        Path(drafts, f"{name}.o").write_bytes(object_code(interface, build, build.packed_weights(weights)))
+        if compiler := compiler or default_compiler(machine):
+            link(compiler, Path(drafts), name)
+        else:
+            warnings.warn("no C compiler for this target was found, so there are no libraries", stacklevel=3)
+            for stale in (f"lib{name}.a", f"lib{name}.so"):
+                (folder / stale).unlink(missing_ok=True)
+        return [path.replace(folder / path.name) for path in sorted(Path(drafts).iterdir())]

@@ -1,0 +1,54 @@
+"""The names and arguments of an exported model's functions, on which the header and the code agree."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from fastinfer.cpu.plan import Plan
+from fastinfer.formats import flatten
+from fastinfer.graph import dims
+from fastinfer.graph.memory import ALIGNMENT, starts
+from fastinfer.graph.tensor import Tensor
+from fastinfer.layers import Lowered
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    plan: Plan
+    inputs: dict[str, Tensor]  # by the name of the parameter
+    outputs: dict[str, Tensor]
+    sizes: dict[str, str]  # the parameter for each symbol: first the rows, and then the open sizes
+
+    @staticmethod
+    def of(name: str, plan: Plan, lowered: Lowered) -> Interface:
+        def named(prefix: str, ports: object, tensors: tuple[Tensor, ...]) -> dict[str, Tensor]:
+            # The prefix keeps a name from being a keyword or a macro, and the number from being another's.
+            words = (re.sub("[^A-Za-z0-9]+", "_", port.name)[:40].strip("_") for port in flatten(ports))
+            return {f"{prefix}{i}_{word}": x for i, (word, x) in enumerate(zip(words, tensors, strict=True))}
+
+        inputs, outputs = (
+            named("in", lowered.inputs, plan.graph.inputs),
+            named("out", lowered.outputs, plan.graph.outputs),
+        )
+        sizes = {str(dims.BATCH): "rows"}
+        for i, x in enumerate(inputs.values()):
+            sizes |= {
+                str(n): f"size{i}_{axis}" for axis, n in enumerate(x.shape) if axis and not isinstance(n, int)
+            }
+        return Interface(name, plan, inputs, outputs, sizes)
+
+    @property
+    def state_bytes(self) -> int:
+        return self.plan.offsets("state")[-1]
+
+    @property
+    def most_scratch_bytes(self) -> int | None:
+        """For any number of rows, if there is such a bound."""
+        if len(self.sizes) > 1 or self.plan.block_rows is None:
+            return None
+        needs = (
+            dims.substitute(starts(x.memory.slot_bytes)[-1], dims.BATCH, x.most_rows) for x in self.plan.forms
+        )
+        return max(map(dims.fixed, needs)) + ALIGNMENT

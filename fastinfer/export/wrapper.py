@@ -1,0 +1,87 @@
+"""The functions that the header declares, around a compiled model's own two."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fastinfer.cpu.compiler import Build
+from fastinfer.cpu.native import build_object
+from fastinfer.cpu.vector import Code, Module, Pointer, Value
+from fastinfer.errors import UnsupportedError
+from fastinfer.export.interface import Interface
+from fastinfer.graph import dims
+from fastinfer.graph.memory import ALIGNMENT
+from fastinfer.graph.oracle import Array
+
+_FIRST_SHAPE = 3  # among what `sizes` finds
+
+
+def object_code(interface: Interface, build: Build, weights: Array) -> bytes:
+    module, libraries = build.modules()
+    if build.target.isa == "neon" and any("llvm.x86." in library for library in libraries):
+        raise UnsupportedError(
+            "Numba compiled a kernel of this model for x86: export it on the target itself"
+        )
+    module.declarations["weights"] = "@weights = external hidden constant i8"
+    exported = [emit(module, interface) for emit in (_scratch_bytes, _output_shapes, _predict)]
+    return build_object(str(module), [*libraries, _data(weights)], build.target, exported)
+
+
+def _data(weights: Array) -> str:
+    digits = np.frombuffer(weights.tobytes().hex().encode(), "uint8").reshape(-1, 2)
+    escaped = np.insert(digits, 0, ord("\\"), axis=1).tobytes().decode()
+    return f'@weights = hidden constant [{len(weights)} x i8] c"{escaped}", align {ALIGNMENT}'
+
+
+def _find_sizes(code: Code, interface: Interface, failure: Value) -> tuple[Pointer, Pointer]:
+    """The symbols, and what `sizes` finds for them. Returns from the function if they do not fit."""
+    plan = interface.plan
+    symbols = code.local_array("int64", len(plan.symbols))
+    found = code.local_array("int64", _FIRST_SHAPE + sum(y.rank for y in plan.graph.outputs))
+    (symbols + plan.symbols.index(str(dims.DRAW))).store(code.constant(0))
+    for name, size in zip(interface.sizes, code.scalars, strict=False):
+        with code.when(size < 1):
+            code.finish(failure)
+        (symbols + plan.symbols.index(name)).store(size)
+    with code.when(code.result_of("sizes", [symbols, found], "int32").differs(0)):
+        code.finish(failure)
+    return symbols, found
+
+
+def _scratch_bytes(module: Module, interface: Interface) -> str:
+    code = module.function(f"{interface.name}_scratch_bytes", ["int64"] * len(interface.sizes), "int64")
+    code.finish(_find_sizes(code, interface, code.constant(0))[1].load() + ALIGNMENT)
+    return code.name
+
+
+def _output_shapes(module: Module, interface: Interface) -> str:
+    parameters = ["int64"] * len(interface.sizes) + ["int64*"]
+    code = module.function(f"{interface.name}_output_shapes", parameters, "int32")
+    _, found = _find_sizes(code, interface, code.constant(1, "int32"))
+    for i in range(sum(y.rank for y in interface.outputs.values())):
+        (code.pointers[0] + i).store((found + _FIRST_SHAPE + i).load())
+    return code.name
+
+
+def _predict(module: Module, interface: Interface) -> str:
+    plan, count = interface.plan, len(interface.inputs) + len(interface.outputs)
+    parameters = ["int64"] * len(interface.sizes) + ["uint8*"] * (count + bool(interface.state_bytes))
+    code = module.function(
+        f"{interface.name}_predict", [*parameters, *["int64"] * plan.draws_noise, "uint8*"], "int32"
+    )
+    symbols, _ = _find_sizes(code, interface, code.constant(1, "int32"))
+    if plan.draws_noise:  # spread out, as the runtime's draws are, so that seeds 1 and 2 are unrelated
+        draw = (code.scalars[-1] * 6364136223846793005 + 1442695040888963407).cast("uint64") >> 2
+        (symbols + plan.symbols.index(str(dims.DRAW))).store(draw.cast("int64"))
+    arrays, context = code.local_array("int64", count), code.local_array("int64", 3)
+    for i, pointer in enumerate(code.pointers[:count]):
+        (arrays + i).store_pointer(pointer)
+    context.store(code.constant(0))  # no other threads
+    state, scratch = code.pointers[count], code.pointers[-1]
+    arguments = [code.function_pointer("weights"), state, scratch + (-scratch.address() & ALIGNMENT - 1)]
+    with code.denormals_flushed():
+        status = code.result_of(
+            "run", [*arguments, arrays, arrays + len(interface.inputs), symbols, context], "int32"
+        )
+    code.finish(status + status.at_most(1))
+    return code.name

@@ -1,0 +1,123 @@
+"""The entries of `custom_objects`: functions that are traced into the graph in place of users' own code."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from fastinfer.errors import FastInferError
+from fastinfer.formats import Layer, Network, flatten, map_structure
+from fastinfer.formats.lambdas import function_name
+from fastinfer.layers.call import LayerCall, Masked
+from fastinfer.layers.code.traced import Traced, run_kernel, wrapped
+from fastinfer.layers.registry import Entry
+
+_FRAMEWORKS = ("keras", "tf_keras", "tensorflow", "tensorflow_model_optimization")
+ACTIVATION_KEYS = ("activation", "recurrent_activation")
+
+
+def in_use(network: Network, custom_objects: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the entries that the model never names, and those that are Keras's own objects."""
+    names = set()
+    for layer in network.walk():
+        names |= {*_names_of(layer)}
+        names |= {x for key in ACTIVATION_KEYS for x in _spellings(layer.config.get(key))}
+    return {
+        name: value
+        for name, value in custom_objects.items()
+        if name in names and str(getattr(value, "__module__", "")).partition(".")[0] not in _FRAMEWORKS
+    }
+
+
+def replacement(layer: Layer, custom_objects: Mapping[str, Any]) -> Any:
+    return next((custom_objects[name] for name in _names_of(layer) if name in custom_objects), None)
+
+
+def activation_for(name: object, custom_objects: Mapping[str, Any]) -> Any:
+    return next((custom_objects[each] for each in _spellings(name) if each in custom_objects), None)
+
+
+def _names_of(layer: Layer) -> list[str]:
+    if isinstance(layer, Network) or layer.is_operation or layer.class_name == "InputLayer":
+        return []
+    if layer.class_name == "Lambda":
+        return [layer.name, *_spellings(function_name(layer.config))]
+    return _spellings(layer.class_name)
+
+
+def _spellings(name: object) -> list[str]:
+    """A registered name is "package>name"."""
+    whole = name.removeprefix("custom:") if isinstance(name, str) else None
+    return [] if whole is None else [whole, whole.rpartition(">")[2]]
+
+
+def entry_for(function: Any) -> Entry:
+    return Entry(partial(_lower, function), False, frozenset(), "", False, lambda _: None)
+
+
+def _lower(function: Any, call: LayerCall, /, *args: Any, **keywords: Any) -> Any:
+    call.keys_read |= set(call.layer.config)
+    specs = call.walker.saved.stored_weights(call.layer)
+    weights = [call.weight(spec.name, spec.shape, folder=spec.folder) for spec in specs]
+    if hasattr(function, "py_func"):  # Numba's: its result has the shape of its first input
+        inputs = flatten(args)
+        _require_no_mask(call, {})
+        return run_kernel(call, function, [*inputs, *weights], inputs[0].shape[1:], call.dtype)
+    try:
+        parameters = dict(inspect.signature(function).parameters)
+    except ValueError:  # a built-in
+        parameters = {}
+    _require_no_mask(call, parameters)
+    offered = {
+        "config": dict(call.layer.config),
+        "weights": weights,
+        "mask": call.mask,
+        "training": call.training,
+    }
+    given = {key: value for key, value in offered.items() if key in parameters}
+    given |= {key: value for key, value in keywords.items() if any(x is not None for x in flatten(value))}
+    if weights and "weights" not in parameters:
+        shapes = [spec.shape for spec in specs]
+        raise call.unsupported(f"it has weights of the shapes {shapes}, so its function must take `weights`")
+    return trace(call, function, args, given)
+
+
+def _require_no_mask(call: LayerCall, parameters: Mapping[str, object]) -> None:
+    if "mask" not in parameters and any(x is not None for x in flatten((call.masks, call.keyword_masks))):
+        raise call.unsupported("its input has a mask, so its function must take `mask`, if only to ignore it")
+
+
+def trace(call: LayerCall, function: Callable[..., Any], args: Any, keywords: dict[str, Any]) -> Any:
+    if hasattr(function, "py_func"):
+        return Masked(run_kernel(call, function, args, args[0].shape[1:], args[0].dtype))
+    try:
+        results = function(*wrapped(call, args), **wrapped(call, keywords))
+    except FastInferError:
+        raise
+    except Exception as error:  # the user's own code, whose traceback comes along
+        reason = f"{type(error).__name__}: {error}"
+        raise call.unsupported(
+            f"its function failed ({reason}). It may use operators and fastinfer.ops"
+        ) from error
+    if not flatten(results) or not all(isinstance(y, Traced) for y in flatten(results)):
+        raise call.unsupported(f"its function must return tensors, not {type(results).__name__}")
+    return map_structure(lambda y: Masked(y._tensor, y._mask), results)
+
+
+def example(layer: Layer, activation: str | None = None, shapes: list[tuple[int, ...]] | None = None) -> str:
+    """Code to fill in. The names come from the file, so they appear only as literals."""
+    name = (
+        _spellings(activation)[1]
+        if activation
+        else _names_of(layer)[0 if layer.class_name == "Lambda" else 1]
+    )
+    lines = ["def replacement(x):"] if activation else ["def replacement(x, config, weights):"]
+    if not activation and layer.class_name != "Lambda":
+        lines.append(f"    # config has {[key for key in layer.config if key != 'dtype']}")
+    if shapes:
+        lines.append(f"    # weights have the shapes {shapes}")
+    lines += ["    return ...  # with operators and fastinfer.ops"]
+    lines += [f"fastinfer.load(path, custom_objects={{{name!r}: replacement}})"]
+    return "\n".join(f"    {line}" for line in lines)

@@ -1,0 +1,112 @@
+"""The tensor that a user's function sees."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fastinfer.formats import flatten, map_structure
+from fastinfer.graph import dims, ops
+from fastinfer.graph import primitives as p
+from fastinfer.graph.dims import Dim, Symbolic
+from fastinfer.graph.tensor import DTYPES, Tensor
+from fastinfer.layers.call import LayerCall
+from fastinfer.layers.code.applying import KERAS_3, apply
+
+
+def _operator(name: str, is_reflected: bool = False) -> Callable[..., Traced]:
+    def method(self: Traced, *others: Any) -> Traced:
+        result: Traced = run(name, *((*others, self) if is_reflected else (self, *others)))
+        return result
+
+    return method
+
+
+class Traced:
+    """It has NumPy's operators and basic indexing, but no values: they record what is to be computed."""
+
+    __array_ufunc__ = None  # so that `array * tensor` comes here
+
+    def __init__(self, call: LayerCall, tensor: Tensor, mask: Tensor | None = None) -> None:
+        self._call, self._tensor, self._mask = call, tensor, mask
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """A size that the model leaves open, such as the batch's, is a symbol with integer arithmetic."""
+        return self._tensor.shape
+
+    @property
+    def ndim(self) -> int:
+        return self._tensor.rank
+
+    @property
+    def dtype(self) -> str:
+        return self._tensor.dtype
+
+    def __repr__(self) -> str:
+        return f"<fastinfer tensor {self.dtype}{list(self.shape)}>"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a tensor has no value yet, so it cannot decide an `if`: use ops.where")
+
+    def __array__(self, *_: object, **__: object) -> Any:
+        raise TypeError("a tensor has no value yet, so NumPy and Keras cannot take it")
+
+    __iter__ = None  # or Python would index it until it fails
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
+    __and__, __or__, __xor__, __invert__ = map(_operator, ("and", "or", "xor", "invert"))
+    __neg__, __abs__, __getitem__ = map(_operator, ("negative", "abs", "getitem"))
+    __lt__, __le__, __gt__, __ge__ = map(_operator, ("less", "less_equal", "greater", "greater_equal"))
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+
+def wrapped(call: LayerCall, structure: Any) -> Any:
+    return map_structure(lambda x: Traced(call, x) if isinstance(x, Tensor) else x, structure)
+
+
+def unwrapped(structure: Any) -> Any:
+    return map_structure(lambda x: x._tensor if isinstance(x, Traced) else x, structure)
+
+
+def call_of(*operands: Any) -> LayerCall:
+    for x in flatten(operands):
+        if isinstance(x, Traced):
+            return x._call
+    raise TypeError("fastinfer.ops takes the tensors that a custom function is given; for numbers, use NumPy")
+
+
+def run(name: str, *operands: Any, **settings: Any) -> Any:
+    """An operation, with the meaning that it has in `keras.ops`."""
+    call, plain = call_of(operands), unwrapped(operands)
+    if name not in ("getitem", "expand_dims"):  # a size may serve as a number
+        plain = [ops.cast(x, "int32") if isinstance(x, Symbolic) else x for x in plain]
+    if name == "getitem" and isinstance(plain[1], list):
+        raise TypeError("a list cannot index a tensor: use ops.take")
+    return wrapped(call, apply(call, KERAS_3, name, *plain, **settings))
+
+
+def run_kernel(
+    call: LayerCall, function: Any, operands: Sequence[Any], shape: Sequence[Dim], dtype: str
+) -> Tensor:
+    if not (
+        hasattr(function, "py_func") and all(isinstance(x, Tensor) for x in operands) and dtype in DTYPES
+    ):
+        raise call.unsupported("a kernel is a numba.njit function of tensors, with a result of a plain dtype")
+    has_rows = tuple(x.shape[:1] == (dims.BATCH,) for x in operands)
+    if not (any(has_rows) and shape) or not all(
+        x.rank > is_batch for x, is_batch in zip(operands, has_rows, strict=True)
+    ):
+        raise call.unsupported(
+            "a kernel needs an input with the batch axis, and each row must have an axis too"
+        )
+    if any(x.loop for x in operands):
+        raise call.unsupported("a kernel cannot run within a recurrent layer")
+    return Tensor(p.UserKernel(function.py_func, has_rows), tuple(operands), (dims.BATCH, *shape), dtype)

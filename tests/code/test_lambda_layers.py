@@ -1,0 +1,233 @@
+import base64
+import builtins
+import json
+import marshal
+import random
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from make_bytecode import SOURCES
+from reference import FORMATS, assert_close, assert_matches_keras, normal, save
+
+import fastinfer
+from fastinfer.cli import main
+from fastinfer.layers.code.functions import CALLEES, REQUIRED
+
+BYTECODE = json.loads(Path(__file__).with_name("bytecode.json").read_text())
+READABLE, REFUSED = list(SOURCES)[:7], list(SOURCES)[7:]
+
+
+def model_of(folder, functions, version="2.15.0"):
+    """A file with one Lambda layer for each function, all on one input of four numbers."""
+    layers = [
+        {
+            "class_name": "InputLayer",
+            "config": {"name": "x", "batch_input_shape": [None, 4]},
+            "inbound_nodes": [],
+        }
+    ]
+    layers += [
+        {
+            "class_name": "Lambda",
+            "config": {"name": name, "function": function},
+            "inbound_nodes": [[["x", 0, 0]]],
+        }
+        for name, function in functions.items()
+    ]
+    config = {
+        "layers": layers,
+        "input_layers": [["x", 0, 0]],
+        "output_layers": [[name, 0, 0] for name in functions],
+    }
+    with h5py.File(folder / "model.h5", "w") as file:
+        file.attrs.update(
+            keras_version=version, model_config=json.dumps({"class_name": "Model", "config": config})
+        )
+        file.create_group("model_weights").attrs["layer_names"] = np.array([], "S1")
+    return folder / "model.h5"
+
+
+def dumped(source):
+    return [base64.b64encode(marshal.dumps(eval(source).__code__)).decode(), None, None]
+
+
+@pytest.mark.parametrize("python", BYTECODE)
+def test_the_bytecode_of_every_python(python, keras2, tmp_path):
+    import tensorflow as tf
+
+    x, expected = normal(3, 4), []
+    for name in READABLE:
+        exec(SOURCES[name], names := {"tf": tf, "K": keras2.backend})
+        expected.append(names["f"](tf.constant(x)).numpy())
+    model = fastinfer.load(model_of(tmp_path, {name: BYTECODE[python][name] for name in READABLE}))
+    assert_close(model.predict(x), expected)
+
+    with pytest.raises(fastinfer.UnsupportedError) as raised:
+        fastinfer.load(model_of(tmp_path, {name: BYTECODE[python][name] for name in REFUSED}))
+    assert all(f"layer {name!r}" in str(raised.value) for name in REFUSED)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "open({path!r}, 'w')",
+        "__import__('pathlib').Path({path!r}).touch()",
+        "tf.io.write_file({path!r}, 'a')",
+        "np.save({path!r}, x)",
+        "eval('1')",
+        "K.sum.__globals__",
+        "x.__class__.__init__",
+        "x.shape.__class__",
+        "x.numpy()",
+        "x(1)",
+        "K.sum",
+        "(K, x)[0].abs(x)",
+        "K.abs(x, x)",
+        "K.sum(x, 1, axis=1)",
+        "K.sum(x, name=1)",
+        "x == 1",
+        "x[[0, 1]]",
+        "x * [x] * 1000000000 ** x.shape[1]",
+        "x + x.shape[1] ** 1000000000",
+        "x + ('a' * x.shape[1])",
+        "x[:, x.shape[0] + 1]",
+        "3",
+    ],
+)
+def test_what_is_outside_the_table_is_refused_with_nothing_run(body, tmp_path, monkeypatch):
+    path = model_of(tmp_path, {"guest": dumped(f"lambda x: {body}".format(path=str(tmp_path / "ran.npy")))})
+    fastinfer.load(Path(__file__).parents[2] / "examples/digits.keras")  # imports use them
+    with monkeypatch.context() as patch, pytest.raises(fastinfer.UnsupportedError, match="'guest'"):
+        for module, name in (
+            (marshal, "loads"),
+            (builtins, "eval"),
+            (builtins, "exec"),
+            (builtins, "compile"),
+        ):
+            patch.delattr(module, name)
+        fastinfer.load(path)
+    assert not (tmp_path / "ran.npy").exists()
+
+
+def test_damaged_bytecode_is_read_or_refused():
+    from fastinfer.formats.lambdas import Unreadable, read_function
+
+    rng, outcomes = random.Random(0), set()
+    for _ in range(3000):
+        text, *rest = BYTECODE[rng.choice(list(BYTECODE))][rng.choice(READABLE)]
+        data = bytearray(base64.b64decode(text))
+        for _ in range(rng.randint(1, 3)):
+            data[rng.randrange(len(data))] = rng.choice([0, 1, 2, rng.randrange(256)])
+        try:
+            outcomes.add(type(str(read_function({"function": [base64.b64encode(data).decode(), *rest]}))))
+        except Unreadable:
+            outcomes.add(Unreadable)
+    assert outcomes == {str, Unreadable}
+
+
+ARGUMENTS = {
+    "axis": "1", "dtype": "'int32'", "min_value": "-0.5", "max_value": "0.5", "x_min": "-0.5", "x_max": "0.5",
+    "clip_value_min": "-0.5", "clip_value_max": "0.5", "shape": "(-1, 2, 8)", "newshape": "(-1, 2, 8)",
+    "a": "2", "y": "x[:, ::-1]", "x2": "x[:, ::-1]", "pattern": "(0, 2, 1)", "rep": "2", "axes": "1",
+    "n": "(1, 2, 1)", "multiples": "(1, 2, 1)", "condition": "x > 0", "num_or_size_splits": "2",
+    "indices_or_sections": "2", "paddings": "((0, 0), (1, 2), (0, 1))", "repeats": "2",
+}  # fmt: skip
+SPECIAL = {
+    "concat": "[x, -x], 1", "concatenate": "[x, -x]{axis}", "stack": "[x, -x]{axis}", "matmul": "x, -x",
+    "squeeze": "x[:, :1], 1", "any": "x > 1", "all": "x > -1", "pow": "x * x, x", "power": "x * x, x",
+    "split": "x, 2, 1", "unstack": "x[0]",
+}  # fmt: skip
+
+
+def calls_of(module, prefix):
+    """Each function of a table, with the arguments that it needs, and so with its defaults."""
+    for name, callee in CALLEES[module].items():
+        last = name.rpartition(".")[2].removeprefix("reduce_")
+        _, *needed = [key for key, default in callee.parameters.items() if default is REQUIRED]
+        first = {"condition": "x > 0"}.get(
+            next(iter(callee.parameters)), "x * x" if last in ("log", "log1p", "rsqrt") else "x"
+        )
+        listed = ", ".join([first, *(ARGUMENTS.get(key, "x") for key in needed)])
+        listed = SPECIAL.get(last, listed).format(axis=", 1" * ("axis" in needed))
+        if (prefix, name) == ("tf", "reverse"):
+            listed = "x, [1]"
+        if name == "int_shape" or (module, name) == ("ops", "shape"):
+            yield f"x * {prefix}.{name}(x)[1]"
+        elif (prefix, name) != ("tf", "log") and (module, last) not in [
+            ("agreed", x) for x in ("shape", "argmax", "argmin")
+        ]:
+            yield f"{prefix}.{name}({listed})"
+
+
+@pytest.mark.parametrize(
+    ("generation", "module", "prefix"),
+    [
+        (2, "backend", "K"),
+        (2, "tensorflow", "tf"),
+        (3, "tensorflow", "tf"),
+        (3, "ops", "ops"),
+        (3, "agreed", "K"),
+    ],
+)
+def test_every_function_of_the_table(generation, module, prefix, keras2, keras3, tmp_path):
+    import tensorflow as tf
+
+    x, calls = normal(2, 4, 4), list(calls_of(module, prefix))
+    calls += ["K.mean(x > 0, axis=1)", "K.relu(x, 0.1, 1.0)", "K.sqrt(x)"] * (module == "backend")
+    sources = {f"f{i}": dumped(f"lambda x: {call}") for i, call in enumerate(calls)}
+    path = model_of(tmp_path, sources, f"{generation}.15.0")
+    with h5py.File(path, "a") as file:
+        config = json.loads(file.attrs["model_config"].replace("[null, 4]", "[null, 4, 4]"))
+        counts = [
+            len(
+                tf.nest.flatten(
+                    eval(call, {"x": tf.constant(x), "tf": tf, "K": keras2.backend, "ops": keras3.ops})
+                )
+            )
+            for call in calls
+        ]
+        config["config"]["output_layers"] = [
+            [name, 0, i] for name, n in zip(sources, counts, strict=True) for i in range(n)
+        ]
+        file.attrs["model_config"] = json.dumps(config)
+    got = fastinfer.load(path).predict_on_batch(x)
+    for meaning in [keras2.backend, keras3.ops][: 1 + (module == "agreed")]:
+        results, names = iter(got), {"x": tf.constant(x), "tf": tf, "K": meaning, "ops": keras3.ops}
+        for call in calls:
+            for want in tf.nest.flatten(eval(call, names)):
+                try:
+                    assert_close(next(results), np.asarray(want))
+                except AssertionError as error:
+                    raise AssertionError(call) from error
+
+
+def test_a_function_that_may_be_either_is_refused_in_keras_3(tmp_path):
+    for body in ("K.concatenate([x, x])", "K.sqrt(x)"):
+        with pytest.raises(fastinfer.UnsupportedError, match="'f'"):
+            fastinfer.load(model_of(tmp_path, {"f": dumped(f"lambda x: {body}")}, "3.5.0"))
+
+
+def test_as_keras_saves_them(keras, tmp_path, capsys):
+    factor = 3.0
+    a, b = keras.Input((4,)), keras.Input((4,))
+    y = keras.layers.Lambda(lambda pair: pair[0] - pair[1][:, ::-1] * factor, name="mix")([a, b])
+    y = keras.layers.Lambda(lambda x, shift, scale=2: x * scale + shift, arguments={"shift": 1})(y)
+    model = keras.Model([a, b], keras.layers.Dense(2)(y))
+    assert_matches_keras(model, [normal(3, 4), normal(3, 4, seed=1)], formats=FORMATS)
+    assert main(["inspect", str(save(model, tmp_path, "h5"))]) == 0
+    assert "pair -> pair[0] - pair[1][:, ::-1] * factor" in capsys.readouterr().out
+
+
+def test_a_lambda_layer_drops_its_mask(keras):
+    layers = keras.layers
+    model = keras.Sequential(
+        [
+            keras.Input((4,)),
+            layers.Embedding(5, 3, mask_zero=True),
+            layers.Lambda(lambda x: x * 2),
+            layers.GRU(2),
+        ]
+    )
+    assert_matches_keras(model, np.float32([[1, 2, 0, 0]]), formats=["keras"])
