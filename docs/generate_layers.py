@@ -17,7 +17,8 @@ What fastinfer runs and what it refuses. `python docs/generate_layers.py` writes
 
 A layer means what it meant in the version of Keras that saved the file. A class, activation or setting that
 is not implemented raises `UnsupportedError` at load time, naming the layer. So does every custom class that
-has no [function in its place](custom-code.md), and every layer that Keras quantized to another type than int8.
+has no [function in its place](custom-code.md), and every layer that Keras
+quantized to another type than int8.
 
 ## Supported
 

@@ -35,21 +35,30 @@ class Stepper:
         """`saved` is changed: its sequences get an open length, and its layers no state of their own."""
         if options.device != "cpu":
             raise DeviceError("a stream runs only on the CPU")
+        lengths = set()
         for source, port in zip(flatten(saved.network.inputs), shapes, strict=True):
             if len(port.shape) < 2 or port.dtype in ("string", "float16"):
                 raise UnsupportedError(
                     f"the input {port.name!r} is no sequence of numbers that can be streamed"
                 )
+            lengths.add(port.shape[1])
             source.call.layer.config["batch_shape"] = (None, None, *port.shape[2:])
         for layer in saved.network.walk():
             if layer.config.get("stateful"):
                 layer.config["stateful"] = False
+            target = layer.config.get("target_shape") if layer.class_name == "Reshape" else None
+            if (
+                target and len(target) > 1 and target[0] in lengths and -1 not in target
+            ):  # it spells out the length
+                layer.config["target_shape"] = (-1, *target[1:])
         try:
             lowered = lower(saved, outputs, None, options.custom_objects)
         except ModelFileError as error:
             raise UnsupportedError(
                 f"the model needs a whole sequence, so it cannot be streamed: {error}"
             ) from None
+        if lowered.prepare:
+            raise UnsupportedError("the model hashes its inputs in Python, which a stream does not do")
         stored = saved.read_weights(lowered.needs)
         weights, piece = [stored[spec] for spec in lowered.weights], streamed(lowered.graph)
         return Stepper(

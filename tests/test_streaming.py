@@ -24,6 +24,7 @@ SEQUENCES = {
         L.SeparableConv1D(3, 2),
         L.Conv1D(2, 1, activation="softmax"),
     ],
+    "reshaped": lambda L: [L.Reshape((STEPS, 3, 1)), L.Reshape((STEPS, 3)), L.GRU(2, return_sequences=True)],
     "masked": lambda L: [L.Masking(), L.SimpleRNN(3, return_sequences=True)],
 }
 
@@ -62,6 +63,25 @@ def test_a_model_of_the_last_step_gives_the_result_so_far(keras3):
         with pytest.raises(fastinfer.InputError, match="embedding"):  # and the state stays as it was
             stream.step(np.array([7]))
         assert_close(stream.step(ids[:, t]), keras_result(original, ids[:, t : t + 1]))
+
+
+def test_a_mask_beside_none(keras2):
+    x, layers = keras2.Input((STEPS, 3)), keras2.layers
+    joined = layers.Concatenate()([layers.Masking()(x), x])
+    original, given = (
+        randomize(keras2.Model(x, layers.GRU(2, return_sequences=True)(joined))),
+        normal(2, STEPS, 3),
+    )
+    given[0, 2] = 0
+    assert_close(
+        in_pieces(fastinfer.from_keras(original).stream(), given, [1, 8]), keras_result(original, given)
+    )
+
+
+def test_hashed_inputs_are_refused(keras3):
+    model = fastinfer.from_keras(chain(keras3, [keras3.layers.Hashing(4)], (None,), dtype="int64"))
+    with pytest.raises(fastinfer.UnsupportedError, match="hashes"):
+        model.stream()
 
 
 def test_several_inputs_and_outputs(keras3):

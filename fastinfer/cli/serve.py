@@ -68,6 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(f"--{name}_file", type=lambda text: Path(text) if text else None, metavar="FILE")
     for name in ("enable_batching", "rest_api_enable_cors_support", "enable_serialization_as_tensor_content"):
         add(f"--{name}", nargs="?", type=_boolean, const=True, default=False, metavar="BOOL")
+    add("--use_alts_credentials", nargs="?", type=_boolean, const=True, help=argparse.SUPPRESS)
     for name in _IGNORED.split():
         add(f"--{name}", nargs="?", const="true", help=argparse.SUPPRESS)
 
@@ -168,6 +169,8 @@ def _grpc(options: argparse.Namespace, host: str) -> Grpc:
 
     if bool(options.tls_cert) != bool(options.tls_key) or (options.tls_client_ca and not options.tls_cert):
         raise InputError("TLS needs both --tls_cert and --tls_key")
+    if options.use_alts_credentials or (options.ssl_config_file and options.tls_cert):
+        raise InputError("for gRPC, give either --ssl_config_file or the --tls flags. ALTS is not offered")
     tls = config_files.read_tls(options.ssl_config_file) if options.ssl_config_file else None
     if tls is None and options.tls_cert:
         authority = options.tls_client_ca.read_bytes() if options.tls_client_ca else None

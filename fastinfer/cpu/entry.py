@@ -5,18 +5,22 @@
 
 `sizes` tests the graph's conditions, and finds the scratch bytes, the rows in a block, the work for all
 rows, and then every dimension of every output. Each returns 0, or the number (from 1) of the condition
-or test that failed. `context` is the `fi_context` of csrc/fastinfer.h. The code holds no address.
+or test that failed; `sizes` returns -1 for sizes that no memory holds.
+`context` is the `fi_context` of csrc/fastinfer.h. The code holds no address.
 """
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from fastinfer.cpu import work
 from fastinfer.cpu.plan import Plan
 from fastinfer.cpu.tuned.frame import SHARE_BITS
-from fastinfer.cpu.vector import Code, Module, Pointer
+from fastinfer.cpu.vector import Code, Module, Pointer, Value
+from fastinfer.graph import dims
 from fastinfer.graph.dims import BATCH, Dim
 from fastinfer.graph.memory import starts
 from fastinfer.graph.places import Buffer, Place
@@ -41,6 +45,9 @@ def emit_sizes(module: Module, plan: Plan) -> None:
         left = code.value(need.left)
         with code.when(left.differs(need.right) if need.relation == "==" else left < need.right):
             code.finish(code.constant(number, "int32"))
+    if len(plan.symbols) > 2 or plan.block_rows is None:
+        with code.when(_overflows(code, plan)):
+            code.finish(code.constant(-1, "int32"))
     block = BATCH if plan.block_rows is None else plan.block_rows
     results = [block, work.of_program(plan.general.program), *(dim for x in graph.outputs for dim in x.shape)]
     for i, dim in enumerate(results, 1):
@@ -51,6 +58,18 @@ def emit_sizes(module: Module, plan: Plan) -> None:
         needed = starts(form.memory.slot_bytes)[-1]
         scratch = (rows < form.fewest_rows).choose(scratch, scratch.at_least(needed))
     found.store(scratch)
+
+
+def _overflows(code: Code, plan: Plan) -> Value:
+    """Products of open sizes can pass 2⁶³, and would then ask for too little memory. Floats do not wrap."""
+    values = {name: value.cast("float64") for name, value in code.symbols.items()}
+
+    def estimate(size: Dim) -> Value:
+        bounds = (lambda a, b, f=f: f(code.value(a, "float64"), b) for f in (Value.at_most, Value.at_least))
+        return code.value(dims.evaluate(size, values, *bounds), "float64")
+
+    sizes = [work.of_program(plan.general.program), *(form.memory.total for form in plan.forms)]
+    return reduce(operator.or_, (estimate(size) > 2.0**62 for size in sizes))
 
 
 def emit_run(module: Module, plan: Plan, callees: Mapping[Kernel, Callee], timed: bool) -> None:

@@ -109,6 +109,7 @@ class WeightSpec:
     trainable: bool = True  # False for statistics; a frozen layer does not change it
     # The built-in sub-layer that owns it in a .keras file: "cell" for an LSTM, "query_dense" for attention.
     folder: str = ""
+    dtype: str = ""  # only for a custom layer's weight that does not hold floats
 
 
 @dataclass(frozen=True)

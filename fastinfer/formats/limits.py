@@ -13,6 +13,11 @@ MAX_NODES = 100_000  # layers, and calls once every nested model is written out 
 MAX_HDF5_OBJECTS = 500_000  # groups and datasets
 MAX_INFLATED_BYTES = 2 << 30  # what compressed weights may grow to
 MAX_WEIGHT_BYTES = 16 << 30
+MAX_ACTIVATION_BYTES = 8 << 30  # of one tensor for one row, with open sizes taken as 1
+MAX_TABLE_ELEMENTS = 1 << 26  # of filter banks and index tables, which come from settings and not the file
+# These two bound the time to compile.
+MAX_OPERATIONS = 50_000
+MAX_KERNELS = 2_000
 
 
 def enforce(limit: str, amount: int, what: str) -> None:

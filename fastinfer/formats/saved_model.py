@@ -60,7 +60,10 @@ class SavedModel:
     def stored_weights(self, layer: Layer) -> list[WeightSpec]:
         """Whatever the file holds for a custom layer, in the file's order."""
         found = enumerate(self._weights.found_for(layer))
-        return [WeightSpec(f"weight_{i}", shape, folder=folder) for i, (folder, shape) in found]
+        return [
+            WeightSpec(f"weight_{i}", shape, folder=folder, dtype=dtype)
+            for i, (folder, shape, dtype) in found
+        ]
 
     def read_vocabulary(self, layer: Layer) -> bytes | None:
         """The vocabulary that a lookup layer learnt: a token on each line, the special ones included."""

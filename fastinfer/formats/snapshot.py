@@ -18,7 +18,7 @@ from fastinfer.formats.architecture import Layer, Needs, Network, Writer
 from fastinfer.formats.config import read_network
 from fastinfer.formats.json_values import parse_json
 from fastinfer.formats.saved_model import SavedModel
-from fastinfer.formats.stored import Binding, StoredArray
+from fastinfer.formats.stored import Binding, Found, StoredArray
 from fastinfer.formats.weight_order import WeightOrder
 
 
@@ -27,7 +27,7 @@ def describe(saved: SavedModel, replaced: Collection[Layer] = ()) -> dict[str, A
     writer, vocabularies, found = saved.writer, {}, {}
     for layer, key in _keys(saved.network).items():
         if layer in replaced:
-            found[key] = [(spec.folder, spec.shape) for spec in saved.stored_weights(layer)]
+            found[key] = [(spec.folder, spec.shape, spec.dtype) for spec in saved.stored_weights(layer)]
         if (vocabulary := saved.read_vocabulary(layer)) is not None:
             vocabularies[key] = vocabulary
     return {
@@ -63,9 +63,9 @@ class _WeightsInOrder:
     weights: Sequence[NDArray[Any]]
     network: Network
     writer: Writer
-    found: Mapping[Layer, list[tuple[str, tuple[int, ...]]]]
+    found: Mapping[Layer, list[Found]]
 
-    def found_for(self, layer: Layer) -> list[tuple[str, tuple[int, ...]]]:
+    def found_for(self, layer: Layer) -> list[Found]:
         return self.found[layer]
 
     def arrays(self) -> list[StoredArray]:

@@ -17,6 +17,8 @@ from fastinfer.formats.architecture import Layer, Needs, OtherLayout, WeightSpec
 # The variables of these classes only keep running totals for training or for `adapt`.
 TALLYING_CLASSES = ("AddMetric", "Discretization")
 
+Found = tuple[str, tuple[int, ...], str]  # the folder, shape and dtype of a `WeightSpec`
+
 
 @dataclass(eq=False)
 class StoredArray:
@@ -25,6 +27,13 @@ class StoredArray:
     dtype: np.dtype[Any]
     read: Callable[[], NDArray[Any]]
     inflated_bytes: int = 0  # zero unless it is compressed
+
+    def found_in(self, folder: str) -> Found:
+        return (
+            folder,
+            self.shape,
+            "int64" if self.dtype == "uint64" else self.dtype.name * (self.dtype.kind in "iub"),
+        )
 
     @property
     def is_numeric(self) -> bool:
@@ -51,8 +60,8 @@ class WeightStore(Protocol):
     def arrays(self) -> list[StoredArray]:
         """The layers' arrays, those of the first layer first."""
 
-    def found_for(self, layer: Layer) -> list[tuple[str, tuple[int, ...]]]:
-        """The folder and shape of each array of a layer whose class does not say what it needs."""
+    def found_for(self, layer: Layer) -> list[Found]:
+        """Each array of a layer whose class does not say what it needs."""
 
     def bind(self, needs: Mapping[Layer, Needs]) -> list[Binding]:
         """Accounts for every needed weight and every stored one, without reading any."""

@@ -10,7 +10,14 @@ from fastinfer.errors import ModelFileError
 from fastinfer.formats.architecture import Layer, Needs, Network, WeightSpec, Writer
 from fastinfer.formats.hdf5 import Hdf5
 from fastinfer.formats.layer_paths import CONTAINERS, locate_layers
-from fastinfer.formats.stored import TALLYING_CLASSES, Binding, StoredArray, bind_layer, left_over_error
+from fastinfer.formats.stored import (
+    TALLYING_CLASSES,
+    Binding,
+    Found,
+    StoredArray,
+    bind_layer,
+    left_over_error,
+)
 from fastinfer.formats.weight_order import trainable_first
 
 # Parts of a layer whose variables are no weights, or repeat the layer's own.
@@ -63,8 +70,8 @@ class WeightsByPath:
     def arrays(self) -> list[StoredArray]:
         return [array for folders in self._folders.values() for found in folders.values() for array in found]
 
-    def found_for(self, layer: Layer) -> list[tuple[str, tuple[int, ...]]]:
-        return [(folder, x.shape) for folder, arrays in self._folders.get(layer, {}).items() for x in arrays]
+    def found_for(self, layer: Layer) -> list[Found]:
+        return [x.found_in(folder) for folder, arrays in self._folders.get(layer, {}).items() for x in arrays]
 
     def bind(self, needs: Mapping[Layer, Needs]) -> list[Binding]:
         return [self._bind(layer, needs.get(layer, Needs())) for layer in self._folders]

@@ -8,7 +8,14 @@ from itertools import groupby
 from fastinfer.errors import ModelFileError
 from fastinfer.formats.architecture import Layer, Needs, Network, WeightSpec, Writer
 from fastinfer.formats.hdf5 import Handle, Hdf5
-from fastinfer.formats.stored import TALLYING_CLASSES, Binding, StoredArray, bind_layer, left_over_error
+from fastinfer.formats.stored import (
+    TALLYING_CLASSES,
+    Binding,
+    Found,
+    StoredArray,
+    bind_layer,
+    left_over_error,
+)
 from fastinfer.formats.weight_order import Slot, WeightOrder, trainable_first
 
 # These all have one shape, so that only their names can reveal a mix-up.
@@ -36,13 +43,13 @@ class WeightsByPosition:
     def arrays(self) -> list[StoredArray]:
         return [array for _, arrays in self._groups for array in arrays]
 
-    def found_for(self, layer: Layer) -> list[tuple[str, tuple[int, ...]]]:
+    def found_for(self, layer: Layer) -> list[Found]:
         """Only names can tell: the group's, or within a nested model or wrapper a part of the array's."""
         tops = {top.name: top for top in self._network.layers if layer in top.walk()}
         for name, arrays in self._groups:
             if name in tops:
                 is_sole = all(layer in part.walk() for part in tops[name].walk())
-                return [("", x.shape) for x in arrays if is_sole or layer.name in x.name.split("/")[:-1]]
+                return [x.found_in("") for x in arrays if is_sole or layer.name in x.name.split("/")[:-1]]
         return []
 
     def bind(self, needs: Mapping[Layer, Needs]) -> list[Binding]:

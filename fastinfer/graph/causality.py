@@ -94,6 +94,13 @@ class _Analysis:
                 return Kind.LATEST
         if x.loop or isinstance(x.op, p.Scan):
             return Kind.IN_LOOP if given <= {Kind.IN_LOOP} else None
+        if (
+            not given
+            and isinstance(x.op, p.View)
+            and x.op.axes[:2] == (None, None)
+            and self._leads(x) is Kind.STEPS
+        ):
+            return None if self._varies(*x.op.start) else Kind.STEPS  # the same at every step
         if given <= {Kind.LATEST}:
             is_free_of_time = not self._varies(*x.shape, *x.op.sizes()) and keeps_rows_apart(x)
             return (given.pop() if given else Kind.TIMELESS) if is_free_of_time else None

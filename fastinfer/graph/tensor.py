@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -17,6 +19,19 @@ DTYPES = ("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "int64"
 
 class ShapeError(ValueError):
     """Operands that cannot fit together, whatever the run-time sizes."""
+
+
+_WATCH: ContextVar[Callable[[Tensor], None] | None] = ContextVar("watch", default=None)
+
+
+@contextmanager
+def watching(watch: Callable[[Tensor], None]) -> Iterator[None]:
+    """Shows `watch` each tensor that this thread makes meanwhile."""
+    token = _WATCH.set(watch)
+    try:
+        yield
+    finally:
+        _WATCH.reset(token)
 
 
 @dataclass(eq=False, repr=False)
@@ -41,6 +56,8 @@ class Tensor:
         else:
             self.loop = next((x.loop for x in self.inputs if x.loop), None)
         self.is_static = all(x.is_static for x in self.inputs) and not self._needs_run_time()
+        if watch := _WATCH.get():
+            watch(self)
 
     def _needs_run_time(self) -> bool:
         if isinstance(self.op, p.Input | p.State | p.Current | p.Carry | p.Require | p.Check | p.Fused):

@@ -7,10 +7,10 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from fastinfer.formats import limits
 from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.activations import activation
+from fastinfer.layers.budget import require_table
 from fastinfer.layers.call import LayerCall
 from fastinfer.layers.registry import layer
 from fastinfer.layers.spatial import Space, in_ranks
@@ -24,7 +24,7 @@ def locally_connected(call: LayerCall, x: Tensor) -> Tensor:
     space, filters = Space.of(call), call.setting("filters")
     if dims.symbols_in(*x.shape[1:]):
         raise call.malformed("its input has no fixed size")
-    sources, counts = _patches(space, x, filters)
+    sources, counts = _patches(space, x)
     shape = (filters, *counts) if space.channels_first else (*counts, filters)
     kernel = _kernel(space, sources, x.shape[1:], shape)
 
@@ -39,13 +39,12 @@ def locally_connected(call: LayerCall, x: Tensor) -> Tensor:
     return activation(call)(y)
 
 
-def _patches(space: Space, x: Tensor, filters: int) -> tuple[Indices, list[int]]:
+def _patches(space: Space, x: Tensor) -> tuple[Indices, list[int]]:
     """[positions, patch] rising indices into a flattened row, -1 in the padding; and the positions' shape."""
     window, strides = space.sizes("kernel_size"), space.sizes("strides", 1)
     is_same = space.call.choice("padding", ("valid", "same"), "valid") == "same"
     shape = [dims.fixed(size) for size in x.shape[1:]]
-    weight_bytes = 4 * math.prod(shape) * math.prod(window) * filters // math.prod(strides)
-    limits.enforce("MAX_WEIGHT_BYTES", weight_bytes, f"The size of the weights of {space.call.layer}")
+    require_table(math.prod(shape) * math.prod(window))
 
     axes = [axis - 1 for axis in space.axes(x)]
     widths = [(0, 0)] * len(shape)
@@ -65,6 +64,7 @@ def _kernel(space: Space, sources: Indices, input_shape: dims.Shape, shape: tupl
     implementation = call.choice("implementation", (1, 2, 3), 1)
     if implementation == 1:
         return call.weight("kernel", (*sources.shape, filters))
+    require_table(sources.size * filters)
     numbered = np.arange(math.prod(shape))
     targets = numbered.reshape(filters, -1).T if space.channels_first else numbered.reshape(-1, filters)
     is_real = sources >= 0

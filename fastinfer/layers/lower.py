@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from fastinfer.errors import InputError, ModelFileError, UnsupportedError
 from fastinfer.formats import Layer, Needs, SavedModel, WeightSpec, flatten, map_structure
 from fastinfer.graph.graph import Graph
-from fastinfer.graph.tensor import Tensor
+from fastinfer.graph.tensor import ShapeError, Tensor, watching
+from fastinfer.layers.budget import Budget
 from fastinfer.layers.call import Masked
 from fastinfer.layers.feeds import Port
 from fastinfer.layers.support import refuse_unsupported
@@ -42,8 +43,12 @@ def lower(
     refuse_unsupported(saved, custom_objects or {})
     walker = Walker(saved, custom_objects or {})
     ports = map_structure(lambda source: _input_port(source.call.layer, input_shape), network.inputs)
-    fed = [walker.feeds.connect(port, position) for position, port in enumerate(flatten(ports))]
-    returned = walker.walk(network, fed, training=False)
+    try:
+        with watching(Budget().admit):
+            fed = [walker.feeds.connect(port, position) for position, port in enumerate(flatten(ports))]
+            returned = walker.walk(network, fed, training=False)
+    except ShapeError as error:  # those within a layer have been given its name
+        raise ModelFileError(f"the model's inputs make no sense: {error}") from error
     names = [source.call.layer.name for source in flatten(network.outputs)]
     if outputs is not None:
         names, returned = _chosen(walker, outputs)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
+from fastinfer.layers.budget import require_table
 from fastinfer.layers.call import LayerCall
 from fastinfer.layers.registry import layer
 from fastinfer.layers.spatial import Space, cut
@@ -44,6 +45,7 @@ def _spectrum(call: LayerCall, signals: Tensor) -> Tensor:
     if mode == "angle":
         return ops.elementwise("atan2", cut(both, 2, bins, bins), cut(both, 2, 0, bins))
     if mode == "psd":  # the inner bins stand for their negative frequencies too
+        require_table(bins)
         return _power(both) * np.pad(np.full(bins - 2, 2), 1, constant_values=1)
     magnitude = ops.sqrt(ops.maximum(_power(both), _EPSILON))
     return magnitude if mode == "magnitude" else ops.log(magnitude)

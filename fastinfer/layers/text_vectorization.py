@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fastinfer.formats import Layer
 from fastinfer.graph.tensor import Tensor
+from fastinfer.layers.budget import require_parts
 from fastinfer.layers.call import LayerCall
 from fastinfer.layers.lookups import require_text, string_ids
 from fastinfer.layers.registry import layer
@@ -69,6 +70,7 @@ def text_vectorization(call: LayerCall, inputs: Any) -> Tensor:
 def _tokenizer(call: LayerCall) -> Callable[[list[bytes]], list[bytes]]:
     standardize, split = _STANDARDIZE[call.setting("standardize")], _SPLIT[call.setting("split")]
     ngrams = call.setting("ngrams", None) or 1
+    require_parts(ngrams if isinstance(ngrams, int) else len(ngrams))
     widths = range(1, ngrams + 1) if isinstance(ngrams, int) else [int(width) for width in ngrams]
 
     def tokenize(sample: list[bytes]) -> list[bytes]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from fastinfer.graph import dims, ops
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.tensor import Tensor
+from fastinfer.layers.budget import require_parts
 from fastinfer.layers.call import LayerCall
 from fastinfer.layers.convolution import INHERITED, finish, flipped_for_theano, read_kernel
 from fastinfer.layers.registry import layer
@@ -44,6 +45,7 @@ def transposed_convolution(call: LayerCall, x: Tensor) -> Tensor:
         kernel = ops.move_axis(read_kernel(space, "kernel", filters, channels), -1, -2)
     axes = _geometry(space, x)
     strides = [axis.stride for axis in axes]
+    require_parts(math.prod(strides))
     y = ops.conv(
         pad_space(x, [axis.padding for axis in axes]),
         _by_phase(flipped_for_theano(space, kernel), strides),

@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
@@ -40,7 +41,7 @@ def read_npz(path: Path, folder: Path, request: Request) -> Iterator[Part]:
                 files[name] = folder / f"{number}.npy"
                 with archive.open(f"{name}.npy") as packed, files[name].open("wb") as unpacked:
                     shutil.copyfileobj(packed, unpacked)
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, ValueError) as error:
         raise InputError(f"the input is no readable .npz file: {error}") from None
     return _parts([files[name] for name in fed], {name: files[name] for name in request.keep}, request)
 
@@ -75,5 +76,12 @@ def _mapped(path: Path) -> Array:
     """Mapped anew for each part, so that the pages of earlier ones stop counting as this process's memory."""
     try:
         return np.lib.format.open_memmap(path, "r")
-    except (ValueError, EOFError) as error:
+    except (
+        ValueError,
+        EOFError,
+        SyntaxError,
+        TokenError,
+        TypeError,
+        OverflowError,
+    ) as error:  # its header is Python
         raise InputError(f"the input is no readable .npy array: {error}") from None

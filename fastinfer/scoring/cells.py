@@ -55,7 +55,7 @@ class Cells:
         column, shape = table.columns[position], [len(table.row_numbers)]
 
         def error(index: int, problem: str) -> InputError:
-            return table.error(position, index // math.prod(shape[1:]), problem)
+            return table.error(position, index // max(math.prod(shape[1:]), 1), problem)
 
         column = getattr(column, "storage", column)
         while is_list(column):
@@ -78,6 +78,7 @@ class Cells:
             raise _BadCell(pc.index(column.is_null(), True).as_py(), "the text is missing")
         if not (_is_text(column) or pa.types.is_binary(column.type) or pa.types.is_integer(column.type)):
             raise _BadCell(0, f"the model takes text here, not {column.type}")
+        column = column.cast(pa.string()) if pa.types.is_integer(column.type) else column
         return np.asarray(column.cast(pa.large_binary()))
 
     def _numbers(self, column: pa.Array, port: Port) -> Array:

@@ -18,7 +18,7 @@ def read(path: Path, request: Request) -> Iterator[Table]:
     try:
         with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
             yield from regrouped(_tables(file, request), request.rows)
-    except pa.ArrowException as error:
+    except (pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"the input is no readable Parquet file: {error}") from None
 
 

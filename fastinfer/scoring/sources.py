@@ -87,7 +87,7 @@ def _plain_file(source: Path, folder: Path) -> Path:
     try:
         with gzip.open(path) as compressed:
             return _copy(compressed, folder / "inflated")
-    except (EOFError, zlib.error) as error:
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{source} is a damaged gzip file: {error}") from None
 
 

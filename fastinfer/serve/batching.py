@@ -20,6 +20,16 @@ Run = Callable[[list[Array]], list[Array]]
 
 _BATCH_SECONDS = 0.05  # a longer batch would gain nothing, and delay its first request
 _LEARNING_RATE = 0.2
+_WORD_BYTES = 8
+
+
+def elements_in(arrays: list[Array]) -> int:
+    """What the time of a call is taken to grow with."""
+    return sum(x.size for x in arrays) + _text_bytes(arrays) // _WORD_BYTES
+
+
+def _text_bytes(arrays: list[Array]) -> int:
+    return sum(sum(map(len, x.flat)) for x in arrays if x.dtype.hasobject)
 
 
 @dataclass(eq=False)
@@ -29,9 +39,8 @@ class _Job:
 
     def __post_init__(self) -> None:
         self.rows, self.row_shapes = len(self.arrays[0]), [x.shape[1:] for x in self.arrays]
-        elements = sum(x.size for x in self.arrays)
-        text_bytes = sum(sum(map(len, x.flat)) for x in self.arrays if x.dtype == object)
-        self.load = np.array([self.rows, elements, sum(x.nbytes for x in self.arrays) + text_bytes])
+        nbytes = sum(x.nbytes for x in self.arrays) + _text_bytes(self.arrays)
+        self.load = np.array([self.rows, elements_in(self.arrays), nbytes])
 
 
 class Queue:
@@ -78,7 +87,7 @@ class Queue:
         self._worker = None
 
     def _take_batch(self) -> list[_Job]:
-        """The first job, and those after it that can join it. Jobs whose client has left are dropped."""
+        """The first job, and those after it that can join it. Those that were cancelled are dropped."""
         batch: list[_Job] = []
         rows = elements = 0
         while self._jobs:
@@ -107,9 +116,10 @@ class Queue:
         arrays = [np.concatenate(parts) for parts in columns] if len(batch) > 1 else batch[0].arrays
         start = time.perf_counter()
         results = self._run(arrays)
-        if elements := sum(x.size for x in arrays):
+        if elements := elements_in(arrays):
             self._pace += _LEARNING_RATE * ((time.perf_counter() - start) / elements - self._pace)
         if len(batch) == 1:
             return [results]
+        assert all(len(y) == len(arrays[0]) for y in results), "each job must get its own rows"
         ends = accumulate(job.rows for job in batch)
         return [[y[end - job.rows : end] for y in results] for job, end in zip(batch, ends, strict=True)]

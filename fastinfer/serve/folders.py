@@ -25,9 +25,11 @@ def find_versions(base: Path) -> dict[int, Path]:
 
 
 def stamp_of(version: Path) -> Stamp:
-    entries = []
+    paths, entries = [version], []
     with suppress(OSError):  # it is being changed, which the next stamp will show
-        for path in sorted(version.rglob("*")) if version.is_dir() else [version]:
+        paths = sorted(version.rglob("*")) if version.is_dir() else paths
+    for path in paths:
+        with suppress(OSError):
             status = path.stat()
             entries.append((str(path), status.st_ino, status.st_size, status.st_mtime_ns))
     return tuple(entries)

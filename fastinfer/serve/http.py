@@ -105,6 +105,7 @@ class Application:
         return own + self._common, reply
 
     def _describe(self, method: str, path: str) -> tuple[int, Headers, bytes]:
+        method = "GET" if method == "HEAD" else method  # Granian leaves the body out
         if method == "OPTIONS" and self._common:
             return 200, self._common, b""
         if (method, path) == ("GET", self._settings.metrics_path):

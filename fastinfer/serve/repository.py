@@ -41,10 +41,12 @@ class Shelf:
     versions: dict[int, Servable] = field(default_factory=dict)
     labels: dict[str, int] = field(default_factory=dict)
     others: dict[int, Status] = field(default_factory=dict)  # of the versions that are not served
+    for_labels: frozenset[int] = frozenset()  # versions that are kept only until a label can move on
 
     @cached_property
     def latest(self) -> Servable | None:
-        return self.versions[max(self.versions)] if self.versions else None
+        numbers = self.versions.keys() - self.for_labels
+        return self.versions[max(numbers)] if numbers else None
 
 
 @dataclass
@@ -62,6 +64,7 @@ class Repository:
         self._folders: dict[tuple[str, Path], _Folder] = {}
         self._complaints: dict[object, str] = {}
         self.shelves: dict[str, Shelf] = {}
+        self.is_ready = False  # it stays true, so that one new model cannot take the others out of service
 
     # For requests
 
@@ -76,17 +79,14 @@ class Repository:
 
     def statuses(self, name: str, version: int | None, label: str | None) -> dict[int, Status]:
         shelf = self.shelves.get(name, Shelf())
-        known = shelf.others | dict.fromkeys(shelf.versions, Status(State.AVAILABLE))
+        errors = {number: status.error for number, status in shelf.others.items()}  # of a replaced file
+        known = shelf.others | {n: Status(State.AVAILABLE, errors.get(n, "")) for n in shelf.versions}
         if not known:
             raise Refusal(Code.NOT_FOUND, f"Could not find any versions of model {name}")
         version = version if label is None else self._labelled(shelf, label)
         if version is not None and version not in known:
             raise Refusal(Code.NOT_FOUND, f"Could not find version {version} of model {name}")
         return {number: known[number] for number in sorted(known, reverse=True) if version in (None, number)}
-
-    @property
-    def is_ready(self) -> bool:
-        return all(shelf.versions for shelf in self.shelves.values())
 
     @staticmethod
     def _labelled(shelf: Shelf, label: str) -> int:
@@ -101,7 +101,7 @@ class Repository:
         settings = self._settings
         config_period = settings.config_poll_seconds if settings.config_file else 0
         periods = [period for period in (settings.poll_seconds, config_period) if period]
-        config_due = time.monotonic() + config_period
+        config_due, folders_due = (time.monotonic() + x for x in (config_period, settings.poll_seconds))
         while periods:
             time.sleep(min(periods))
             sources = self._sources
@@ -111,7 +111,8 @@ class Repository:
                     self._sources = config_files.read_models(settings.config_file)
                 except (FastInferError, OSError) as error:
                     self._complain(settings.config_file, f"The models stay as they are: {error}")
-            if settings.poll_seconds or sources != self._sources:
+            if (settings.poll_seconds and time.monotonic() >= folders_due) or sources != self._sources:
+                folders_due = time.monotonic() + settings.poll_seconds
                 self.refresh(waits_for_calm=bool(settings.poll_seconds))
 
     def refresh(self, waits_for_calm: bool = False) -> None:
@@ -133,6 +134,7 @@ class Repository:
             present |= {(source.name, path) for path in found.values()}
             self._refresh_model(source, found, waits_for_calm)
         self._folders = {key: folder for key, folder in self._folders.items() if key in present}
+        self.is_ready |= all(shelf.versions for shelf in self.shelves.values())
 
     def _refresh_model(self, source: ModelSource, found: dict[int, Path], waits_for_calm: bool) -> None:
         kept: list[int] = []
@@ -180,11 +182,12 @@ class Repository:
         }
         waiting = [number for label, number in labels.items() if number != source.labels[label]]
         versions = {n: x for n, x in shelf.versions.items() if kept is None or n in (*kept, *waiting)}
+        for_labels = shelf.for_labels if kept is None else frozenset(waiting) - {*kept}
         for number in shelf.versions.keys() - versions.keys():
             log.info("No longer serving version %d of %r", number, source.name)
             if number in found:  # so that it loads again, should the newer ones go
                 self._folders.pop((source.name, found[number]), None)
-        self.shelves[source.name] = replace(shelf, versions=versions, labels=labels)
+        self.shelves[source.name] = replace(shelf, versions=versions, labels=labels, for_labels=for_labels)
 
     def _note(self, name: str, number: int, status: Status) -> None:
         shelf = self.shelves[name]

@@ -15,7 +15,7 @@ from fastinfer.graph.oracle import Array
 from fastinfer.layers import Port
 from fastinfer.model import Model
 from fastinfer.scoring.samples import load_calibrated
-from fastinfer.serve.batching import Queue, Run
+from fastinfer.serve.batching import Queue, Run, elements_in
 from fastinfer.serve.nested import Shortcut
 from fastinfer.serve.settings import Settings
 from fastinfer.serve.signature import Signature
@@ -40,7 +40,7 @@ class Servable:
                 "make the state an input and an output instead"
             )
         self.signature = Signature.of(model, name, settings.renames)
-        self._run = _runner(model)
+        self._run, self._pads = _runner(model), pipeline.lowered.pads_to_longest
         seconds, result_bytes = self._warm_up()  # for each element of the inputs
         self._inline_elements = _INLINE_SECONDS / seconds if seconds else 0
         self._most_elements = self.limits.held_bytes / result_bytes if result_bytes else math.inf
@@ -49,9 +49,8 @@ class Servable:
 
     def try_inline(self, arrays: list[Array]) -> list[Array] | None:
         """The results, if they are quick. If not, the request has been checked, and is for `queue`."""
-        elements, rows = 0, arrays[0].shape[:1]
+        rows = arrays[0].shape[:1]
         for x in arrays:
-            elements += x.size
             if x.shape[:1] != rows or not rows:
                 shapes = [each.shape for each in arrays]
                 raise InputError(
@@ -59,12 +58,16 @@ class Servable:
                 )
         if rows[0] > self.limits.rows:
             raise Refusal(Code.TOO_LARGE, f"the request has {rows[0]} rows, more than {self.limits.rows}")
-        if elements > self._most_elements:
+        if sum(map(self._padded_size, arrays)) > self._most_elements:
             raise Refusal(Code.TOO_LARGE, f"the results would exceed {self.limits.held_bytes} bytes")
-        return self._run(arrays) if elements <= self._inline_elements else None
+        return self._run(arrays) if elements_in(arrays) <= self._inline_elements else None
 
     async def predict(self, arrays: list[Array]) -> list[Array]:
         return self.try_inline(arrays) or await self.queue.submit(arrays)
+
+    def _padded_size(self, x: Array) -> int:
+        """A text may have a word in every two bytes, and the others are then padded to its length."""
+        return x.size * (max(map(len, x.flat), default=0) // 2 + 1 if self._pads and x.dtype == object else 1)
 
     def _shortcut(self, model: Model) -> Shortcut | None:
         (port, *other_inputs), outputs = self.signature.inputs.values(), self.signature.outputs
@@ -95,12 +98,9 @@ class Servable:
 
 def _runner(model: Model) -> Run:
     """From the list of the inputs to the list of the outputs."""
-    predict, outputs = model.predict_on_batch, model._built.lowered.outputs
-    if isinstance(outputs, list) and len(outputs) > 1 and outputs == model.outputs:
-        return predict
-    if isinstance(outputs, Port):
-        return lambda arrays: [predict(arrays)]
-    return lambda arrays: flatten(predict(arrays))
+    predict = model.predict_on_batch
+    # Alone in a list, an array that lacks its batch axis would pass for one row.
+    return lambda arrays: flatten(predict(arrays if len(arrays) > 1 else arrays[0]))
 
 
 def _made_up_row(port: Port, open_size: int) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from fastinfer.errors import InputError
@@ -12,7 +12,6 @@ from fastinfer.model import Model
 from fastinfer.serve.status import log
 
 DEFAULT = "serving_default"
-PREDICT_METHOD = "tensorflow/serving/predict"
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,17 @@ class Signature:
         names = (DEFAULT, "serve") if is_keras_3 else (DEFAULT,)
         return Signature(names, ports(model.input_names, model.inputs), ports(outputs, model.outputs))
 
+    def definition(self, describe: Callable[[Port], object]) -> dict[str, object]:
+        """The fields of a SignatureDef."""
+        return {
+            "inputs": {name: describe(port) for name, port in self.inputs.items()},
+            "outputs": {name: describe(port) for name, port in self.outputs.items()},
+            "method_name": "tensorflow/serving/predict",
+        }
+
     def require_name(self, name: object) -> None:
+        if not isinstance(name, str):
+            raise InputError("'signature_name' must be a string")
         if name != "" and name not in self.names:
             raise InputError(f'Serving signature name: "{name}" not found in signature def')
 

@@ -90,7 +90,7 @@ def checked_size(shape: Sequence[object], port: Port, most_bytes: int) -> int:
     sizes = [size for size in shape if type(size) is int and size >= 0]
     if len(sizes) < len(shape) or len(sizes) > _MOST_AXES:
         raise InputError(f"input {port.name!r}: a shape is at most {_MOST_AXES} whole numbers, none negative")
-    itemsize = 1 if port.dtype == "string" else np.dtype(port.dtype).itemsize
+    itemsize = np.dtype(object if port.dtype == "string" else port.dtype).itemsize
     if math.prod(filter(None, sizes)) * itemsize > most_bytes:
         raise Refusal(Code.TOO_LARGE, f"input {port.name!r}: the shape {sizes} exceeds {most_bytes} bytes")
     return math.prod(sizes)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import grpc
@@ -18,7 +19,7 @@ from fastinfer.serve.messages import MESSAGES
 from fastinfer.serve.metrics import Metrics
 from fastinfer.serve.repository import Repository
 from fastinfer.serve.settings import Settings
-from fastinfer.serve.signature import DEFAULT, PREDICT_METHOD
+from fastinfer.serve.signature import DEFAULT
 from fastinfer.serve.status import Code, Refusal, as_refusal
 from fastinfer.serve.tensors import checked_size, from_bytes, narrowed, strings
 
@@ -29,14 +30,19 @@ _UNKNOWN_ERROR = 2
 def make_server(repository: Repository, metrics: Metrics, settings: Settings) -> Any:
     """Methods that are not listed here answer UNIMPLEMENTED."""
     services, own = Services(repository, metrics, settings), settings.grpc
-    arguments = {"grpc.max_receive_message_length": settings.limits.body_bytes, **own.arguments}
+    arguments = {
+        "grpc.max_receive_message_length": min(settings.limits.body_bytes, 2**31 - 1),
+        **own.arguments,
+    }
     server = grpc.aio.server(options=list(arguments.items()), maximum_concurrent_rpcs=_MOST_CALLS)
     offered: dict[str, dict[str, Callable[[bytes], Awaitable[Any]]]] = {
         "PredictionService": {"Predict": services.predict, "GetModelMetadata": services.metadata},
         "ModelService": {"GetModelStatus": services.status},
     }
     for service, methods in offered.items():
-        handlers = {name: _handler(method) for name, method in methods.items()}
+        handlers = {
+            name: _handler(method, settings.limits.request_seconds) for name, method in methods.items()
+        }
         server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(f"tensorflow.serving.{service}", handlers)]
         )
@@ -49,17 +55,23 @@ def make_server(repository: Repository, metrics: Metrics, settings: Settings) ->
     return server
 
 
-def _handler(method: Callable[[bytes], Awaitable[Any]]) -> Any:
-    async def handle(request: bytes, context: Any) -> Any:
+def _handler(method: Callable[[bytes], Awaitable[Any]], seconds: float) -> Any:
+    """On the wire a stream of one message is a plain call, and so the wait for it can be limited."""
+
+    async def handle(requests: AsyncIterator[bytes], context: Any) -> Any:
         try:
+            async with asyncio.timeout(seconds):
+                request = await anext(aiter(requests), b"")
             return (await method(request)).SerializeToString()
+        except TimeoutError:
+            refusal = Refusal(Code.TOO_SLOW, f"the request did not arrive within {seconds:g} s")
         except Exception as error:
             refusal = as_refusal(error)
         context.set_code(grpc.StatusCode[refusal.code.grpc])
         context.set_details(str(refusal))
         return b""
 
-    return grpc.unary_unary_rpc_method_handler(handle)
+    return grpc.stream_unary_rpc_method_handler(handle)
 
 
 class Services:
@@ -96,11 +108,7 @@ class Services:
         if set(request.metadata_field) != {"signature_def"}:
             raise InputError("metadata_field must be 'signature_def'")
         servable = self._repository.find(*_address(request.model_spec))
-        definition = {
-            "inputs": {name: _tensor_info(port) for name, port in servable.signature.inputs.items()},
-            "outputs": {name: _tensor_info(port) for name, port in servable.signature.outputs.items()},
-            "method_name": PREDICT_METHOD,
-        }
+        definition = servable.signature.definition(_tensor_info)
         signatures = MESSAGES["SignatureDefMap"](
             signature_def=dict.fromkeys(servable.signature.names, definition)
         )
@@ -140,6 +148,10 @@ def _read(tensor: Any, port: Port, most_bytes: int) -> Array:
         raise InputError(f"input {port.name!r} must be {names.tensorflow}, not {given}")
     shape = [dim.size for dim in tensor.tensor_shape.dim]
     size = checked_size(shape, port, most_bytes)
+    if len(shape) == len(port.shape) and any(
+        b not in (None, a) for a, b in zip(shape, port.shape, strict=True)
+    ):
+        raise InputError(f"input {port.name!r}: expected shape {port.shape}, but got {tuple(shape)}")
     if tensor.tensor_content and port.dtype != "string":
         return from_bytes(tensor.tensor_content, port, shape)
     listed: list[Any] = getattr(tensor, names.field)[:]

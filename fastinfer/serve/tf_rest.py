@@ -10,7 +10,7 @@ from fastinfer.layers import Port
 from fastinfer.serve.dtypes import DTYPES
 from fastinfer.serve.repository import Status
 from fastinfer.serve.servable import Servable
-from fastinfer.serve.signature import PREDICT_METHOD, Signature
+from fastinfer.serve.signature import Signature
 from fastinfer.serve.tensors import from_json, is_base64, parse_object, to_json
 
 
@@ -85,12 +85,7 @@ def write_status(statuses: dict[int, Status]) -> bytes:
 
 def write_metadata(servable: Servable) -> bytes:
     signature = servable.signature
-    definition = {
-        "inputs": {name: _tensor_info(port) for name, port in signature.inputs.items()},
-        "outputs": {name: _tensor_info(port) for name, port in signature.outputs.items()},
-        "method_name": PREDICT_METHOD,
-        "defaults": {},
-    }
+    definition = signature.definition(_tensor_info) | {"defaults": {}}
     return to_json(
         {
             "model_spec": {"name": servable.name, "signature_name": "", "version": str(servable.version)},

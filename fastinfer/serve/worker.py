@@ -57,7 +57,7 @@ class Worker:
         self._chores.cancel()
 
     async def _start_grpc(self) -> None:
-        from fastinfer.serve.tf_grpc import make_server  # only now, since gRPC does not survive a fork
+        from fastinfer.serve.tf_grpc import make_server  # slow to import, and not needed with --port=0
 
         self._grpc = make_server(self._repository, self._metrics, self._settings)
         await self._grpc.start()

@@ -167,6 +167,28 @@ def test_a_mask_is_never_lost_silently(keras2, tmp_path):
     assert_matches_keras(model, np.float32([[1, 2, 0, 0]]), formats=["h5"], custom_objects=given)
 
 
+def test_arguments_numpy_numbers_and_integer_weights_keep_their_values(keras3, tmp_path):
+    class Offset(keras3.layers.Layer):
+        def build(self, shape):
+            self.offset = self.add_weight(
+                shape=(), initializer=keras3.initializers.Constant(2**24 + 1), dtype="int32"
+            )
+
+        def call(self, x):
+            return keras3.ops.cast(x, "int32") + self.offset
+
+    def scale(x, factor=1.0):
+        return x * factor
+
+    layers = [keras3.layers.Lambda(scale, arguments={"factor": 5.0}), Offset()]
+    path = save(keras3.Sequential([keras3.Input((1,)), *layers]), tmp_path, "keras")
+    given = {
+        "scale": scale,
+        "Offset": lambda x, weights: ops.cast((x > 0) * np.sqrt(0.25) * 2 * x, "int32") + weights[0],
+    }
+    assert_close(fastinfer.load(path, custom_objects=given).predict([[2]]), np.int32([[2**24 + 11]]))
+
+
 def test_numba_kernels(replaced):
     @numba.njit
     def running_maximum(x, result):

@@ -94,11 +94,15 @@ def test_the_bytecode_of_every_python(python, keras2, tmp_path):
         "x + ('a' * x.shape[1])",
         "x[:, x.shape[0] + 1]",
         "3",
+        "x + None",
+        "x[:, :x.shape[0]]",
+        "K.cast(x, 'int32') * 0.5",
     ],
 )
 def test_what_is_outside_the_table_is_refused_with_nothing_run(body, tmp_path, monkeypatch):
     path = model_of(tmp_path, {"guest": dumped(f"lambda x: {body}".format(path=str(tmp_path / "ran.npy")))})
-    fastinfer.load(Path(__file__).parents[2] / "examples/digits.keras")  # imports use them
+    with pytest.raises(fastinfer.UnsupportedError):  # first as it is, since Python's imports use these
+        fastinfer.load(path)
     with monkeypatch.context() as patch, pytest.raises(fastinfer.UnsupportedError, match="'guest'"):
         for module, name in (
             (marshal, "loads"),
@@ -175,7 +179,10 @@ def test_every_function_of_the_table(generation, module, prefix, keras2, keras3,
     import tensorflow as tf
 
     x, calls = normal(2, 4, 4), list(calls_of(module, prefix))
-    calls += ["K.mean(x > 0, axis=1)", "K.relu(x, 0.1, 1.0)", "K.sqrt(x)"] * (module == "backend")
+    calls += ["K.mean(x > 0, axis=1)", "K.relu(x, 0.1, 1.0)", "K.sqrt(x)", "K.clip(x, 0.1, None)"] * (
+        module == "backend"
+    )
+    calls += ["x * (ops.shape(x)[1] * 0.5)", "ops.reshape(x, (-1,) + ops.shape(x)[2:])"] * (module == "ops")
     sources = {f"f{i}": dumped(f"lambda x: {call}") for i, call in enumerate(calls)}
     path = model_of(tmp_path, sources, f"{generation}.15.0")
     with h5py.File(path, "a") as file:
@@ -204,7 +211,7 @@ def test_every_function_of_the_table(generation, module, prefix, keras2, keras3,
 
 
 def test_a_function_that_may_be_either_is_refused_in_keras_3(tmp_path):
-    for body in ("K.concatenate([x, x])", "K.sqrt(x)"):
+    for body in ("K.concatenate([x, x])", "K.sqrt(x)", "K.mean(K.cast(x, 'int32'), 1)"):
         with pytest.raises(fastinfer.UnsupportedError, match="'f'"):
             fastinfer.load(model_of(tmp_path, {"f": dumped(f"lambda x: {body}")}, "3.5.0"))
 

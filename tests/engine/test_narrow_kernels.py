@@ -195,4 +195,5 @@ def test_units_that_something_else_reads_stay():
     hidden = ops.matmul(s.input(5), s.weight(5, 10))
     unread = with_zeros(s, (10, 9), 0, [0, 1, 2])
     assert widths(s, ops.matmul(ops.tanh(hidden), unread), hidden)[0] == [10, 9]
+    assert widths(s, ops.matmul(hidden + ops.matmul(hidden, s.weight(10, 10)), unread))[0] == [10, 10, 9]
     assert widths(s, ops.matmul(ops.softmax(hidden), unread))[0] == [10, 9]

@@ -125,6 +125,10 @@ def test_the_newest_version_that_loads_is_served(keras3, tmp_path):
     assert factors(repository) == {2: 2}
     repository.refresh(waits_for_calm=True)
     assert factors(repository) == {10: 10}
+    (files[10].parent / "dangling").symlink_to("nowhere")
+    files[10].write_bytes(b"")
+    repository.refresh()
+    assert factors(repository) == {10: 10} and "empty" in repository.statuses("m", 10, None)[10].error
     shutil.copy(files[1], files[10])  # replaced where it is
     repository.refresh()
     assert factors(repository) == {10: 1}
@@ -149,6 +153,17 @@ def test_a_label_moves_only_to_a_version_that_has_loaded(keras3, tmp_path):
     save_version(scaler(keras3, 3), tmp_path, 3)
     repository.refresh()
     assert repository.find("m", label="stable").version == 3 and factors(repository) == {2: 2, 3: 3}
+
+
+def test_a_waiting_label_stops_no_rollback_and_a_new_model_no_service(keras3, tmp_path):
+    files = [save_version(scaler(keras3, number), tmp_path, number) for number in (1, 2)]
+    repository = Repository(Settings((source := ModelSource("m", tmp_path, labels={"stable": 2}),)))
+    repository.refresh()
+    shutil.rmtree(files[1].parent)
+    repository._sources = replace(source, labels={"stable": 3}), ModelSource("absent", tmp_path / "absent")
+    repository.refresh()
+    assert (repository.find("m").version, repository.find("m", label="stable").version) == (1, 2)
+    assert repository.is_ready
 
 
 def test_configuration_files(tmp_path):

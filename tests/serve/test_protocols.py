@@ -8,6 +8,7 @@ import subprocess
 import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import grpc
 import numpy as np
@@ -57,6 +58,10 @@ def server(tmp_path_factory, mixed):
     save_version(keras.Model(x, x - keras.ops.mean(x, axis=0)), folder / "centre", 1)
     x = keras.Input((2,))
     save_version(keras.Model(x, [keras.ops.relu(x), keras.ops.sum(x, axis=1)]), folder / "pair", 1)
+    layers = [keras.layers.Embedding(9, 32), keras.layers.LSTM(32)]
+    save_version(keras.Sequential([keras.Input((None,), dtype="int32"), *layers]), folder / "ids", 1)
+    layers = [keras.layers.TextVectorization(vocabulary=["a"]), keras.layers.Embedding(3, 32)]
+    save_version(keras.Sequential([keras.Input((1,), dtype="string"), *layers]), folder / "text", 1)
     stateful = keras.Sequential([keras.Input((2, 1), batch_size=1), keras.layers.GRU(2, stateful=True)])
     save_version(stateful, folder / "stateful", 1)
     (folder / "saved/1").mkdir(parents=True)
@@ -155,6 +160,10 @@ def test_rest_metadata_is_tensorflow_servings_message(server):
         ("scale", {"inputs": [[1], [1, 2]]}, 400, "ragged"),
         ("scale", {"inputs": [[1], [[1]]]}, 400, "a list"),
         ("scale", {"inputs": [[1, 2]]}, 400, "expected shape"),
+        ("ids", {"instances": [1] * 1000}, 400, "add the batch axis"),
+        ("pair", {"inputs": [1, 2]}, 400, "add the batch axis"),
+        ("text", {"instances": [["a " * 1000]] + [[""]] * 100}, 413, "results would exceed"),
+        ("scale", '{"inputs": [[1]], "signature_name": ' + "[" * 1010 + "]" * 1010 + "}", 400, "string"),
         ("scale", {"inputs": 1}, 400, "rows"),
         *(("scale", {"inputs": [[1], [item]]}, 400, "must hold numbers") for item in (None, True, "1")),
         ("scale", f'{{"inputs": [[NaN], [{10**400}]]}}', 400, "out of range"),
@@ -182,6 +191,8 @@ def test_rest_errors(server, route, body, status, words):
 def test_other_routes(server):
     assert server.request("POST", "/v1/models/scale:classify", {})[0] == 501
     assert server.request("POST", "/v2/repository/index", {})[0] == 501
+    assert server.request("HEAD", "/monitoring/prometheus/metrics") == (200, b"")
+    assert server.predict("scale", "", Padding="a" * 140_000)[0] == 431
     assert server.request("DELETE", "/v1/models/scale")[0] == 400
     assert server.get("/v1/models/nothing")[0] == server.get("/elsewhere")[0] == 404
 
@@ -303,6 +314,17 @@ def test_grpc_errors(channel, model, inputs, code):
     with pytest.raises(grpc.RpcError) as caught:
         grpc_predict(channel, model, inputs)
     assert caught.value.code().name == code
+
+
+def test_a_grpc_call_that_sends_nothing_is_cut_off(channel):
+    done = Event()
+    with pytest.raises(grpc.RpcError, match="did not arrive"):
+        try:
+            channel.stream_unary("/tensorflow.serving.PredictionService/Predict")(
+                iter(done.wait, True), timeout=60
+            )
+        finally:
+            done.set()
 
 
 def test_grpc_status_and_metadata(channel):

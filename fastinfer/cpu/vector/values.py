@@ -111,7 +111,9 @@ class Value:
         return self._alike(other)[1] / self
 
     def __floordiv__(self, other: Number) -> Value:
-        """For integers. The divisor must be positive."""
+        """The divisor must be positive."""
+        if self.is_float:
+            return (self / other).intrinsic("floor")
         if self._is_identity(other, 1):
             return self
         sign = self >> bits_of(self.dtype) - 1 if self.is_signed else self & 0

@@ -36,6 +36,8 @@ def drop_dead_units(graph: Graph, guards: Guards) -> Graph:
         inside = {*between, original, original.inputs[0]}
         if not between or not all(set(users[x]) <= inside for x in inside - {original}):
             return None
+        if any(is_linear(x) and x.inputs[0] in inside for x in between):  # both widths would be computed
+            return None
         return _without_dead_inputs(y, guards)
 
     return graph.rebuild(rule)

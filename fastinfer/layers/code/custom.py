@@ -60,8 +60,11 @@ def entry_for(function: Any) -> Entry:
 def _lower(function: Any, call: LayerCall, /, *args: Any, **keywords: Any) -> Any:
     call.keys_read |= set(call.layer.config)
     specs = call.walker.saved.stored_weights(call.layer)
-    weights = [call.weight(spec.name, spec.shape, folder=spec.folder) for spec in specs]
+    weights = [call.weight(spec.name, spec.shape, folder=spec.folder, dtype=spec.dtype) for spec in specs]
+    arguments = call.layer.config.get("arguments") if call.layer.class_name == "Lambda" else None
     if hasattr(function, "py_func"):  # Numba's: its result has the shape of its first input
+        if arguments:
+            raise call.unsupported(f"it has the arguments {list(arguments)}: call its kernel with ops.kernel")
         inputs = flatten(args)
         _require_no_mask(call, {})
         return run_kernel(call, function, [*inputs, *weights], inputs[0].shape[1:], call.dtype)
@@ -78,6 +81,9 @@ def _lower(function: Any, call: LayerCall, /, *args: Any, **keywords: Any) -> An
     }
     given = {key: value for key, value in offered.items() if key in parameters}
     given |= {key: value for key, value in keywords.items() if any(x is not None for x in flatten(value))}
+    given |= {
+        key: value for key, value in (arguments or {}).items() if key in parameters or "config" not in given
+    }
     if weights and "weights" not in parameters:
         shapes = [spec.shape for spec in specs]
         raise call.unsupported(f"it has weights of the shapes {shapes}, so its function must take `weights`")

@@ -31,7 +31,8 @@ _ON_NUMBERS: dict[type, Callable[..., Any]] = {
     ast.Pow: operator.pow,
     ast.USub: operator.neg,
 }
-_LARGEST_INTEGER, _LARGEST_EXPONENT, _MOST_ITEMS = 1 << 63, 64, 1000
+_LARGEST_INTEGER, _LARGEST_EXPONENT, _MOST_ITEMS, _MOST_AXES = 1 << 63, 64, 1000, 32
+_OF_ANY_DTYPE = ("cast", "reshape", "expand_dims", "squeeze", "concatenate", "stack", "any", "all")
 
 
 def _objection(node: Layer) -> str | None:
@@ -164,7 +165,10 @@ class _Translation:
         if tensors and kind in OPERATORS:
             if kind is ast.Div and self._call.writer.generation >= 3 and not all(x.is_float for x in tensors):
                 raise TypeError("the dtype of a quotient of integers depends on the backend")
+            _require_one_kind(operands)
             return apply(self._call, self._tensorflow, OPERATORS[kind], *operands)
+        if kind is ast.Add and all(type(x) is tuple and len(x) < _MOST_AXES for x in operands):
+            return operands[0] + operands[1]
         are_numbers = all(isinstance(x, int | float) for x in operands)
         if not (are_numbers and kind in _ON_NUMBERS) or (
             kind is ast.Pow and abs(operands[1]) > _LARGEST_EXPONENT
@@ -192,7 +196,17 @@ class _Translation:
         operands = [given.pop(key) for key in list(given)[: found.operands]]
         if module == "agreed" and name in ("shape", "argmax", "argmin"):
             raise TypeError(f"the result of {ast.unparse(callee)} has another type in keras.ops")
+        if (
+            module == "agreed"
+            and name not in _OF_ANY_DTYPE
+            and not all(x.is_float for x in _tensors(operands))
+        ):
+            raise TypeError(f"{ast.unparse(callee)} of integers is something else in keras.ops")
+        if module != "ops":
+            _require_one_kind(operands[name == "where" :])
         match found.operation:
+            case "shape" if module == "ops":
+                return tuple(n if isinstance(n, int) else ops.cast(n, "int32") for n in operands[0].shape)
             case "mean" if module != "ops" and getattr(operands[0], "dtype", None) == "bool":
                 operands[0] = ops.cast(operands[0], "float32")
             case "where" if (
@@ -211,5 +225,18 @@ class _Translation:
         return apply(self._call, rules, found.operation.removeprefix("backend_"), *operands, **given)
 
 
-def _known_shape(x: Tensor) -> tuple[int | None, ...]:
-    return tuple(None if isinstance(size, Symbolic) else size for size in x.shape)
+def _tensors(operands: Any) -> list[Tensor]:
+    return [x for x in flatten(operands) if isinstance(x, Tensor)]
+
+
+def _require_one_kind(operands: Any) -> None:
+    tensors = _tensors(operands)
+    if tensors and not any(x.is_float for x in tensors) and float in map(type, flatten(operands)):
+        raise TypeError(
+            "what a float beside a tensor of integers gives depends on the backend: cast it first"
+        )
+
+
+def _known_shape(x: Tensor) -> tuple[object, ...]:
+    """An open size is None or a number, by how Keras is called. So this one fails if it is used."""
+    return tuple("an open size" if isinstance(size, Symbolic) else size for size in x.shape)

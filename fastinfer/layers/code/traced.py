@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from fastinfer.formats import flatten, map_structure
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
@@ -86,6 +88,7 @@ def call_of(*operands: Any) -> LayerCall:
 def run(name: str, *operands: Any, **settings: Any) -> Any:
     """An operation, with the meaning that it has in `keras.ops`."""
     call, plain = call_of(operands), unwrapped(operands)
+    plain = map_structure(lambda x: x.item() if isinstance(x, np.generic) else x, plain)
     if name not in ("getitem", "expand_dims"):  # a size may serve as a number
         plain = [ops.cast(x, "int32") if isinstance(x, Symbolic) else x for x in plain]
     if name == "getitem" and isinstance(plain[1], list):

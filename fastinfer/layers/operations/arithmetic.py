@@ -154,9 +154,10 @@ def add_n(call: LayerCall, operands: list[Any]) -> Tensor:
 
 
 @operation("clip clip_by_value", x_min="low", x_max="high", clip_value_min="low", clip_value_max="high")
-def clip(call: LayerCall, x: Any, low: Any, high: Any) -> Tensor:
+def clip(call: LayerCall, x: Any, low: Any = None, high: Any = None) -> Tensor:
     x = tensor(x)
-    return ops.maximum(ops.minimum(x, tensor(high, x.dtype)), tensor(low, x.dtype))
+    x = x if high is None else ops.minimum(x, tensor(high, x.dtype))
+    return x if low is None else ops.maximum(x, tensor(low, x.dtype))
 
 
 @operation("where select_v2", x1="x", x2="y")

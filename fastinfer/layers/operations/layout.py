@@ -5,8 +5,11 @@ from __future__ import annotations
 from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
+
 from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
+from fastinfer.layers.budget import require_parts, require_table
 from fastinfer.layers.call import LayerCall, axis_list
 from fastinfer.layers.operations.operands import along, axes_of, promoted, result_dtype, tensor
 from fastinfer.layers.operations.sizes import as_integers, as_sizes, from_sizes
@@ -164,6 +167,7 @@ def split(call: LayerCall, x: Tensor, sections: Any, axis: Any = 0, num: int | N
     length = x.shape[axis]
     if isinstance(sections, list) and call.writer.generation >= 3:  # where to cut, not the parts' sizes
         return [ops.slice_axis(x, axis, start, stop) for start, stop in pairwise([None, *sections, None])]
+    require_parts(len(sections) if isinstance(sections, list) else sections)
     sizes = sections if isinstance(sections, list) else [length // sections] * sections
     sizes = [length - sum(sizes) - 1 if size == -1 else size for size in sizes]
     x = ops.require(x, sum(sizes), "==", length, "the parts do not add up to the axis")
@@ -186,7 +190,8 @@ def repeat(call: LayerCall, x: Any, repeats: Any, axis: Any = None) -> Tensor:
     if len(counts) == 1:
         return _repeated(x, axis, counts[0], new_axis=axis + 1)
     x = ops.require(x, x.shape[axis], "==", len(counts), "there must be a count for each element")
-    positions = [i for i, count in enumerate(as_integers(call, counts)) for _ in range(count)]
+    require_table(sum(map(abs, as_integers(call, counts))))
+    positions = np.arange(len(counts)).repeat(counts)
     return ops.gather(x, ops.constant(positions, "int64"), axis)
 
 

@@ -22,6 +22,10 @@ def tensor(operand: Any, dtype: str | None = None) -> Tensor:
         return ops.cast(operand, dtype or operand.dtype)
     if inside := [x for x in flatten(operand) if isinstance(x, Tensor)]:
         return ops.stack([tensor(item, dtype or inside[0].dtype) for item in operand], 0)
+    if any(
+        x is None or isinstance(x, str | bytes) for x in flatten(operand)
+    ):  # NumPy would make numbers of them
+        raise TypeError("an operand is not a number")
     return ops.constant(operand, dtype or _dtype_of(operand))
 
 

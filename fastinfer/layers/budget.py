@@ -1,0 +1,53 @@
+"""Holds a graph to the limits while it is being built, so that a hostile config is refused early."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+
+import numpy as np
+
+from fastinfer.formats import limits
+from fastinfer.graph import dims
+from fastinfer.graph import primitives as p
+from fastinfer.graph.tensor import ShapeError, Tensor
+
+_MOST_AXES = 32
+_VIEW_ALLOWANCE = 1 << 10  # a view of windows or a broadcast takes no memory, but its kernel walks all of it
+_ONES: dict[str, int] = defaultdict(lambda: 1)
+
+
+class Budget:
+    def __init__(self) -> None:
+        self._operations = 0
+        self._kernels: set[Hashable] = set()
+
+    def admit(self, x: Tensor) -> None:
+        self._operations += 1
+        limits.enforce("MAX_OPERATIONS", self._operations, "The number of operations")
+        if x.rank > _MOST_AXES or not all(
+            isinstance(n, dims.Symbolic) or (type(n) is int and n >= 0) for n in x.shape
+        ):
+            raise ShapeError(f"{list(x.shape)[: _MOST_AXES + 1]} is not a shape")
+        sizes = (n if isinstance(n, int) else dims.evaluate(n, _ONES) for n in x.shape)
+        nbytes = math.prod(max(n, 1) for n in sizes) * np.dtype(x.dtype).itemsize
+        if isinstance(x.op, p.View):
+            nbytes //= _VIEW_ALLOWANCE
+        if x.is_static and not isinstance(x.op, p.View):
+            limits.enforce("MAX_WEIGHT_BYTES", nbytes, "The size of a weight or constant")
+        else:
+            limits.enforce("MAX_ACTIVATION_BYTES", nbytes, "The size of one row of a layer's result")
+        if not (x.is_static or isinstance(x.op, p.View | p.Reshape | p.Require | p.Elementwise)):
+            self._kernels.add((type(x.op), x.shape, *(y.shape for y in x.inputs)))
+            limits.enforce("MAX_KERNELS", len(self._kernels), "The number of different kernels to compile")
+
+
+def require_table(elements: int) -> None:
+    """For a table that a lowering is about to compute in NumPy, from its settings alone."""
+    limits.enforce("MAX_TABLE_ELEMENTS", elements, "The size of a table that a layer's settings ask for")
+
+
+def require_parts(count: int) -> None:
+    """For a list that a lowering is about to make, with an operation for each item."""
+    limits.enforce("MAX_OPERATIONS", count, "The number of parts that a layer's settings ask for")
