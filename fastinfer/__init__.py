@@ -1,6 +1,6 @@
 """Run trained Keras models through fused native kernels, without TensorFlow."""
 
-from fastinfer import ops
+from fastinfer import ops, pickling  # noqa: F401  (importing the latter lets models be pickled)
 from fastinfer._version import __version__
 from fastinfer.accuracy import AccuracyReport, accuracy_report
 from fastinfer.errors import DeviceError, FastInferError, InputError, ModelFileError, UnsupportedError

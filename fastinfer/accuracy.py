@@ -13,9 +13,9 @@ from fastinfer.errors import InputError, UnsupportedError
 from fastinfer.graph.oracle import Array
 from fastinfer.model import Model
 from fastinfer.options import positive_or_none
+from fastinfer.pipeline import Pipeline
 from fastinfer.runtime.batches import DEFAULT_BATCH_SIZE
 from fastinfer.runtime.cpu_engine import CpuEngine
-from fastinfer.runtime.pipeline import Pipeline
 
 _ROUNDS, _TURN_SECONDS = 5, 0.02
 

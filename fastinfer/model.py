@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastinfer import pickling
 from fastinfer.describing import LayerView, summary_lines
 from fastinfer.errors import DeviceError, FastInferError, InputError, UnsupportedError
 from fastinfer.formats import SavedModel, describe, flatten, map_structure, saved_from_snapshot
@@ -19,11 +18,11 @@ from fastinfer.keras_only import KerasOnly
 from fastinfer.layers import Port, refuse_unsupported
 from fastinfer.layers.code.custom import replacement
 from fastinfer.options import Options
+from fastinfer.pipeline import Pipeline
+from fastinfer.predicting import predict
 from fastinfer.runtime.cpu_engine import CpuEngine
 from fastinfer.runtime.foreign import as_array
 from fastinfer.runtime.native import Predictor
-from fastinfer.runtime.pipeline import Pipeline
-from fastinfer.runtime.predicting import predict
 from fastinfer.runtime.result import Result
 from fastinfer.stream import Stepper, Stream
 
@@ -132,11 +131,6 @@ class Model(Predictor, KerasOnly):
         """Set the state of stateful recurrent layers back to zero."""
         if self._pipeline is not None:
             self._pipeline.engine.reset_states()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self._pipeline is None:
-            raise InputError("the file records no input shape: call predict once before pickling the model")
-        return pickling.restore, (pickling.VERSION, pickling.contents_of(self))
 
     # Other ways to run
 

@@ -24,6 +24,10 @@ class Options:
     calibration: Any = None  # once the model is built, an array for each input
     custom_objects: dict[str, Any] = field(default_factory=dict)  # those that the model uses
 
+    @property
+    def gpu_number(self) -> int:
+        return int(self.device.partition(":")[2] or 0)
+
     @staticmethod
     def checked(
         device: Any, backend: Any, threads: Any, precision: Any, seed: Any, calibration: Any

@@ -6,21 +6,21 @@ They hold no compiled code and nothing of the graph: the receiving machine compi
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import copyreg
+from typing import Any
 
-from fastinfer.errors import ModelFileError
+from fastinfer.errors import InputError, ModelFileError
 from fastinfer.formats import saved_from_snapshot
+from fastinfer.model import Model
 from fastinfer.options import Options
-
-if TYPE_CHECKING:
-    from fastinfer.model import Model
 
 VERSION = 2  # it added `calibration`, `custom_objects` and `custom_weights`
 
 
 def contents_of(model: Model) -> dict[str, Any]:
     """Only built-in types, NumPy arrays, and the user's own functions."""
-    pipeline = model._built
+    if (pipeline := model._pipeline) is None:
+        raise InputError("the file records no input shape: call predict once before pickling the model")
     return {
         "description": model._description,
         "weights": pipeline.weights,
@@ -32,8 +32,6 @@ def contents_of(model: Model) -> dict[str, Any]:
 
 
 def restore(version: int, contents: dict[str, Any]) -> Model:
-    from fastinfer.model import Model
-
     if version > VERSION:
         raise ModelFileError(
             f"The model was pickled in format {version}, newer than {VERSION}: upgrade fastinfer."
@@ -42,3 +40,6 @@ def restore(version: int, contents: dict[str, Any]) -> Model:
     model = Model(saved, contents["outputs"], Options(**contents["options"]), contents["input_shape"])
     model._built.engine.set_states(contents["states"])
     return model
+
+
+copyreg.pickle(Model, lambda model: (restore, (VERSION, contents_of(model))))

@@ -13,6 +13,7 @@ from fastinfer.benchmark.process import usable_cores
 from fastinfer.benchmark.table import results_table
 from fastinfer.cli.arguments import add_model, load_model, positive_int
 from fastinfer.errors import DeviceError, FastInferError, InputError
+from fastinfer.options import Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +40,9 @@ def run(options: argparse.Namespace) -> None:
     if options.device != "cpu":
         if options.engine or options.threads > 1:
             raise DeviceError("--engine and --threads are for the CPU")
-        print(gpu.table(gpu.compare(Case.of(options.model, options.batch), int(options.device[5:] or 0))))
+        print(
+            gpu.table(gpu.compare(Case.of(options.model, options.batch), Options(options.device).gpu_number))
+        )
         return
     usual = engines_for(options.precision)
     names = dict.fromkeys([usual[0], *(options.engine or usual)])

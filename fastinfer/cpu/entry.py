@@ -26,6 +26,8 @@ from fastinfer.graph.memory import starts
 from fastinfer.graph.places import Buffer, Place
 from fastinfer.graph.program import Kernel, Launch, Repeat, Test
 
+FIRST_SHAPE = 3  # among what `sizes` finds
+
 
 @dataclass(frozen=True)
 class Callee:

@@ -20,7 +20,7 @@ from fastinfer.errors import UnsupportedError
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.program import Kernel
-from fastinfer.kernels import assemble, layouts
+from fastinfer.kernels import Arrays, assemble, identity, layouts
 
 # No exceptions and no reference counts: either would need Numba's run-time library.
 # Inlining shows LLVM that no call fails, so that it drops the code that would report a failure to Python.
@@ -40,7 +40,7 @@ def compile_kernel(kernel: Kernel) -> tuple[str, str]:
     """The function's name, and its module. Kernels that differ only in their sizes get the same one."""
     op = replace(kernel.op, core=p.Arange(0)) if isinstance(kernel.op.core, p.Arange) else kernel.op
     try:
-        return _compile(op, tuple((x.dtype, len(x.shape)) for x in layouts(kernel)), repr(op))
+        return _compile(*identity(replace(kernel, op=op)))
     except (NumbaError, RuntimeError) as error:
         if not isinstance(op.core, p.UserKernel):
             raise
@@ -51,8 +51,7 @@ def compile_kernel(kernel: Kernel) -> tuple[str, str]:
 
 
 @lru_cache(maxsize=1024)
-def _compile(op: p.Fused, arrays: tuple[tuple[str, int], ...], exact_key: str) -> tuple[str, str]:
-    """`exact_key` tells -0.0 from 0.0, which compare equal."""
+def _compile(op: p.Fused, arrays: Arrays, text: str) -> tuple[str, str]:
     kernel = assemble(op, arrays, _JIT)
     body, unravel, axes = kernel.body, kernel.unravel, kernel.axes
     unpack = _unpacker(arrays, with_start=isinstance(op.core, p.Arange))
@@ -71,7 +70,7 @@ def _compile(op: p.Fused, arrays: tuple[tuple[str, int], ...], exact_key: str) -
 
 
 @lru_cache(maxsize=1024)
-def _unpacker(arrays: tuple[tuple[str, int], ...], with_start: bool) -> Any:
+def _unpacker(arrays: Arrays, with_start: bool) -> Any:
     """A function from a kernel's arguments to a tuple of arrays that own no memory."""
     kinds = [types.Array(numba.from_dtype(np.dtype(dtype)), rank, "A") for dtype, rank in arrays]
     result = types.Tuple([types.int64] * with_start + kinds)

@@ -8,7 +8,6 @@ from fastinfer.cpu.tuned.matmul import Tiled
 from fastinfer.cpu.tuned.matmul.tiling import ROW_MULTIPLE
 from fastinfer.cpu.tuned.sparse import Sparse
 from fastinfer.graph import dims
-from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import BATCH, Dim
 from fastinfer.graph.memory import MemoryPlan
 from fastinfer.graph.program import Kernel, Launch, Program, Repeat
@@ -28,15 +27,13 @@ def of_kernel(kernel: Kernel) -> Dim:
 def _depth(kernel: Kernel) -> Dim:
     """Multiply-adds for each element of the result."""
     match kernel.op.core:
-        case p.Conv():
-            return dims.size(kernel.operands[1].shape[:-1])
-        case p.MatMul() | Tiled() | Depthwise():
+        case Tiled() | Depthwise():
             return kernel.operands[1].shape[-2]
         case Sparse():
             return 2 * kernel.operands[3].shape[0] // kernel.result.shape[-1]
         case ExpandDepthwise(depthwise=depthwise):
             return kernel.operands[1].shape[-2] * dims.size(depthwise.strides) + kernel.operands[2].shape[-2]
-    return 0
+    return kernel.depth
 
 
 def of_program(program: Program) -> Dim:

@@ -33,7 +33,7 @@ class CudaEngine(Engine):
     """Calls take turns: one of them fills the GPU."""
 
     def __init__(self, graph: Graph, weights: Sequence[Array], options: Options, like: Any = None) -> None:
-        self._device = int(options.device.partition(":")[2] or 0)
+        self._device = options.gpu_number
         with driver.on_device(self._device):
             if like is not None and like._guards.hold_for(weights):
                 self._guards: Guards = replace(like._guards, weights=weights)

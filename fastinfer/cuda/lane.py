@@ -78,7 +78,7 @@ class Lane:
         self._reserve(ends[-1], ends[mirrored])
 
         def on_host(space: str) -> list[Array]:
-            shapes = [shape_of(x, sizes) for x in spaces[space]]
+            shapes = [dims.concrete(x.shape, sizes) for x in spaces[space]]
             pairs = enumerate(zip(shapes, spaces[space], strict=True))
             return [
                 np.ndarray(shape, x.dtype, self._pinned, spans[space, i].start) for i, (shape, x) in pairs
@@ -143,9 +143,5 @@ class Lane:
             there.copy_to_host(here, stream=self.stream)
 
 
-def shape_of(x: Tensor, sizes: Sizes) -> list[int]:
-    return [max(dims.evaluate(dim, sizes), 0) for dim in x.shape]
-
-
 def _nbytes(x: Tensor, sizes: Sizes) -> int:
-    return int(np.prod(shape_of(x, sizes))) * np.dtype(x.dtype).itemsize
+    return int(np.prod(dims.concrete(x.shape, sizes))) * np.dtype(x.dtype).itemsize

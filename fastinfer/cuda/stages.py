@@ -17,8 +17,8 @@ from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import BATCH, Dim
 from fastinfer.graph.places import Buffer
-from fastinfer.graph.program import Kernel, Launch, Program, Repeat, Test
-from fastinfer.kernels import PlainKernel, assemble, layouts, toolkit
+from fastinfer.graph.program import Launch, Program, Repeat, Test
+from fastinfer.kernels import Arrays, PlainKernel, assemble, identity, toolkit
 from fastinfer.kernels.bodies import unraveller
 
 _TYPICAL_SIZE = 128  # stands in for run-time sizes when kernels are chosen
@@ -79,7 +79,7 @@ class Stager:
             with source.counting("number", first, stop, stride), source.block(f"if {view}[number]"):
                 source.line(f"cuda.atomic.max({status}, 0, {len(self.tests) - self.tests.index(step)})")
             return
-        plain, arrays = _plain(*_key(step.kernel)), source.arrays(step)
+        plain, arrays = _plain(*identity(step.kernel)), source.arrays(step)
         index = f"{source.function(plain.unravel)}(number, {source.sizes(_domain(step))})"
         with source.counting("number", first, stop, stride):
             source.line(f"{source.function(plain.body)}({index}, {arrays})")
@@ -97,7 +97,7 @@ class Stager:
         held = max(x for x in sizes if x == sizes[0] or side * x * (2 if x == sizes[-1] else 1) <= width)
         if kernel.result.itemsize > 4 or right.itemsize > 4:
             held = min(held, 4)
-        work = source.function(_product(*_key(kernel), held, self._tuning))
+        work = source.function(_product(*identity(kernel), held, self._tuning))
         source.line(f"{work}({source.arrays(launch)}, {source.size(rows)}, {source.size(depth)})")
         blocks = matrices * dims.ceil_div(rows, side * held) * dims.ceil_div(columns, side * held)
         return _stage("tiled", [launch], source, blocks)
@@ -105,7 +105,7 @@ class Stager:
     def _by_blocks(self, launch: Launch) -> Stage:
         source, leading = Source(), launch.kernel.result.shape[:-1]
         body, unravel = (
-            _rowwise(*_key(launch.kernel), self._tuning),
+            _rowwise(*identity(launch.kernel), self._tuning),
             unraveller(device_function, len(leading)),
         )
         row = f"{source.function(unravel)}(np.int64(cuda.blockIdx.x), {source.sizes(leading)})"
@@ -190,7 +190,7 @@ def _stage(kind: str, steps: Sequence[Launch | Test], source: Source, blocks: Di
 
 
 def _domain(launch: Launch) -> dims.Shape:
-    return launch.kernel.result.shape[: _plain(*_key(launch.kernel)).axes]
+    return launch.kernel.result.shape[: _plain(*identity(launch.kernel)).axes]
 
 
 def _count(step: Launch | Test) -> Dim:
@@ -200,26 +200,12 @@ def _count(step: Launch | Test) -> Dim:
 def _work(launch: Launch) -> Dim:
     """Multiply-adds, or else elements touched."""
     kernel = launch.kernel
-    match kernel.op.core:
-        case p.MatMul():
-            return dims.size(kernel.result.shape) * kernel.operands[1].shape[-2]
-        case p.Conv():
-            return dims.size(kernel.result.shape) * dims.size(kernel.operands[1].shape[:-1])
-        case p.Reduce():
-            return dims.size(kernel.operands[0].shape)
-    return dims.size(kernel.result.shape)
+    touched = kernel.operands[0] if isinstance(kernel.op.core, p.Reduce) else kernel.result
+    return dims.size(touched.shape) * (kernel.depth or 1)
 
 
 def _typical(dim: Dim) -> int:
     return int(dims.evaluate(dim, defaultdict(lambda: _TYPICAL_SIZE)))
-
-
-Arrays = tuple[tuple[str, int], ...]
-
-
-def _key(kernel: Kernel) -> tuple[p.Fused, Arrays, str]:
-    """What decides a device function. The text tells -0.0 from 0.0, which compare equal."""
-    return kernel.op, tuple((x.dtype, len(x.shape)) for x in layouts(kernel)), repr(kernel.op)
 
 
 @lru_cache(maxsize=1024)

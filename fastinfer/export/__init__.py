@@ -16,7 +16,7 @@ from fastinfer.export.linking import default_compiler, link
 from fastinfer.export.targets import export_target
 from fastinfer.export.wrapper import object_code
 from fastinfer.graph.rewrites import Guards
-from fastinfer.runtime.pipeline import Pipeline
+from fastinfer.pipeline import Pipeline
 
 
 def export(

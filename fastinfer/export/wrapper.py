@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from fastinfer.cpu.compiler import Build
+from fastinfer.cpu.entry import FIRST_SHAPE
 from fastinfer.cpu.native import build_object
 from fastinfer.cpu.vector import Code, Module, Pointer, Value
 from fastinfer.errors import UnsupportedError
@@ -12,8 +13,6 @@ from fastinfer.export.interface import Interface
 from fastinfer.graph import dims
 from fastinfer.graph.memory import ALIGNMENT
 from fastinfer.graph.oracle import Array
-
-_FIRST_SHAPE = 3  # among what `sizes` finds
 
 
 def object_code(interface: Interface, build: Build, weights: Array) -> bytes:
@@ -37,7 +36,7 @@ def _find_sizes(code: Code, interface: Interface, failure: Value) -> tuple[Point
     """The symbols, and what `sizes` finds for them. Returns from the function if they do not fit."""
     plan = interface.plan
     symbols = code.local_array("int64", len(plan.symbols))
-    found = code.local_array("int64", _FIRST_SHAPE + sum(y.rank for y in plan.graph.outputs))
+    found = code.local_array("int64", FIRST_SHAPE + sum(y.rank for y in plan.graph.outputs))
     (symbols + plan.symbols.index(str(dims.DRAW))).store(code.constant(0))
     for name, size in zip(interface.sizes, code.scalars, strict=False):
         with code.when(size < 1):
@@ -59,7 +58,7 @@ def _output_shapes(module: Module, interface: Interface) -> str:
     code = module.function(f"{interface.name}_output_shapes", parameters, "int32")
     _, found = _find_sizes(code, interface, code.constant(1, "int32"))
     for i in range(sum(y.rank for y in interface.outputs.values())):
-        (code.pointers[0] + i).store((found + _FIRST_SHAPE + i).load())
+        (code.pointers[0] + i).store((found + FIRST_SHAPE + i).load())
     return code.name
 
 

@@ -4,7 +4,7 @@
         needs = ...                          # walk saved.network and say which weights each layer must have
         weights = saved.read_weights(needs)
 
-docs/formats.md lists the quirks of the formats and the rules that make a stranger's file safe to read.
+docs/formats.md lists the quirks of the formats, and docs/security.md what makes any file safe to read.
 """
 
 from fastinfer.formats.architecture import (

@@ -149,6 +149,11 @@ def evaluate(
     return total
 
 
+def concrete(shape: Shape, values: Mapping[str, int]) -> list[int]:
+    """Where there are no rows, nothing tests the other sizes, which may then come out negative."""
+    return [max(evaluate(dim, values), 0) for dim in shape]
+
+
 def substitute(dim: Dim, old: Symbolic, new: Dim) -> Dim:
     values = {name: new if name == str(old) else symbol(name) for name in symbols_in(dim)}
     result: Dim = evaluate(dim, values, minimum, maximum)

@@ -27,6 +27,13 @@ class Kernel:
         sizes = [dim for each in (*self.operands, self.result) for dim in (*each.shape, *each.strides)]
         return sorted(dims.symbols_in(*sizes, *(self.op.core.sizes() if self.op.core else ())))
 
+    @property
+    def depth(self) -> dims.Dim:
+        """Of a plain matmul or convolution: the multiply-adds for each element of the result. Otherwise 0."""
+        if isinstance(self.op.core, p.Conv):
+            return dims.size(self.operands[1].shape[:-1])
+        return self.operands[1].shape[-2] if isinstance(self.op.core, p.MatMul) else 0
+
     @cached_property
     def name(self) -> str:
         """For profiles and assembly listings, such as "matmul_maximum_nx64"."""

@@ -178,6 +178,9 @@ def elementwise(function: str, *operands: Operand) -> Tensor:
 
 def broadcast_shape(tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> tuple[Shape, list[Tensor]]:
     """The shape that `shapes` broadcast to, and `tensors` with the run-time conditions which that needs."""
+    whole, *rest = [shape for shape in shapes if shape] or [()]
+    if all(shape == whole for shape in rest):  # the usual case, and a large part of the time to load
+        return whole, list(tensors)
     first, *others = tensors
     shape: list[Dim] = []
     for axis in range(-max(map(len, shapes)), 0):

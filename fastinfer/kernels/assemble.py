@@ -13,6 +13,8 @@ from fastinfer.graph.program import Kernel
 from fastinfer.kernels.bodies import BY_ELEMENT, BY_ROW, Function, Jit, Toolkit, unraveller
 from fastinfer.kernels.epilogue import finisher
 
+Arrays = tuple[tuple[str, int], ...]  # the dtype and rank of each
+
 
 @dataclass(frozen=True)
 class PlainKernel:
@@ -30,6 +32,11 @@ def assemble(op: p.Fused, arrays: Sequence[tuple[str, int]], jit: Jit) -> PlainK
 
 def toolkit(op: p.Fused, arrays: Sequence[tuple[str, int]], jit: Jit) -> Toolkit:
     return Toolkit(jit, jit(finisher(op)), np.dtype(arrays[0][0]).type, op.arity)
+
+
+def identity(kernel: Kernel) -> tuple[p.Fused, Arrays, str]:
+    """What decides a plain kernel's code. The text tells -0.0 from 0.0, which compare equal."""
+    return kernel.op, tuple((x.dtype, len(x.shape)) for x in layouts(kernel)), repr(kernel.op)
 
 
 def layouts(kernel: Kernel) -> list[Layout]:

@@ -85,7 +85,7 @@ class Engine(ABC):
 
     def _empty_results(self, arrays: Sequence[Array]) -> list[Array]:
         sizes = self._sizes_for(arrays)
-        shapes = [[max(dims.evaluate(dim, sizes), 0) for dim in y.shape] for y in self.graph.outputs]
+        shapes = [dims.concrete(y.shape, sizes) for y in self.graph.outputs]
         if not arrays[0].shape[0]:
             shapes = [[0, *shape[1:]] for shape in shapes]
         return [np.empty(shape, y.dtype) for shape, y in zip(shapes, self.graph.outputs, strict=True)]

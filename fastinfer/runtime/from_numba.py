@@ -11,6 +11,7 @@ from numba.core import cgutils
 from numba.core.errors import TypingError
 from numba.extending import intrinsic, overload
 
+from fastinfer.cpu.entry import FIRST_SHAPE
 from fastinfer.errors import InputError
 from fastinfer.graph.tensor import Tensor
 from fastinfer.runtime.cpu_engine import CpuEngine
@@ -20,7 +21,6 @@ types: Any = numba.types
 
 # A caller holds only addresses, and nothing tells when the last one is gone. So these stay for good.
 _FUNCTIONS: dict[CpuEngine, Any] = {}
-_FIRST_SHAPE = 3  # among what `sizes` finds
 
 
 def numba_function(engine: CpuEngine) -> Any:
@@ -37,7 +37,7 @@ def _source(engine: CpuEngine) -> str:
     xs, ys = [f"x{i}" for i in range(len(inputs))], [f"y{i}" for i in range(len(outputs))]
     lines = [
         f"symbols, pointers = stack({len(plan.symbols)}), stack({len(xs) + len(ys)})",
-        f"found = stack({_FIRST_SHAPE + sum(y.rank for y in outputs)})",
+        f"found = stack({FIRST_SHAPE + sum(y.rank for y in outputs)})",
         f"symbols[0], symbols[1] = len(given0), {'np.random.randint(1 << 62)' if plan.draws_noise else 0}",
     ]
     for i, (name, x) in enumerate(zip(xs, inputs, strict=True)):
@@ -49,7 +49,7 @@ def _source(engine: CpuEngine) -> str:
             wanted.append(str(size) if isinstance(size, int) else f"max({name}.shape[{axis}], 1)")
         lines.append(f"if {name}.shape != ({', '.join(wanted)},): raise InputError(wrong_input{i})")
     lines.append("if symbols[0] == 0 or sizes(symbols, found): raise InputError(wrong_sizes)")
-    position = _FIRST_SHAPE
+    position = FIRST_SHAPE
     for i, (name, y) in enumerate(zip(ys, outputs, strict=True)):
         shape = "".join(f"found[{position + axis}], " for axis in range(y.rank))
         lines.append(f"{name} = as_result{i}(out{i}, ({shape}))")

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from functools import partial
 
 import numpy as np
 import pytest
@@ -77,13 +78,15 @@ def assert_equal_within(got, want, tolerance, message=""):
         np.testing.assert_array_equal(got, want, err_msg=message)
 
 
-def fenced(array):
-    """A copy that ends where an unreadable page begins, so that any overrun crashes."""
+def fenced(array, at_start=False):
+    """A copy that lies right against an unreadable page, so that an overrun crashes."""
     pages = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), np.uint8)
     for fence in (0, mmap.PAGESIZE + pages):
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + fence), mmap.PAGESIZE, 0) == 0
-    copy = np.ndarray(array.shape, array.dtype, memory, mmap.PAGESIZE + pages - array.nbytes)
+    copy = np.ndarray(
+        array.shape, array.dtype, memory, mmap.PAGESIZE + (pages - array.nbytes) * (not at_start)
+    )
     copy[...] = array
     return copy
 
@@ -99,11 +102,8 @@ class Fenced:
     _PARALLEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, _KERNEL, ctypes.c_void_p, ctypes.c_int64)
 
     def __init__(self, build, weights):
-        self.plan, self.library, self.weights = (
-            build.plan,
-            build.load(),
-            fenced(build.packed_weights(weights)),
-        )
+        self.plan, self.library, self.weights = build.plan, build.load(), build.packed_weights(weights)
+        self.weights = self.weights[: self.plan.offsets("weights")[-1]]  # only prefetches may go beyond
 
     def _call(self, name, *arguments):
         signature = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * len(arguments))
@@ -111,7 +111,11 @@ class Fenced:
         assert signature(self.library.address(name))(*pointers) == 0
 
     def run(self, inputs, parts=1):
-        """With `parts`, large kernels are cut up as for threads, and the parts are run backwards."""
+        """With `parts`, large kernels are cut up as for threads, and the parts are run backwards.
+
+        The fences are then before the buffers, and not after them.
+        """
+        fence = partial(fenced, at_start=parts > 1)
         graph = self.plan.graph
         sizes = {"draw": 1}
         for declared, given in zip(graph.inputs, inputs, strict=True):
@@ -120,8 +124,8 @@ class Fenced:
         found = np.zeros(3 + sum(y.rank for y in graph.outputs), np.int64)
         self._call("sizes", symbols, found)
         shapes = np.split(found[3:], np.cumsum([y.rank for y in graph.outputs]))
-        outputs = [fenced(np.empty(shape, y.dtype)) for shape, y in zip(shapes, graph.outputs, strict=False)]
-        scratch = fenced(np.full(found[0], 0xFF, np.uint8))
+        outputs = [fence(np.empty(shape, y.dtype)) for shape, y in zip(shapes, graph.outputs, strict=False)]
+        scratch = fence(np.full(found[0], 0xFF, np.uint8))
         for y in outputs:
             y.reshape(-1).view(np.uint8)[:] = 0xFF
 
@@ -131,8 +135,6 @@ class Fenced:
                 kernel(arguments, part * 65536 // parts, (part + 1) * 65536 // parts)
 
         context = (ctypes.c_void_p * 3)(ctypes.cast(parallel, ctypes.c_void_p) if parts > 1 else None)
-        copies = [fenced(x) for x in inputs]
-        self._call(
-            "run", self.weights, None, scratch, _pointers(copies), _pointers(outputs), symbols, context
-        )
+        weights, *copies = map(fence, [self.weights, *inputs])
+        self._call("run", weights, None, scratch, _pointers(copies), _pointers(outputs), symbols, context)
         return outputs

@@ -21,22 +21,30 @@ pytestmark = pytest.mark.skipif(
 DRIVER = r"""
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
 #include "fastinfer.h"
 __typeof__(*(fi_sizes)0) sizes;
 __typeof__(*(fi_run)0) run;
 
+static void *fenced(size_t count) { /* full of NaN, and just before a page that cannot be touched */
+    size_t page = 1 << 16, size = (count + page - 1) / page * page;
+    char *start = mmap(NULL, size + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return mprotect(start + size, page, PROT_NONE) ? NULL : memset(start + size - count, 0xFF, count);
+}
+
 static void *read_bytes(size_t count) {
-    void *bytes = malloc(count);
+    void *bytes = fenced(count);
     return fread(bytes, 1, count, stdin) == count ? bytes : NULL;
 }
 
 int main(int argc, char **argv) { /* rows, and the bytes of the weights, the input and the output */
     int64_t symbols[2] = {atol(argv[1])}, found[16];
     void *weights = read_bytes(atol(argv[2])), *input = read_bytes(atol(argv[3]));
-    void *output = malloc(atol(argv[4]));
+    void *output = fenced(atol(argv[4]));
     fi_context context = {0};
     if (sizes(symbols, found)) return 1;
-    if (run(weights, NULL, malloc(found[0]), &input, &output, symbols, &context)) return 1;
+    if (run(weights, NULL, fenced(found[0]), &input, &output, symbols, &context)) return 1;
     return !fwrite(output, atol(argv[4]), 1, stdout);
 }
 """
@@ -53,7 +61,18 @@ def conv_net(s):
     return ops.reshape(ops.pool("max", y, (2, 2), (2, 2), "same"), (dims.BATCH, -1))
 
 
-@pytest.mark.parametrize("network", [dense_net, conv_net])
+def chained_net(s):
+    y = ops.maximum(ops.conv(s.input(7, 9, 5), s.weight(1, 1, 5, 24), (1, 1), (1, 1)), 0)
+    return ops.standardize(ops.conv(y, s.weight(3, 3, 1, 24), (2, 2), (1, 1), "same", 24), [-1], 1e-3)
+
+
+def pruned_net(s):
+    weights = s.weight(203, 203, value=s.rng.normal(size=(203, 203)) * (s.rng.random((203, 203)) < 0.03))
+    y = ops.matmul(s.input(203), weights)
+    return ops.gather(y, ops.cast(ops.arange(37, 1), "int32") * 5, 1) + ops.cast(ops.arange(37), "float32")
+
+
+@pytest.mark.parametrize("network", [dense_net, conv_net, chained_net, pruned_net])
 def test_neon_kernels_agree_with_the_oracle(network, tmp_path):
     s = Sketch()
     graph = s.graph(network(s))

@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
 from fastinfer.options import positive_or_none
+from fastinfer.pipeline import Pipeline
 from fastinfer.runtime.arguments import arrays_for
 from fastinfer.runtime.batches import DEFAULT_BATCH_SIZE, joined
 from fastinfer.runtime.datasets import Dataset, as_dataset, overlapped
 from fastinfer.runtime.foreign import dense_parts
-from fastinfer.runtime.pipeline import Pipeline
 from fastinfer.runtime.progress import Progress
 
 # Given a first batch, from which a model with no recorded input shape takes one.
