@@ -39,6 +39,7 @@ def geometry(kernel: Kernel) -> list[Dim]:
 def compile_kernel(kernel: Kernel) -> tuple[str, str]:
     """The function's name, and its module. Kernels that differ only in their sizes get the same one."""
     op = replace(kernel.op, core=p.Arange(0)) if isinstance(kernel.op.core, p.Arange) else kernel.op
+    _require_usual_numba()
     try:
         return _compile(*identity(replace(kernel, op=op)))
     except (NumbaError, RuntimeError) as error:
@@ -48,6 +49,14 @@ def compile_kernel(kernel: Kernel) -> tuple[str, str]:
             f"the kernel {op.core.function.__name__} did not compile. It must take its operands and then its "
             f"result, and may neither make arrays nor raise errors: {error}"
         ) from error
+
+
+def _require_usual_numba() -> None:
+    """These settings override `_OPTIONS`, or leave in the code that reports failures."""
+    config: Any = numba.config
+    unusual = {"DISABLE_JIT": config.DISABLE_JIT, "BOUNDSCHECK": config.BOUNDSCHECK, "OPT": config.OPT == 0}
+    if names := [f"NUMBA_{name}" for name, is_set in unusual.items() if is_set]:
+        raise UnsupportedError(f"this model has kernels that Numba compiles: unset {' and '.join(names)}")
 
 
 @lru_cache(maxsize=1024)

@@ -21,6 +21,10 @@ def object_code(interface: Interface, build: Build, weights: Array) -> bytes:
         raise UnsupportedError(
             "Numba compiled a kernel of this model for x86: export it on the target itself"
         )
+    if any("numba.dynamic.globals" in library for library in libraries):  # an address in this process
+        raise UnsupportedError(
+            "a Numba kernel reads a global array that is large or strided: give it to ops.kernel instead"
+        )
     module.declarations["weights"] = "@weights = external hidden constant i8"
     exported = [emit(module, interface) for emit in (_scratch_bytes, _output_shapes, _predict)]
     return build_object(str(module), [*libraries, _data(weights)], build.target, exported)

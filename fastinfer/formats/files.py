@@ -81,6 +81,8 @@ def open_inside(folder: Path, name: str, closer: ExitStack) -> File:
 
 def _seekable(stream: IO[bytes]) -> IO[bytes]:
     if hasattr(stream, "seekable") and stream.seekable():
+        if isinstance(stream, io.RawIOBase):  # its reads may fall short, which h5py and zipfile do not expect
+            return io.BufferedReader(Window(stream, 0, File(stream, "").size))
         return stream
     copy = io.BytesIO()
     while chunk := stream.read(1 << 20):

@@ -20,6 +20,7 @@ from fastinfer.errors import ModelFileError
 from fastinfer.formats import limits
 from fastinfer.formats.accidents import DOWNLOAD_AGAIN
 from fastinfer.formats.files import File
+from fastinfer.formats.hdf5_heaps import HeapCheckingStream
 from fastinfer.formats.stored import StoredArray
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -37,8 +38,9 @@ class Hdf5:
     def __init__(self, file: File, closer: ExitStack) -> None:
         self.label = file.label
         self._object_count = 0
+        self._stream = HeapCheckingStream(file)
         with self._reading():
-            self.root: Handle = h5g.open(closer.enter_context(h5py.File(file.stream, "r")).id, b"/")
+            self.root: Handle = h5g.open(closer.enter_context(h5py.File(self._stream, "r")).id, b"/")
 
     def text(self, group: Handle, name: str) -> str | None:
         """A string attribute, or None if there is none."""
@@ -141,14 +143,15 @@ class Hdf5:
         return StoredArray(name, shape, dtype, partial(self._read, dataset), inflated)
 
     def _read(self, dataset: Handle) -> NDArray[Any]:
-        with self._reading():
+        """The arrays start as zeros, since the library may leave chunks that were never written untouched."""
+        with self._reading(), self._stream.unchecked():
             if dataset.dtype.kind == "V":  # bfloat16 is the upper half of a float32
-                bits = np.empty(dataset.shape, "<u2")
+                bits = np.zeros(dataset.shape, "<u2")
                 dataset.read(h5s.ALL, h5s.ALL, bits, mtype=dataset.get_type())
                 widened = bits.astype(np.uint32)
                 widened <<= 16
                 return widened.view(np.float32)
-            array = np.empty(dataset.shape, dataset.dtype.newbyteorder("=").str)
+            array = np.zeros(dataset.shape, dataset.dtype.newbyteorder("=").str)
             dataset.read(h5s.ALL, h5s.ALL, array)
             return array
 

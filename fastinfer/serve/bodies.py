@@ -28,6 +28,8 @@ class Receiver:
                 self._require_room(size)
         finally:
             self._arriving -= size
+        if size < stated_bytes:  # Granian ends the chunks of a broken body without an error
+            raise InputError("the body is cut off")
         return b"".join(chunks)
 
     def decoded(self, body: bytes, encoding: str) -> bytes:

@@ -9,7 +9,7 @@ from fastinfer.errors import InputError
 
 log = logging.getLogger("fastinfer.serve")
 
-_LONGEST_MESSAGE = 1000  # it may quote the client, and gRPC carries it in a header
+_LONGEST_MESSAGE = 1000  # bytes. It may quote the client, and gRPC carries it in a header
 
 
 class Code(Enum):
@@ -30,7 +30,7 @@ class Code(Enum):
 
 class Refusal(InputError):
     def __init__(self, code: Code, message: str) -> None:
-        super().__init__(message[:_LONGEST_MESSAGE].encode(errors="replace").decode())
+        super().__init__(message.encode(errors="replace")[:_LONGEST_MESSAGE].decode(errors="ignore"))
         self.code = code
 
 

@@ -212,3 +212,26 @@ def test_numba_kernels(replaced):
     assert_close(counted.predict(x), 2 * ((x + 1).reshape(5, -1, 1) > x[:, :1]).sum(1, dtype="int32"))
     with pytest.raises(fastinfer.UnsupportedError, match="allocating did not compile"):
         replaced(allocating)
+    with pytest.raises(fastinfer.UnsupportedError, match="option locals"):
+        replaced(numba.njit(locals={"i": numba.uint8})(running_maximum.py_func))
+
+
+def test_a_kernel_that_points_into_this_process_is_not_exported(replaced, tmp_path):
+    strided = np.arange(8.0)[::2]
+
+    @numba.njit
+    def look_up(x, result):
+        result[:] = strided[int(x[0, 0])]
+
+    model = replaced(look_up)
+    assert (model.predict(np.ones((1, 3, 4))) == 2).all()
+    with pytest.raises(fastinfer.UnsupportedError, match="global array"):
+        model.export(tmp_path)
+
+
+@pytest.mark.parametrize(("name", "value"), [("DISABLE_JIT", 1), ("BOUNDSCHECK", 1), ("OPT", 0)])
+def test_a_setting_that_stops_numba_is_named(replaced, name, value, monkeypatch):
+    kernel = numba.njit(lambda x, result: None)
+    monkeypatch.setattr(numba.config, name, value)
+    with pytest.raises(fastinfer.UnsupportedError, match=f"unset NUMBA_{name}"):
+        replaced(kernel)

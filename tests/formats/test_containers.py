@@ -44,13 +44,24 @@ class Pipe:
         self.read = io.BytesIO(data).read
 
 
+class Trickle(io.RawIOBase):
+    """A raw file may give fewer bytes than it is asked for."""
+
+    def __init__(self, data):
+        self.file = io.BytesIO(data)
+        self.seek, self.seekable = self.file.seek, self.file.seekable
+
+    def readinto(self, buffer):
+        return self.file.readinto(memoryview(buffer)[:7])
+
+
 @pytest.mark.parametrize("kind", WHOLE_MODELS)
 def test_paths_bytes_and_files_are_told_apart_by_content(kind, tmp_path):
     data, path = WHOLE_MODELS[kind], tmp_path / "misleading.json"
     path.write_bytes(data)
     with path.open("rb") as file:
         file.read(5)
-        for source in (path, str(path), data, bytearray(data), file, Pipe(data)):
+        for source in (path, str(path), data, bytearray(data), file, Pipe(data), Trickle(data)):
             assert_same_weights(weights_of(source), [KERNEL, BIAS])
         assert not file.closed
 

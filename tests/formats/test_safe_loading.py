@@ -6,6 +6,7 @@ import json
 import marshal
 import pickle
 import struct
+import subprocess
 import sys
 import zipfile
 
@@ -62,9 +63,10 @@ def outside(tmp_path):
 def test_lambda_bytecode_stays_data(tmp_path, monkeypatch):
     code = compile(f"open({str(tmp_path / 'ran')!r}, 'w')", "<lambda>", "eval")
     function = [base64.b64encode(marshal.dumps(code)).decode(), None, None]
-    monkeypatch.delattr(marshal, "loads")
+    unmarshalled, loads = [], marshal.loads  # Python's own imports need it
+    monkeypatch.setattr(marshal, "loads", lambda data: unmarshalled.append(bytes(data)) or loads(data))
     layer = network_of(sequential(entry("Lambda", "f", function=function, function_type="lambda"))).layers[-1]
-    assert layer.config["function"] == function
+    assert layer.config["function"] == function and base64.b64decode(function[0]) not in unmarshalled
     assert not (tmp_path / "ran").exists()
 
 
@@ -132,6 +134,38 @@ def test_only_built_in_filters_are_used(read_with_kernel):
         read_with_kernel(compressed(compression=300, allow_unknown_filter=True))
 
 
+@pytest.mark.parametrize(("number", "length"), [(0, 0), (1, 2**64 - 16)], ids=["free space", "wraps around"])
+def test_a_heap_that_cannot_be_stepped_through_is_refused(number, length, tmp_path):
+    with h5py.File(path := tmp_path / "model.h5", "w") as file:
+        file.attrs["model_config"] = JSON.decode()
+    data = bytearray(path.read_bytes())
+    struct.pack_into("<H6xQ", data, data.index(b"GCOL") + 16, number, length)
+    path.write_bytes(data)
+    command = [
+        sys.executable,
+        "-m",
+        "fastinfer",
+        "inspect",
+        path,
+    ]  # apart, since a failure is an endless loop
+    assert "a wrong length" in subprocess.run(command, capture_output=True, text=True, timeout=60).stderr
+
+
+def test_unwritten_chunks_do_not_show_the_process_memory(read_with_kernel):
+    def unwritten(file, path):
+        file.create_dataset(path, (3, 3), "f", compression="gzip", fill_time="never")
+        [np.full((3, 3), 123, "f") for _ in range(100)]  # NumPy hands freed buffers out again
+
+    assert_same_weights(read_with_kernel(unwritten), [0 * KERNEL, BIAS])
+
+
+def test_a_weight_may_look_like_a_heap(read_with_kernel):
+    kernel = KERNEL.copy()
+    kernel.reshape(-1).view("u1")[:16] = list(b"GCOL\x01" + b"\x01" * 11)
+    weights = read_with_kernel(lambda file, path: file.create_dataset(path, data=kernel))
+    assert_same_weights(weights, [kernel, BIAS])
+
+
 def test_a_loop_of_groups_is_refused():
     with pytest.raises(ModelFileError, match="loop"):
         open_model(JSON, weights_h5(edit=lambda file: file.update({"layers/dense/again": file["layers"]})))
@@ -160,10 +194,11 @@ def test_a_small_dataset_cannot_hide_a_huge_chunk(read_with_kernel):
         read_with_kernel(lambda file, path: file.create_dataset(path, (3, 3), "f4", **options))
 
 
-@pytest.mark.parametrize(
-    "limit",
-    [name for name in dir(limits) if name.startswith("MAX_")],
-)
+# Reading a file builds no graph, so these are in tests/test_limits.py.
+OF_THE_GRAPH = {"MAX_ACTIVATION_BYTES", "MAX_TABLE_ELEMENTS", "MAX_OPERATIONS", "MAX_KERNELS"}
+
+
+@pytest.mark.parametrize("limit", [x for x in dir(limits) if x.startswith("MAX_") and x not in OF_THE_GRAPH])
 def test_each_limit_is_enforced_and_named(limit, monkeypatch):
     monkeypatch.setattr(limits, limit, 1)
     with pytest.raises(ModelFileError, match=f"raise fastinfer.formats.limits.{limit}"):

@@ -237,6 +237,15 @@ def test_slow_clients_are_cut_off(server):
         assert clients[1].recv(100).startswith(b"HTTP/1.1 408")
 
 
+@pytest.mark.parametrize("stated", [1000, 100_000])
+def test_a_cut_off_body_is_refused_even_if_it_parses(server, stated):
+    head = b"POST /v1/models/scale:predict HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % stated
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as client:
+        client.sendall(head + b'{"inputs": [[1]]}')
+        client.shutdown(socket.SHUT_WR)
+        assert client.recv(100)[:12] in (b"", b"HTTP/1.1 400")
+
+
 def test_rows_that_depend_on_each_other_are_never_merged(server):
     def centred(mean):
         return server.predict("centre", {"inputs": [[mean - 1], [mean + 1]] * 2000})[1]["outputs"]

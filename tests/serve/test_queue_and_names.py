@@ -10,7 +10,7 @@ from fastinfer.errors import InputError
 from fastinfer.serve.batching import Queue
 from fastinfer.serve.settings import Batching, Limits, Settings
 from fastinfer.serve.signature import Signature
-from fastinfer.serve.status import Code
+from fastinfer.serve.status import Code, Refusal
 
 
 def behind_a_busy_model(requests, may_merge=True, pace=0.0, **settings):
@@ -93,3 +93,7 @@ def test_tensors_have_the_names_of_keras_own_export(keras, tmp_path, kind):
         assert {name: x.shape for name, x in ports.items()} == {
             name: tuple(x.shape) for name, x in specs.items()
         }
+
+
+def test_a_refusal_fits_a_grpc_header_in_any_script():
+    assert str(Refusal(Code.NOT_FOUND, "a" + "\U0001f600" * 1000)) == "a" + "\U0001f600" * 249

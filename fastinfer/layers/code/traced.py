@@ -103,6 +103,8 @@ def run_kernel(
         hasattr(function, "py_func") and all(isinstance(x, Tensor) for x in operands) and dtype in DTYPES
     ):
         raise call.unsupported("a kernel is a numba.njit function of tensors, with a result of a plain dtype")
+    if getattr(function, "locals", None):
+        raise call.unsupported("a kernel cannot have the option locals: cast those values in its body")
     has_rows = tuple(x.shape[:1] == (dims.BATCH,) for x in operands)
     if not (any(has_rows) and shape) or not all(
         x.rank > is_batch for x, is_batch in zip(operands, has_rows, strict=True)
