@@ -18,6 +18,7 @@ def python(*arguments, **environment):
 
 @pytest.mark.parametrize("file", ["test_gpu_kernels.py", "test_gpu_models.py"])
 def test_under_the_simulator(file):
+    pytest.importorskip("numba_cuda")
     done = python("-m", "pytest", "-q", "--tb=short", TESTS / "gpu" / file, NUMBA_ENABLE_CUDASIM="1")
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-5000:]
 

@@ -61,5 +61,5 @@ def test_every_family_of_layers_is_drawn():
 
     drawn = [name.format("1D") for recipe in RECIPES for name in recipe.class_names]
     as_parts = ["Embedding", "LSTMCell"]  # of inputs, and of RNN
-    left_to_their_own_tests = {"applications", "text_vectorization"}
+    left_to_their_own_tests = {"applications", "lambda_layer", "pruning", "text_vectorization"}
     assert families(LAYERS) - families(drawn + as_parts) == left_to_their_own_tests
