@@ -3,6 +3,7 @@
 import os
 import sys
 
+import numpy as np
 import pytest
 
 from fastinfer import DeviceError
@@ -20,6 +21,12 @@ SIMULATED = tuning.Tuning(
 )
 
 
+def shared_array(memory, shape, dtype):
+    """The simulator's own looks up and then allocates, so two threads can each get an array of their own."""
+    caller = sys._getframe(1)
+    return memory._allocations.setdefault((caller.f_code, caller.f_lineno), np.empty(shape, dtype))
+
+
 @pytest.fixture(autouse=True)
 def scale(monkeypatch):
     """How much larger than the simulator's a size has to be, to cross the edges of tiles."""
@@ -33,5 +40,6 @@ def scale(monkeypatch):
     if os.environ.get("NUMBA_ENABLE_CUDASIM") != "1":
         return 17
     monkeypatch.setattr(tuning, "DEFAULT", SIMULATED)
+    monkeypatch.setattr("numba.cuda.simulator.kernelapi.FakeCUDAShared.array", shared_array)
     sys.setswitchinterval(1e-4)  # one of its threads spins while it waits for the others
     return 1
