@@ -81,7 +81,10 @@ def resolve(host: str) -> str:
 def require_free(host: str, port: int) -> None:
     """Workers share their ports, so they would also share one with another server without a word."""
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        # It does not listen, or a client that waits for the port would take the server to be up.
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((host, port))
     except OSError as error:
         raise InputError(f"cannot listen on port {port} of {host}: {error.strerror}") from None
 

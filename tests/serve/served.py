@@ -2,13 +2,16 @@
 
 import http.client
 import json
+import socket
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import Popen
 
 from bench.serving.process import free_port, running
+
+NO_PROXY = [("grpc.enable_http_proxy", 0)]  # gRPC would send even loopback calls to $http_proxy
 
 
 @dataclass
@@ -21,11 +24,18 @@ class Server:
     def connect(self):
         return closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60))
 
+    def send(self, data):
+        """A connection on which these bytes were sent."""
+        client = socket.create_connection(("127.0.0.1", self.port), timeout=60)
+        client.sendall(data)
+        return client
+
     def request(self, method, path, body=None, headers=None):
         with self.connect() as connection:
-            connection.request(
-                method, path, json.dumps(body) if isinstance(body, dict) else body, headers or {}
-            )
+            with suppress(BrokenPipeError, ConnectionResetError):  # a refusal may come before all is sent
+                connection.request(
+                    method, path, json.dumps(body) if isinstance(body, dict) else body, headers or {}
+                )
             reply = connection.getresponse()
             is_json = reply.getheader("content-type") == "application/json"
             return reply.status, json.load(reply) if is_json else reply.read()

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import ssl
 import subprocess
 import sys
@@ -16,9 +15,9 @@ from threading import Event
 import grpc
 import numpy as np
 import pytest
-from served import eventually, save_version, scaler, serving
+from served import NO_PROXY, eventually, save_version, scaler, serving
 
-from bench.serving.process import workers_of
+from bench.serving.process import listens, workers_of
 from fastinfer.errors import InputError
 from fastinfer.serve import config_files
 from fastinfer.serve.repository import Repository
@@ -40,8 +39,9 @@ def test_a_swap_fails_no_request_and_sigterm_finishes_the_last(keras3, tmp_path)
 
         asking = pool.submit(ask)
         try:
-            (tmp_path / "m/2").mkdir()
-            (tmp_path / "m/2/model.h5").write_bytes(content[: len(content) // 2])
+            eventually(lambda: replies)
+            (tmp_path / "draft/2/model.h5").write_bytes(content[: len(content) // 2])
+            (tmp_path / "draft/2").rename(tmp_path / "m/2")
             eventually(lambda: "did not load" in server.log.read_text())
             (tmp_path / "m/2/model.h5").write_bytes(content)
             eventually(
@@ -55,16 +55,36 @@ def test_a_swap_fails_no_request_and_sigterm_finishes_the_last(keras3, tmp_path)
         assert factors == sorted(factors) and set(factors) == {1, 2}
 
         body = json.dumps(ONE).encode()
-        with socket.create_connection(("127.0.0.1", server.port), timeout=60) as client:
-            head = b"POST /v1/models/m:predict HTTP/1.1\r\nHost: a\r\nExpect: 100-continue\r\n"
-            client.sendall(head + b"Content-Length: %d\r\n\r\n" % len(body))
+        head = b"POST /v1/models/m:predict HTTP/1.1\r\nHost: a\r\nExpect: 100-continue\r\n"
+        with server.send(head + b"Content-Length: %d\r\n\r\n" % len(body)) as client:
             assert b"100 Continue" in client.recv(100)
             server.process.terminate()
-            with pytest.raises(subprocess.TimeoutExpired):
-                server.process.wait(0.5)
+            eventually(lambda: not listens(server.port))
+            assert server.process.poll() is None
             client.sendall(body)
             assert client.makefile("rb").read().endswith(b'{"outputs":[[2.0]]}')
         assert server.process.wait(60) == 0
+
+
+def test_slow_clients_are_cut_off(tmp_path):
+    """With a server of its own, since a short limit would fail other requests on a slow machine."""
+    head = b"POST /v1/models/m:predict HTTP/1.1\r\nHost: a\r\nContent-Length: 20\r\n"
+    with serving(tmp_path, f"--model_base_path={tmp_path}", "--rest_api_timeout_in_ms=2000") as server:
+        server.send(head + b"\r\n{").close()
+        with (
+            server.send(head) as in_head,
+            server.send(head + b"\r\n{") as in_body,
+            grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}", NO_PROXY) as channel,
+        ):
+            predict, done = channel.stream_unary("/tensorflow.serving.PredictionService/Predict"), Event()
+            try:
+                with pytest.raises(grpc.RpcError, match="did not arrive"):
+                    predict(iter(done.wait, True), timeout=60)
+            finally:
+                done.set()
+            assert in_head.recv(100)[:12] in (b"", b"HTTP/1.1 408")
+            assert in_body.recv(100).startswith(b"HTTP/1.1 408")
+    assert "Traceback" not in server.log.read_text()
 
 
 def test_tls_on_both_ports_and_a_worker_that_dies(keras3, tmp_path):
@@ -93,7 +113,7 @@ def test_tls_on_both_ports_and_a_worker_that_dies(keras3, tmp_path):
 
         def grpc_outcome(*identity):
             credentials = grpc.ssl_channel_credentials(certificate.read_bytes(), *identity)
-            with grpc.secure_channel(f"127.0.0.1:{server.grpc_port}", credentials) as channel:
+            with grpc.secure_channel(f"127.0.0.1:{server.grpc_port}", credentials, NO_PROXY) as channel:
                 with pytest.raises(grpc.RpcError) as caught:
                     channel.unary_unary("/tensorflow.serving.PredictionService/Predict")(b"\xff", timeout=60)
             return caught.value.code().name
@@ -104,6 +124,7 @@ def test_tls_on_both_ports_and_a_worker_that_dies(keras3, tmp_path):
         eventually(lambda: server.log.read_text().count("Serving version") == 2)
         os.kill(workers_of(server.process)[0], signal.SIGKILL)
         eventually(lambda: server.log.read_text().count("Serving version") == 3)
+        eventually(lambda: listens(server.port))  # a worker logs its models before it opens the port
         assert is_live(True)
 
 

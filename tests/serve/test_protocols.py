@@ -8,14 +8,13 @@ import subprocess
 import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from threading import Event
 
 import grpc
 import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from reference import assert_close, keras_result, normal, randomize
-from served import save_version, scaler, serving
+from served import NO_PROXY, save_version, scaler, serving
 
 from bench.serving.process import free_port
 
@@ -26,6 +25,7 @@ FEATURES = {
 }
 COLUMNS = {name: x.tolist() for name, x in FEATURES.items()}
 BODY_BYTES = 200_000
+PREDICT = b"POST /v1/models/scale:predict HTTP/1.1\r\nHost: a\r\n"
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +74,9 @@ def server(tmp_path_factory, mixed):
     (folder / "config").write_text(f"model_config_list {{ {' '.join(configs)} }}")
     flags = [f"--model_config_file={folder / 'config'}", f"--max_body_bytes={BODY_BYTES}", "--max_rows=5000"]
     flags += ["--rename=centre:output_0=centred", "--enable_batching=true", "--num_load_threads=4"]
-    with serving(folder, *flags, "--rest_api_timeout_in_ms=2000") as started:
+    # Nothing may happen by the clock: no refusal for slowness, and no second try of the broken models.
+    flags += ["--rest_api_timeout_in_ms=600000", "--max_queue_ms=600000", "--file_system_poll_wait_seconds=0"]
+    with serving(folder, *flags) as started:
         yield started
     assert "Traceback" not in started.log.read_text()
 
@@ -225,23 +227,15 @@ def test_size_limits_hold_for_every_encoding(server):
     assert server.predict("scale", body, Content_Encoding="br")[0] == 400
 
 
-def test_slow_clients_are_cut_off(server):
-    head = b"POST /v1/models/scale:predict HTTP/1.1\r\nHost: a\r\nContent-Length: 20\r\n"
-    clients = [socket.create_connection(("127.0.0.1", server.port), timeout=60) for _ in range(3)]
-    for client, sent in zip(clients, (head, head + b"\r\n{", head + b"\r\n{"), strict=True):
-        client.sendall(sent)
-    assert server.predict("scale", {"inputs": [[1]]})[0] == 200
-    clients[2].close()
-    with clients[0], clients[1]:
-        assert clients[0].recv(100)[:12] in (b"", b"HTTP/1.1 408")
-        assert clients[1].recv(100).startswith(b"HTTP/1.1 408")
+def test_slow_clients_hold_up_no_one(server):
+    head = PREDICT + b"Content-Length: 20\r\n"
+    with server.send(head), server.send(head + b"\r\n{"):
+        assert server.predict("scale", {"inputs": [[1]]})[0] == 200
 
 
 @pytest.mark.parametrize("stated", [1000, 100_000])
 def test_a_cut_off_body_is_refused_even_if_it_parses(server, stated):
-    head = b"POST /v1/models/scale:predict HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % stated
-    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as client:
-        client.sendall(head + b'{"inputs": [[1]]}')
+    with server.send(PREDICT + b'Content-Length: %d\r\n\r\n{"inputs": [[1]]}' % stated) as client:
         client.shutdown(socket.SHUT_WR)
         assert client.recv(100)[:12] in (b"", b"HTTP/1.1 400")
 
@@ -274,7 +268,7 @@ def test_metrics_count_only_served_names(server):
 
 @pytest.fixture
 def channel(server):
-    with grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}") as opened:
+    with grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}", NO_PROXY) as opened:
         yield opened
 
 
@@ -323,17 +317,6 @@ def test_grpc_errors(channel, model, inputs, code):
     with pytest.raises(grpc.RpcError) as caught:
         grpc_predict(channel, model, inputs)
     assert caught.value.code().name == code
-
-
-def test_a_grpc_call_that_sends_nothing_is_cut_off(channel):
-    done = Event()
-    with pytest.raises(grpc.RpcError, match="did not arrive"):
-        try:
-            channel.stream_unary("/tensorflow.serving.PredictionService/Predict")(
-                iter(done.wait, True), timeout=60
-            )
-        finally:
-            done.set()
 
 
 def test_grpc_status_and_metadata(channel):

@@ -1,5 +1,6 @@
 import asyncio
 from threading import Event
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,12 @@ from fastinfer.serve.batching import Queue
 from fastinfer.serve.settings import Batching, Limits, Settings
 from fastinfer.serve.signature import Signature
 from fastinfer.serve.status import Code, Refusal
+
+
+@pytest.fixture(autouse=True)
+def stopped_clock(monkeypatch):
+    """A queue sizes its batches by how long earlier ones took."""
+    monkeypatch.setattr("fastinfer.serve.batching.time", SimpleNamespace(perf_counter=lambda: 0.0))
 
 
 def behind_a_busy_model(requests, may_merge=True, pace=0.0, **settings):
@@ -64,7 +71,7 @@ def test_a_configured_timeout_gathers_a_batch():
     async def main():
         queue = Queue(lambda x: [x[0] * len(x[0])], True, 0, Settings((), batching=Batching(2, 1, 600)))
         first = asyncio.create_task(queue.submit([np.ones(1)]))
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(0.05)  # however long this takes, the first must still be waiting
         return await asyncio.wait_for(asyncio.gather(first, queue.submit([np.ones(1)])), 60)
 
     assert asyncio.run(main()) == [[2], [2]]
