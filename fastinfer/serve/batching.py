@@ -67,7 +67,13 @@ class Queue:
         if self._load[0] >= self._batching.rows:
             self._is_full.set()
         self._worker = self._worker or asyncio.create_task(self._work())
-        return await job.future
+        try:
+            return await job.future
+        except asyncio.CancelledError:
+            if job in self._jobs:  # or it would count against new requests until its turn came
+                self._jobs.remove(job)
+                self._load -= job.load
+            raise
 
     async def _work(self) -> None:
         while self._jobs:

@@ -17,7 +17,8 @@ class Receiver:
     def __init__(self, limits: Limits) -> None:
         self._limits, self._arriving = limits, 0
 
-    async def receive(self, protocol: Any, stated_bytes: int) -> bytes:
+    async def receive(self, protocol: Any, stated_bytes: int, has_trailers: bool) -> bytes:
+        """`stated_bytes` is negative for a body in chunks."""
         self._require_room(stated_bytes)
         chunks, size = [], 0
         try:
@@ -28,8 +29,12 @@ class Receiver:
                 self._require_room(size)
         finally:
             self._arriving -= size
-        if size < stated_bytes:  # Granian ends the chunks of a broken body without an error
+        # Granian raises no error here. It gives an empty chunk for the end, and one more for a break or for
+        # trailers. Awaiting the body whole would raise one, but has no limit on its size.
+        if size < stated_bytes:
             raise InputError("the body is cut off")
+        if stated_bytes < 0 and chunks[-2:] == [b"", b""] and not has_trailers:
+            raise InputError("the body is cut off, or has trailers that no Trailer header announces")
         return b"".join(chunks)
 
     def decoded(self, body: bytes, encoding: str) -> bytes:

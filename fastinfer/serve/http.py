@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Awaitable
 from time import perf_counter
 from typing import Any
 
 from granian.rsgi import ProtocolClosed  # type: ignore[attr-defined]
 
 from fastinfer.errors import InputError
+from fastinfer.graph.oracle import Array
 from fastinfer.serve import open_inference, tf_rest
 from fastinfer.serve.bodies import SMALL_BYTES, Receiver
+from fastinfer.serve.departures import while_connected
 from fastinfer.serve.metrics import Metrics
+from fastinfer.serve.open_inference import JSON_LENGTH_HEADER
 from fastinfer.serve.repository import Repository, Shelf
 from fastinfer.serve.routes import Route, route_of
 from fastinfer.serve.servable import Servable
@@ -26,6 +30,10 @@ _ANY_ORIGIN = [
     ("access-control-allow-methods", "GET, POST"),
     ("access-control-allow-headers", "Content-Type"),
 ]
+
+
+def _queued(servable: Servable, arrays: list[Array], protocol: Any, task: Any) -> Awaitable[list[Array]]:
+    return while_connected(protocol, servable.queue.submit(arrays), task)
 
 
 class Application:
@@ -54,17 +62,21 @@ class Application:
             if 0 <= stated <= self._small_bytes:
                 body = await protocol()
             else:
-                body = await self._receiver.receive(protocol, stated)
+                body = await self._receiver.receive(protocol, stated, bool(header("trailer")))
             servable = self._repository.find(route.model, route.version, route.label)
             if encoding := header("content-encoding"):
                 body = self._receiver.decoded(body, encoding)
             if route.action == "infer":
-                protocol.response_bytes(200, *await self._infer(servable, body, header))
+                request = open_inference.read_request(body, header(JSON_LENGTH_HEADER), servable)
+                arrays = request.arrays
+                results = servable.try_inline(arrays) or await _queued(servable, arrays, protocol, task)
+                answer, json_length = open_inference.write_reply(results, request, servable)
+                protocol.response_bytes(200, self._infer_headers(json_length), answer)
             elif servable.shortcut and (reply := servable.shortcut.answer(body)):
                 protocol.response_bytes(200, self._json, reply)
             else:
                 arrays, by_rows = tf_rest.read_request(body, servable.signature)
-                results = servable.try_inline(arrays) or await servable.queue.submit(arrays)
+                results = servable.try_inline(arrays) or await _queued(servable, arrays, protocol, task)
                 protocol.response_bytes(
                     200, self._json, tf_rest.write_reply(results, servable.signature, by_rows)
                 )
@@ -91,18 +103,14 @@ class Application:
             return Refusal(Code.TOO_SLOW, f"the body did not arrive within {limit}")
         return as_refusal(InputError("the body is cut off") if isinstance(error, ProtocolClosed) else error)
 
-    async def _infer(self, servable: Servable, body: bytes, header: Any) -> tuple[Headers, bytes]:
-        request = open_inference.read_request(body, header(open_inference.JSON_LENGTH_HEADER), servable)
-        reply, json_length = open_inference.write_reply(
-            await servable.predict(request.arrays), request, servable
-        )
+    def _infer_headers(self, json_length: int | None) -> Headers:
         if json_length is None:
-            return self._json, reply
-        own = [
+            return self._json
+        return [
             ("content-type", "application/octet-stream"),
-            (open_inference.JSON_LENGTH_HEADER, str(json_length)),
+            (JSON_LENGTH_HEADER, str(json_length)),
+            *self._common,
         ]
-        return own + self._common, reply
 
     def _describe(self, method: str, path: str) -> tuple[int, Headers, bytes]:
         method = "GET" if method == "HEAD" else method  # Granian leaves the body out

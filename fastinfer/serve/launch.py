@@ -1,4 +1,4 @@
-"""Starts the workers, and replaces those that die."""
+"""Checks what can be checked before any worker runs, and starts the HTTP server."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from granian import Granian
 from granian.constants import HTTPModes, Interfaces, SSLProtocols
 from granian.http import HTTP1Settings
 from granian.log import LogLevels
@@ -20,6 +19,7 @@ from fastinfer.errors import InputError
 from fastinfer.serve.folders import is_one_model
 from fastinfer.serve.servable import Servable
 from fastinfer.serve.settings import Settings
+from fastinfer.serve.supervisor import Supervisor
 from fastinfer.serve.worker import Worker
 
 _HEADER_BYTES = 64 << 10
@@ -49,7 +49,7 @@ def serve(settings: Settings, http: Http, workers: int) -> None:
 
 
 def http_server(http: Http, workers: int, request_seconds: float, folder: Path) -> Any:
-    return Granian(
+    return Supervisor(
         "fastinfer",
         address=http.host,
         port=http.port,
@@ -66,7 +66,6 @@ def http_server(http: Http, workers: int, request_seconds: float, folder: Path) 
         ssl_protocol_min=SSLProtocols.tls12,
         ssl_ca=http.client_authority,
         ssl_client_verify=http.client_authority is not None,
-        respawn_failed_workers=True,
         workers_kill_timeout=round(2 * request_seconds) + 1,  # HTTP drains first, and then gRPC
     )
 

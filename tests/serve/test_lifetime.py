@@ -10,6 +10,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from threading import Event
 
 import grpc
@@ -22,6 +23,7 @@ from fastinfer.errors import InputError
 from fastinfer.serve import config_files
 from fastinfer.serve.repository import Repository
 from fastinfer.serve.settings import Batching, ModelSource, Settings
+from fastinfer.serve.supervisor import Restarts
 
 ONE = {"inputs": [[1]]}
 
@@ -85,6 +87,69 @@ def test_slow_clients_are_cut_off(tmp_path):
             assert in_head.recv(100)[:12] in (b"", b"HTTP/1.1 408")
             assert in_body.recv(100).startswith(b"HTTP/1.1 408")
     assert "Traceback" not in server.log.read_text()
+
+
+def test_requests_whose_clients_have_gone_leave_the_queue(keras3, tmp_path):
+    """A batch starts only once two rows wait, and one row is far too much work for the event loop."""
+    layers = [keras3.layers.Embedding(2, 128), keras3.layers.LSTM(128)]
+    model = keras3.Sequential([keras3.Input((None,), dtype="int32", name="x"), *layers])
+    (tmp_path / "batching").write_text(
+        "max_batch_size { value: 2 } batch_timeout_micros { value: 600000000 }"
+    )
+    flags = ["--enable_batching", f"--batching_parameters_file={tmp_path / 'batching'}", "--port=0"]
+    flags += ["--max_queue_ms=600000", "--rest_api_timeout_in_ms=600000"]
+    row = [1] * 5000
+    requests = {
+        "/v1/models/model:predict": {"inputs": [row]},
+        "/v2/models/model/infer": {
+            "inputs": [{"name": "x", "datatype": "INT32", "shape": [1, 5000], "data": row}]
+        },
+    }
+    with serving(tmp_path, save_version(model, tmp_path, 1), *flags) as server:
+
+        def has_cancelled(count):
+            return b'status="CANCELLED"} %d.0' % count in server.get("/monitoring/prometheus/metrics")[1]
+
+        for count, (route, request) in enumerate(requests.items(), 1):
+            with server.connect() as connection:
+                connection.request("POST", route, json.dumps(request))
+            eventually(partial(has_cancelled, count))
+        with ThreadPoolExecutor(2) as pool:  # those that stay are answered
+            assert [
+                status for status, _ in pool.map(partial(server.request, "POST"), requests, requests.values())
+            ] == [200, 200]
+    assert "Traceback" not in server.log.read_text()
+
+
+def test_a_replacement_that_dies_too_leaves_the_other_worker_serving(tmp_path):
+    with serving(tmp_path, f"--model_base_path={tmp_path}", "--workers=2", "--port=0") as server:
+        eventually(lambda: len(workers_of(server.process)) == 2)
+        survivor, *_ = seen = workers_of(server.process)
+        eventually(lambda: server.log.read_text().count("has no folder of a version") == 2)
+        for _ in range(2):
+            os.kill(seen[-1], signal.SIGKILL)
+            eventually(lambda: set(workers_of(server.process)) - set(seen))
+            seen.extend(set(workers_of(server.process)) - set(seen))
+        assert set(workers_of(server.process)) == {survivor, seen[-1]}
+        eventually(lambda: listens(server.port))
+        assert server.get("/v2/health/live")[0] == 200
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+
+
+def test_pauses_grow_with_early_deaths_and_end_with_a_long_life():
+    restarts = Restarts(2)
+    assert [restarts.note_death(0, is_early=True, now=101) for _ in range(7)] == [0, 1, 3, 7, 15, 30, 30]
+    assert not restarts.is_hopeless  # the other one lives
+    assert [restarts.take_due(now) for now in (130, 131, 132)] == [[], [0], []]
+    assert restarts.note_death(0, is_early=False, now=140) == 0
+
+
+def test_the_server_ends_if_no_worker_can_start(tmp_path):
+    command = [sys.executable, "-m", "fastinfer", "serve", f"--model_base_path={tmp_path}"]
+    flags = ["--rest_api_port=0", "--port=0", f"--grpc_socket_path={tmp_path / 'absent/socket'}"]
+    ended = subprocess.run([*command, *flags], capture_output=True, text=True, timeout=180)
+    assert ended.returncode == 1 and "failed to start 3 times" in ended.stderr
 
 
 def test_tls_on_both_ports_and_a_worker_that_dies(keras3, tmp_path):

@@ -240,6 +240,24 @@ def test_a_cut_off_body_is_refused_even_if_it_parses(server, stated):
         assert client.recv(100)[:12] in (b"", b"HTTP/1.1 400")
 
 
+@pytest.mark.parametrize(
+    ("header", "ending", "status"),
+    [
+        (b"", b"", b"400"),
+        (b"", b"5\r\n  ", b"400"),
+        (b"", b"not a size\r\n", b"400"),
+        (b"", b"0\r\n\r\n", b"200"),
+        (b"Trailer: Note\r\n", b"0\r\nNote: a\r\n\r\n", b"200"),
+    ],
+)
+def test_chunks_must_come_to_their_end(server, header, ending, status):
+    chunk = b'11\r\n{"inputs": [[1]]}\r\n'
+    with server.send(PREDICT + header + b"Transfer-Encoding: chunked\r\n\r\n" + chunk + ending) as client:
+        if status == b"400":
+            client.shutdown(socket.SHUT_WR)
+        assert client.recv(100)[9:12] == status
+
+
 def test_rows_that_depend_on_each_other_are_never_merged(server):
     def centred(mean):
         return server.predict("centre", {"inputs": [[mean - 1], [mean + 1]] * 2000})[1]["outputs"]

@@ -20,7 +20,7 @@ def stopped_clock(monkeypatch):
     monkeypatch.setattr("fastinfer.serve.batching.time", SimpleNamespace(perf_counter=lambda: 0.0))
 
 
-def behind_a_busy_model(requests, may_merge=True, pace=0.0, **settings):
+def behind_a_busy_model(requests, may_merge=True, pace=0.0, cancels_first=False, **settings):
     """The outcome of each request that arrives while the model works on another, and its batch sizes."""
     batches, is_busy, may_go_on = [], Event(), Event()
 
@@ -36,7 +36,11 @@ def behind_a_busy_model(requests, may_merge=True, pace=0.0, **settings):
         queue = Queue(double, may_merge, pace, Settings((), **settings))
         first = asyncio.create_task(queue.submit([np.ones((1, 1))]))
         await asyncio.to_thread(is_busy.wait, 60)
-        waiting = [asyncio.create_task(queue.submit([np.array(x)])) for x in requests]
+        if cancels_first:
+            gone = asyncio.create_task(queue.submit([np.array(requests[0])]))
+            await asyncio.sleep(0)
+            gone.cancel()
+        waiting = [asyncio.create_task(queue.submit([np.array(x)])) for x in requests[cancels_first:]]
         await asyncio.sleep(0)
         may_go_on.set()
         await first
@@ -65,6 +69,12 @@ def test_a_bad_request_fails_alone():
 def test_a_full_queue_refuses_at_once(bound):
     *admitted, refused = behind_a_busy_model([[[1]]] * 3, **bound)[0]
     assert admitted == [[[2]], [[2]]] and refused.code is Code.OVERLOADED
+
+
+def test_a_cancelled_request_frees_its_place_and_never_runs():
+    requests = [[[1], [2]], [[3]], [[4]]]
+    outcomes, batches = behind_a_busy_model(requests, cancels_first=True, batching=Batching(2, 1))
+    assert (outcomes, batches) == ([[[6]], [[8]]], [2])
 
 
 def test_a_configured_timeout_gathers_a_batch():
