@@ -67,10 +67,9 @@ class Application:
             if encoding := header("content-encoding"):
                 body = self._receiver.decoded(body, encoding)
             if route.action == "infer":
-                request = open_inference.read_request(body, header(JSON_LENGTH_HEADER), servable)
-                arrays = request.arrays
+                arrays, form = open_inference.read_request(body, header(JSON_LENGTH_HEADER), servable)
                 results = servable.try_inline(arrays) or await _queued(servable, arrays, protocol, task)
-                answer, json_length = open_inference.write_reply(results, request, servable)
+                answer, json_length = open_inference.write_reply(results, form, servable)
                 protocol.response_bytes(200, self._infer_headers(json_length), answer)
             elif servable.shortcut and (reply := servable.shortcut.answer(body)):
                 protocol.response_bytes(200, self._json, reply)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,35 +20,57 @@ JSON_LENGTH_HEADER = "inference-header-content-length"
 SERVER_METADATA = to_json({"name": "fastinfer", "version": __version__, "extensions": ["binary_tensor_data"]})
 
 _OTHER_EXTENSIONS = ("classification", "shared_memory_region")  # they would change the meaning of a tensor
+_KNOWN_FORMS, _FORM_BYTES = 256, 4096  # how many are kept for each version, and the longest
 
 
-@dataclass(frozen=True)
-class Request:
-    arrays: list[Array]
+@dataclass(slots=True)
+class Form:
+    """What a request's JSON says. With binary tensors it repeats, and reading it is most of the work."""
+
     outputs: dict[str, bool]  # whether each is wanted as bytes
     identity: str | None = None
+    body_bytes: int = 0
+    places: list[tuple[tuple[int, ...], np.dtype[Any], slice]] = field(default_factory=list)  # of the inputs
+    # If all outputs are bytes: the shapes of the last results, their JSON, and which of them follow it.
+    reply: tuple[list[tuple[int, ...]], bytes, list[int]] | None = None
 
 
-def read_request(body: bytes, json_length: str | None, servable: Servable) -> Request:
-    signature, length = servable.signature, len(body)
+def read_request(body: bytes, json_length: str | None, servable: Servable) -> tuple[list[Array], Form]:
+    length = len(body)
     if json_length is not None:
         if not (
             json_length.isdecimal() and len(json_length) < 20 and (length := int(json_length)) <= len(body)
         ):
             raise InputError("Inference-Header-Content-Length must be a number of bytes within the body")
         if length == 0:
-            return Request([_raw_input(body, servable)], dict.fromkeys(signature.outputs, True))
-    request, binary = parse_object(body[:length]), memoryview(body)[length:]
+            return [_raw_input(body, servable)], Form(dict.fromkeys(servable.signature.outputs, True))
+    text = body[:length]
+    form = servable.forms.get(text) if length <= _FORM_BYTES else None
+    if form is not None and form.body_bytes == len(body):
+        return [np.ndarray(shape, dtype, body[place]) for shape, dtype, place in form.places], form
+    arrays, form = _read_anew(text, memoryview(body)[length:], servable)
+    if len(form.places) == len(arrays) and form.identity is None and length <= _FORM_BYTES:
+        if len(servable.forms) == _KNOWN_FORMS:
+            servable.forms.clear()
+        servable.forms[text] = form
+    return arrays, form
+
+
+def _read_anew(text: bytes, binary: memoryview, servable: Servable) -> tuple[list[Array], Form]:
+    signature, request, body_bytes = servable.signature, parse_object(text), len(text) + len(binary)
     entries = _objects(request, "inputs")
     names = [_member(entry, "name", str) for entry in entries]
     signature.require_inputs(names)
-    arrays = {}
+    arrays, places = {}, {}
     for name, entry in zip(names, entries, strict=True):
         size = _member(_parameters(entry), "binary_data_size", int, None)
         if size is not None and not 0 <= size <= len(binary):
             raise InputError(f"input {name!r}: its binary_data_size is beyond the end of the body")
+        start = body_bytes - len(binary)
         data, binary = (None, binary) if size is None else (binary[:size], binary[size:])
-        arrays[name] = _read_input(entry, data, signature.inputs[name], servable.limits.held_bytes)
+        x = arrays[name] = _read_input(entry, data, signature.inputs[name], servable.limits.held_bytes)
+        if size is not None and x.dtype.kind in "fiu":  # strings and booleans are more than their bytes
+            places[name] = x.shape, x.dtype, slice(start, start + size)
     if len(binary):
         raise InputError(f"the body has {len(binary)} more bytes than its inputs")
 
@@ -61,7 +83,8 @@ def read_request(body: bytes, json_length: str | None, servable: Servable) -> Re
     identity = _member(request, "id", str, None)
     if identity is not None:
         identity = identity.encode(errors="replace").decode()
-    return Request([arrays[name] for name in signature.inputs], outputs, identity)
+    form = Form(outputs, identity, body_bytes, [places[name] for name in signature.inputs if name in places])
+    return [arrays[name] for name in signature.inputs], form
 
 
 def _read_input(entry: dict[str, Any], data: memoryview | None, port: Port, most_bytes: int) -> Array:
@@ -127,12 +150,16 @@ def _parameters(holder: dict[str, Any]) -> dict[str, Any]:
     return parameters
 
 
-def write_reply(results: list[Array], request: Request, servable: Servable) -> tuple[bytes, int | None]:
+def write_reply(results: list[Array], form: Form, servable: Servable) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if tensors follow that."""
+    shapes = [y.shape for y in results]
+    if form.reply is not None and form.reply[0] == shapes:
+        _, text, chosen = form.reply
+        return b"".join([text, *[results[i].tobytes() for i in chosen]]), len(text)
     ports = servable.signature.outputs
     by_name = dict(zip(ports, results, strict=True))
     entries, blobs = [], []
-    for name, as_bytes in request.outputs.items():
+    for name, as_bytes in form.outputs.items():
         y = by_name[name]
         entry = {"name": name, "datatype": DTYPES[ports[name].dtype].open_inference, "shape": y.shape}
         entries.append(
@@ -140,7 +167,9 @@ def write_reply(results: list[Array], request: Request, servable: Servable) -> t
         )
         blobs += [y.tobytes()] if as_bytes else []
     reply = {"model_name": servable.name, "model_version": str(servable.version), "outputs": entries}
-    text = to_json(reply if request.identity is None else {"id": request.identity, **reply})
+    text = to_json(reply if form.identity is None else {"id": form.identity, **reply})
+    if len(blobs) == len(entries):
+        form.reply = shapes, text, [*map(list(ports).index, form.outputs)]
     return b"".join([text, *blobs]), len(text) if blobs else None
 
 

@@ -6,6 +6,7 @@ import math
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -41,16 +42,21 @@ class Servable:
             )
         self.signature = Signature.of(model, name, settings.renames)
         self._run, self._pads = _runner(model), pipeline.lowered.pads_to_longest
+        self._has_text = any(port.dtype == "string" for port in self.signature.inputs.values())
         seconds, result_bytes = self._warm_up()  # for each element of the inputs
         self._inline_elements = _INLINE_SECONDS / seconds if seconds else 0
         self._most_elements = self.limits.held_bytes / result_bytes if result_bytes else math.inf
         self.queue = Queue(self._run, pipeline.rows_are_independent, seconds, settings)
         self.shortcut = self._shortcut(model) if pipeline.rows_are_independent else None
+        self.forms: dict[
+            bytes, Any
+        ] = {}  # `open_inference` keeps them here, so that they go with the version
 
     def try_inline(self, arrays: list[Array]) -> list[Array] | None:
         """The results, if they are quick. If not, the request has been checked, and is for `queue`."""
-        rows = arrays[0].shape[:1]
+        rows, size = arrays[0].shape[:1], 0
         for x in arrays:
+            size += x.size
             if x.shape[:1] != rows or not rows:
                 shapes = [each.shape for each in arrays]
                 raise InputError(
@@ -58,9 +64,13 @@ class Servable:
                 )
         if rows[0] > self.limits.rows:
             raise Refusal(Code.TOO_LARGE, f"the request has {rows[0]} rows, more than {self.limits.rows}")
-        if sum(map(self._padded_size, arrays)) > self._most_elements:
+        if (sum(map(self._padded_size, arrays)) if self._has_text else size) > self._most_elements:
             raise Refusal(Code.TOO_LARGE, f"the results would exceed {self.limits.held_bytes} bytes")
-        return self._run(arrays) if elements_in(arrays) <= self._inline_elements else None
+        return (
+            self._run(arrays)
+            if (elements_in(arrays) if self._has_text else size) <= self._inline_elements
+            else None
+        )
 
     async def predict(self, arrays: list[Array]) -> list[Array]:
         return self.try_inline(arrays) or await self.queue.submit(arrays)
@@ -75,7 +85,7 @@ class Servable:
             x.dtype != "float32" or None in x.shape[1:] for x in (port, *outputs.values())
         ):
             return None
-        is_flat = model._built.lowered.outputs in (model.outputs, model.outputs[0])
+        is_flat = _is_flat(model)
         row_in, *row_out = (math.prod(filter(None, x.shape)) for x in (port, *outputs.values()))
         rows = int(min(self._inline_elements / row_in, _SHORTCUT_NUMBERS / sum(row_out), self.limits.rows))
         return Shortcut(model.predict_on_batch, port.name, list(outputs), rows) if rows and is_flat else None
@@ -96,11 +106,21 @@ class Servable:
         return 0, 0
 
 
+def _is_flat(model: Model) -> bool:
+    """Whether it gives one array, or a plain list of them."""
+    return model._built.lowered.outputs in (model.outputs, model.outputs[0])
+
+
 def _runner(model: Model) -> Run:
     """From the list of the inputs to the list of the outputs."""
-    predict = model.predict_on_batch
-    # Alone in a list, an array that lacks its batch axis would pass for one row.
-    return lambda arrays: flatten(predict(arrays if len(arrays) > 1 else arrays[0]))
+    predict, is_flat = model.predict_on_batch, _is_flat(model)
+
+    def run(arrays: list[Array]) -> list[Array]:
+        # Alone in a list, an array that lacks its batch axis would pass for one row.
+        results = predict(arrays if len(arrays) > 1 else arrays[0])
+        return results if is_flat and type(results) is list else flatten(results)
+
+    return run
 
 
 def _made_up_row(port: Port, open_size: int) -> Array:

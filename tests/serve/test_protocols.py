@@ -58,6 +58,8 @@ def server(tmp_path_factory, mixed):
     save_version(keras.Model(x, x - keras.ops.mean(x, axis=0)), folder / "centre", 1)
     x = keras.Input((2,))
     save_version(keras.Model(x, [keras.ops.relu(x), keras.ops.sum(x, axis=1)]), folder / "pair", 1)
+    x, ids = keras.Input((1,), name="x"), keras.Input((3,), dtype="int32", name="ids")
+    save_version(keras.Model([x, ids], [-x, x * keras.ops.cast(ids, "float32")]), folder / "two", 1)
     layers = [keras.layers.Embedding(9, 32), keras.layers.LSTM(32)]
     save_version(keras.Sequential([keras.Input((None,), dtype="int32"), *layers]), folder / "ids", 1)
     layers = [keras.layers.TextVectorization(vocabulary=["a"]), keras.layers.Embedding(3, 32)]
@@ -396,6 +398,36 @@ def test_open_inference_by_hand(server):
     wrong += [{"length": length} for length in (-1, 10**6, "x")]
     wrong += [{"binary": b"1234", "parameters": {"binary_data_size": size}} for size in (-4, 4, 8)]
     assert [infer(**changes)[0] for changes in wrong] == [400] * len(wrong)
+
+
+def test_requests_with_the_same_json_get_their_own_answers(server):
+    def infer(model, tensors, outputs, extra=b""):
+        inputs = [
+            {"name": name, "datatype": kind, "shape": x.shape, "parameters": {"binary_data_size": x.nbytes}}
+            for name, kind, x in tensors
+        ]
+        wanted = [{"name": name, "parameters": {"binary_data": True}} for name in outputs]
+        text = json.dumps({"inputs": inputs, "outputs": wanted}).encode()
+        body = b"".join([text, *(x.tobytes() for *_, x in tensors), extra])
+        header = {"Inference-Header-Content-Length": str(len(text))}
+        status, reply = server.request("POST", f"/v2/models/{model}/infer", body, header)
+        if status != 200:
+            return status
+        head, brace, data = reply.partition(b"}}]}")
+        return [x["shape"] for x in json.loads(head + brace)["outputs"]], np.frombuffer(
+            data, "float32"
+        ).tolist()
+
+    for n in (1, 2, 3):
+        x = np.full((1, 1), n, "float32")
+        for version in (2, 3):
+            assert infer(f"scale/versions/{version}", [("x", "FP32", x)], ["output_0"]) == (
+                [[1, 1]],
+                [n * version],
+            )
+        assert infer("scale", [("x", "FP32", x)], ["output_0"], extra=b"1234") == 400
+        tensors = [("ids", "INT32", np.full((1, 3), n + 1, "int32")), ("x", "FP32", x)]
+        assert infer("two", tensors, ["output_1", "output_0"]) == ([[1, 3], [1, 1]], [n * (n + 1)] * 3 + [-n])
 
 
 def test_a_port_in_use_and_a_bad_file_stop_the_command(server, tmp_path):
