@@ -1,13 +1,16 @@
 """What a function in `custom_objects` computes with, beside Python's operators.
 
-Each has the meaning of its namesake in NumPy or `keras.ops`. Numbers and NumPy arrays may stand for tensors,
-as long as one operand is a tensor.
+Each has the meaning of its namesake in NumPy or `keras.ops`. Numbers, open sizes and NumPy arrays may
+stand for tensors.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
 
 from fastinfer.layers.code import traced as _traced
 from fastinfer.layers.code.traced import Traced as Tensor
@@ -46,13 +49,24 @@ def _one(name: str, *operands: Any, **settings: Any) -> Tensor:
 
 abs, cos, erf, exp, floor, log, log1p = map(_plain, ("abs", "cos", "erf", "exp", "floor", "log", "log1p"))
 relu, sigmoid, sin, softplus, sqrt, tanh = map(_plain, ("relu", "sigmoid", "sin", "softplus", "sqrt", "tanh"))
-clip, einsum, matmul, maximum, minimum = map(_plain, ("clip", "einsum", "matmul", "maximum", "minimum"))
-where = _plain("where")
+einsum, matmul, maximum, minimum, where = map(_plain, ("einsum", "matmul", "maximum", "minimum", "where"))
 argmax, max, mean, min, sum = map(_reduction, ("argmax", "max", "mean", "min", "sum"))
 
 
-def cast(x: Tensor, dtype: str) -> Tensor:
-    return _one("cast", x, dtype=dtype)
+def _dtype_name(dtype: DTypeLike) -> str:
+    return dtype if isinstance(dtype, str) else np.dtype(dtype).name
+
+
+def cast(x: Any, dtype: DTypeLike) -> Tensor:
+    return _one("cast", x, dtype=_dtype_name(dtype))
+
+
+def clip(x: Tensor, x_min: Any = None, x_max: Any = None) -> Tensor:
+    if isinstance(x, Tensor) and x.dtype.startswith("float"):
+        return _one("clip", x, x_min, x_max)
+    # These promote, so that a bound of 0.5 is not cut to an integer.
+    x = x if x_max is None else minimum(x, x_max)
+    return x if x_min is None else maximum(x, x_min)
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
@@ -63,8 +77,8 @@ def cumsum(x: Tensor, axis: int) -> Tensor:
     return _one("cumsum", x, axis=axis)
 
 
-def reshape(x: Tensor, shape: Sequence[Any]) -> Tensor:
-    return _one("reshape", x, list(shape))
+def reshape(x: Tensor, shape: int | Sequence[Any]) -> Tensor:
+    return _one("reshape", x, [shape] if isinstance(shape, int) else list(shape))
 
 
 def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
@@ -98,13 +112,13 @@ def take(x: Tensor, indices: Any, axis: int) -> Tensor:
 
 def with_mask(x: Tensor, mask: Tensor | None) -> Tensor:
     """`x` as a result that hands a Keras mask on to the next layers."""
-    return Tensor(x._call, x._tensor, None if mask is None else cast(mask, "bool")._tensor)
+    return Tensor(x._tensor, None if mask is None else cast(mask, "bool")._tensor)
 
 
-def kernel(function: Any, *operands: Tensor, shape: Sequence[Any], dtype: str = "float32") -> Tensor:
+def kernel(function: Any, *operands: Tensor, shape: Sequence[Any], dtype: DTypeLike = "float32") -> Tensor:
     """Run the `numba.njit` function `function(*rows, result)` for each row of the batch.
 
     Operands with the batch axis come without it, and the others whole. `shape` is that of a row's result.
     """
-    call = _traced.call_of(operands)
-    return Tensor(call, _traced.run_kernel(call, function, _traced.unwrapped(operands), shape, dtype))
+    call, tensors = _traced.current_call(), _traced.unwrapped(operands)
+    return Tensor(_traced.run_kernel(call, function, tensors, shape, _dtype_name(dtype)))

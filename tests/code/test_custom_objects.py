@@ -121,6 +121,10 @@ def everything(x, ops):
         -x,
         np.arange(4, dtype="float32") * x,
         x / x.shape[1],
+        x / ops.sqrt(ops.cast(x.shape[1], np.float32)) * ops.log(2.0),
+        x * np.linspace(0, 1, 4),
+        ops.cast(ops.cast(3 * x, np.dtype("int32")), "float32"),
+        ops.cast(True & (x > 0), "float32"),
     ]
     return ops.concatenate([ops.reshape(each, (x.shape[0], -1)) for each in results], 1)
 
@@ -140,6 +144,7 @@ def test_every_operation_means_what_it_does_in_keras(replaced, keras3):
         (lambda x: np.tanh(x), "its function failed"),
         (lambda x: x if x > 0 else -x, "ops.where"),
         (lambda x: 1, "must return tensors"),
+        (lambda x: x[:, True], "cannot index"),
         (dict, "not a class"),
         (lambda x: ops.kernel(len, x, shape=(1,)), "numba.njit"),
     ],
@@ -189,6 +194,30 @@ def test_arguments_numpy_numbers_and_integer_weights_keep_their_values(keras3, t
     assert_close(fastinfer.load(path, custom_objects=given).predict([[2]]), np.int32([[2**24 + 11]]))
 
 
+def test_the_bounds_of_clip_are_not_cut_to_integers(replaced):
+    model = replaced(lambda x: ops.clip(ops.cast(x, "int32"), x_min=0.5, x_max=2.5))
+    assert_close(model.predict([[[0, 1, 2, 3]]]), np.float32([[[0.5, 1, 2, 2.5]]]))
+
+
+def test_the_arguments_of_a_call_reach_the_function(keras):
+    def shifted(x, mask, shift=1.0):
+        return x * mask + (0.0 if shift is None else shift)
+
+    class Shifted(keras.layers.Layer):
+        def call(self, x, mask, shift=1.0):
+            return shifted(x, mask, shift)
+
+    a, b = keras.Input((4,)), keras.Input((4,))
+    model, given = keras.Model([a, b], Shifted()(a, b, shift=None)), [normal(2, 4), normal(2, 4, seed=1)]
+    assert_matches_keras(model, given, formats=["keras"], custom_objects={"Shifted": shifted})
+
+
+def test_a_cell_cannot_be_replaced(keras3):
+    model = keras3.Sequential([keras3.Input((2, 3)), keras3.layers.RNN(keras3.layers.GRUCell(2))])
+    with pytest.raises(fastinfer.UnsupportedError, match="cannot replace a recurrent cell"):
+        fastinfer.from_keras(model, custom_objects={"GRUCell": lambda x, states, weights: (x, states)})
+
+
 def test_numba_kernels(replaced):
     @numba.njit
     def running_maximum(x, result):
@@ -207,7 +236,9 @@ def test_numba_kernels(replaced):
         result[:] = np.sort(x[0]).sum()
 
     x = normal(5, 3, 4)
-    assert_close(replaced(running_maximum).predict(x), np.maximum.accumulate(x, 1))
+    assert_close((model := replaced(running_maximum)).predict(x), np.maximum.accumulate(x, 1))
+    with pytest.raises(fastinfer.UnsupportedError, match="kernel sees all steps"):
+        model.stream()
     counted = replaced(lambda x: 2 * ops.kernel(count_above, x + 1, x[:, 0], shape=(4,), dtype="int32"))
     assert_close(counted.predict(x), 2 * ((x + 1).reshape(5, -1, 1) > x[:, :1]).sum(1, dtype="int32"))
     with pytest.raises(fastinfer.UnsupportedError, match="allocating did not compile"):

@@ -97,6 +97,9 @@ def test_the_bytecode_of_every_python(python, keras2, tmp_path):
         "x + None",
         "x[:, :x.shape[0]]",
         "K.cast(x, 'int32') * 0.5",
+        "(x > 0) * x",
+        "(x > 0) * 2",
+        "ops.argmax(x)",
     ],
 )
 def test_what_is_outside_the_table_is_refused_with_nothing_run(body, tmp_path, monkeypatch):
@@ -182,6 +185,7 @@ def test_every_function_of_the_table(generation, module, prefix, keras2, keras3,
     calls += ["K.mean(x > 0, axis=1)", "K.relu(x, 0.1, 1.0)", "K.sqrt(x)", "K.clip(x, 0.1, None)"] * (
         module == "backend"
     )
+    calls += ["tf.squeeze(x[:, :1], [])"] * (module == "backend")
     calls += ["x * (ops.shape(x)[1] * 0.5)", "ops.reshape(x, (-1,) + ops.shape(x)[2:])"] * (module == "ops")
     sources = {f"f{i}": dumped(f"lambda x: {call}") for i, call in enumerate(calls)}
     path = model_of(tmp_path, sources, f"{generation}.15.0")
@@ -238,3 +242,26 @@ def test_a_lambda_layer_drops_its_mask(keras):
         ]
     )
     assert_matches_keras(model, np.float32([[1, 2, 0, 0]]), formats=["keras"])
+
+
+def test_the_dtype_of_the_layer_and_casts_out_of_it(keras):
+    import tensorflow as tf
+
+    x, layer = keras.Input((4,)), keras.layers.Lambda
+    casts = ["tf.cast(x, 'float32') * 1e6", "tf.cast(tf.cast(x, 'float32') * 2, 'float16')"]
+    outputs = [
+        *(layer(eval(f"lambda x: {body}", {"tf": tf}), dtype="mixed_float16")(x) for body in casts),
+        layer(lambda x: x * 2, dtype="int32")(x),
+        layer(lambda x: x * 2, dtype="int32", name="replaced")(x),
+    ]
+    given, functions = np.float32([[0.5, 1.75, -2.5, 3]]), {"replaced": lambda x: x * 2}
+    assert_matches_keras(keras.Model(x, outputs), given, formats=["h5"], custom_objects=functions)
+
+
+def test_a_refusal_says_what_is_in_the_way(keras3):
+    for layer, words in [
+        (keras3.layers.Lambda(lambda x: x[:, : x.shape[1]], output_shape=(None,)), "size that is open"),
+        (keras3.layers.Lambda(lambda x: x * 2, mask=lambda x, mask: mask), "mask of its own"),
+    ]:
+        with pytest.raises(fastinfer.UnsupportedError, match=words):
+            fastinfer.from_keras(keras3.Sequential([keras3.Input((None,)), layer]))

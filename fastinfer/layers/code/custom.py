@@ -10,8 +10,10 @@ from typing import Any
 from fastinfer.errors import FastInferError
 from fastinfer.formats import Layer, Network, flatten, map_structure
 from fastinfer.formats.lambdas import function_name
+from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.call import LayerCall, Masked
-from fastinfer.layers.code.traced import Traced, run_kernel, wrapped
+from fastinfer.layers.code.applying import lambda_inputs
+from fastinfer.layers.code.traced import Traced, run_kernel, tracing, wrapped
 from fastinfer.layers.registry import Entry
 
 _FRAMEWORKS = ("keras", "tf_keras", "tensorflow", "tensorflow_model_optimization")
@@ -58,10 +60,16 @@ def entry_for(function: Any) -> Entry:
 
 
 def _lower(function: Any, call: LayerCall, /, *args: Any, **keywords: Any) -> Any:
+    if not any(isinstance(x, Tensor) for x in flatten((args, keywords))):  # a cell gets only its input's size
+        raise call.unsupported(
+            "custom_objects cannot replace a recurrent cell, or a layer that gets no tensor"
+        )
     call.keys_read |= set(call.layer.config)
     specs = call.walker.saved.stored_weights(call.layer)
     weights = [call.weight(spec.name, spec.shape, folder=spec.folder, dtype=spec.dtype) for spec in specs]
-    arguments = call.layer.config.get("arguments") if call.layer.class_name == "Lambda" else None
+    arguments = None
+    if call.layer.class_name == "Lambda":
+        args, arguments = lambda_inputs(call, args), call.layer.config.get("arguments")
     if hasattr(function, "py_func"):  # Numba's: its result has the shape of its first input
         if arguments:
             raise call.unsupported(f"it has the arguments {list(arguments)}: call its kernel with ops.kernel")
@@ -73,6 +81,9 @@ def _lower(function: Any, call: LayerCall, /, *args: Any, **keywords: Any) -> An
     except ValueError:  # a built-in
         parameters = {}
     _require_no_mask(call, parameters)
+    # The call's own arguments come first, also under names such as `mask` and `training`.
+    positional = [key for key, x in parameters.items() if x.kind <= x.POSITIONAL_OR_KEYWORD][: len(args)]
+    parameters = {key: x for key, x in parameters.items() if key not in positional}
     offered = {
         "config": dict(call.layer.config),
         "weights": weights,
@@ -80,7 +91,11 @@ def _lower(function: Any, call: LayerCall, /, *args: Any, **keywords: Any) -> An
         "training": call.training,
     }
     given = {key: value for key, value in offered.items() if key in parameters}
-    given |= {key: value for key, value in keywords.items() if any(x is not None for x in flatten(value))}
+    given |= {
+        key: value
+        for key, value in keywords.items()
+        if any(x is not None for x in flatten(value)) or (key in parameters and key not in offered)
+    }
     given |= {
         key: value for key, value in (arguments or {}).items() if key in parameters or "config" not in given
     }
@@ -99,7 +114,8 @@ def trace(call: LayerCall, function: Callable[..., Any], args: Any, keywords: di
     if hasattr(function, "py_func"):
         return Masked(run_kernel(call, function, args, args[0].shape[1:], args[0].dtype))
     try:
-        results = function(*wrapped(call, args), **wrapped(call, keywords))
+        with tracing(call):
+            results = function(*wrapped(args), **wrapped(keywords))
     except FastInferError:
         raise
     except Exception as error:  # the user's own code, whose traceback comes along

@@ -13,7 +13,7 @@ from fastinfer.graph import ops
 from fastinfer.graph.dims import Symbolic
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.call import LayerCall
-from fastinfer.layers.code.applying import OPERATORS, TENSORFLOW, apply
+from fastinfer.layers.code.applying import OPERATORS, TENSORFLOW, apply, lambda_inputs
 from fastinfer.layers.code.functions import CALLEES, GETTERS, REQUIRED, VALUES, locate
 from fastinfer.layers.registry import layer
 
@@ -33,6 +33,8 @@ _ON_NUMBERS: dict[type, Callable[..., Any]] = {
 }
 _LARGEST_INTEGER, _LARGEST_EXPONENT, _MOST_ITEMS, _MOST_AXES = 1 << 63, 64, 1000, 32
 _OF_ANY_DTYPE = ("cast", "reshape", "expand_dims", "squeeze", "concatenate", "stack", "any", "all")
+_ARITHMETIC = (*_ON_NUMBERS, ast.MatMult)
+_OPEN_SIZE = object()
 
 
 def _objection(node: Layer) -> str | None:
@@ -40,6 +42,8 @@ def _objection(node: Layer) -> str | None:
         function = read_function(node.config)
     except Unreadable as objection:
         return str(objection)
+    if node.config.get("mask") is not None:
+        return "it computes a mask of its own"
     unknown = [name for name in _global_names(function) if not _is_listed(*locate(name, 2))]
     return f"its function ({function}) uses {unknown[0]}, which is not in the table" if unknown else None
 
@@ -73,7 +77,7 @@ def _is_listed(module: str, name: str) -> bool:
 )
 def lambda_layer(call: LayerCall, inputs: Any) -> Any:
     function, arguments = read_function(call.layer.config), call.setting("arguments", None) or {}
-    first, *others = function.parameters
+    inputs, (first, *others) = lambda_inputs(call, inputs), function.parameters
     names = {**function.bound, **arguments, first: inputs}
     if {"mask", "training"} & set(others) or not set(arguments) <= set(others) <= set(names):
         raise call.unsupported(f"its function takes {others}, and the file gives it {list(arguments)}")
@@ -150,6 +154,7 @@ class _Translation:
         )
 
     def _item(self, owner: Any, key: Any) -> Any:
+        _require_known([(x.start, x.stop, x.step) if isinstance(x, slice) else x for x in flatten(key)])
         if (
             isinstance(owner, Tensor)
             and not isinstance(key, list)
@@ -162,13 +167,16 @@ class _Translation:
 
     def _operator(self, kind: type, *operands: Any) -> Any:
         tensors = [x for x in operands if isinstance(x, Tensor)]
+        if kind is ast.Add and all(type(x) is tuple and len(x) < _MOST_AXES for x in operands):
+            return operands[0] + operands[1]
+        _require_known(operands)
         if tensors and kind in OPERATORS:
+            if kind in _ARITHMETIC and tensors[0].dtype == "bool":  # TensorFlow's `(x > 0) * x` is boolean
+                raise TypeError("what arithmetic on booleans gives depends on the backend: cast them first")
             if kind is ast.Div and self._call.writer.generation >= 3 and not all(x.is_float for x in tensors):
                 raise TypeError("the dtype of a quotient of integers depends on the backend")
             _require_one_kind(operands)
             return apply(self._call, self._tensorflow, OPERATORS[kind], *operands)
-        if kind is ast.Add and all(type(x) is tuple and len(x) < _MOST_AXES for x in operands):
-            return operands[0] + operands[1]
         are_numbers = all(isinstance(x, int | float) for x in operands)
         if not (are_numbers and kind in _ON_NUMBERS) or (
             kind is ast.Pow and abs(operands[1]) > _LARGEST_EXPONENT
@@ -183,6 +191,8 @@ class _Translation:
         module, name = self._global(callee)
         if module in ("backend", "agreed") and name in GETTERS and not (arguments or settings):
             return GETTERS[name]
+        if module == "ops" and self._call.writer.generation < 3:
+            raise ValueError(f"Keras 2 has no keras.ops, so {ast.unparse(callee)} is in doubt")
         if (found := CALLEES.get(module, {}).get(name)) is None:
             doubt = ": in Keras 3, it may be of the backend module or of keras.ops" * (module == "agreed")
             raise ValueError(f"{ast.unparse(callee)} is not in the table{doubt}")
@@ -193,6 +203,7 @@ class _Translation:
             raise TypeError(
                 f"{ast.unparse(callee)} is implemented for the arguments {list(found.parameters)}"
             )
+        _require_known(given)
         operands = [given.pop(key) for key in list(given)[: found.operands]]
         if module == "agreed" and name in ("shape", "argmax", "argmin"):
             raise TypeError(f"the result of {ast.unparse(callee)} has another type in keras.ops")
@@ -202,7 +213,7 @@ class _Translation:
             and not all(x.is_float for x in _tensors(operands))
         ):
             raise TypeError(f"{ast.unparse(callee)} of integers is something else in keras.ops")
-        if module != "ops":
+        if module != "ops" or name == "clip":
             _require_one_kind(operands[name == "where" :])
         match found.operation:
             case "shape" if module == "ops":
@@ -215,6 +226,8 @@ class _Translation:
                 raise TypeError("TensorFlow 1 and 2 broadcast the condition of `where` differently")
             case "l2_normalize" if self._call.writer.backend == "theano":
                 given["epsilon"] = GETTERS["epsilon"]
+            case "squeeze" if module == "tensorflow" and given["axis"] in ([], ()):
+                given["axis"] = None
             case "int_shape":
                 return _known_shape(*operands)
             case "backend_sqrt":
@@ -239,4 +252,9 @@ def _require_one_kind(operands: Any) -> None:
 
 def _known_shape(x: Tensor) -> tuple[object, ...]:
     """An open size is None or a number, by how Keras is called. So this one fails if it is used."""
-    return tuple("an open size" if isinstance(size, Symbolic) else size for size in x.shape)
+    return tuple(_OPEN_SIZE if isinstance(size, Symbolic) else size for size in x.shape)
+
+
+def _require_known(values: Any) -> None:
+    if any(x is _OPEN_SIZE for x in flatten(values)):
+        raise TypeError("it uses a size that is open, such as that of the batch or the length of a stream")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -15,13 +17,37 @@ from fastinfer.graph.tensor import DTYPES, Tensor
 from fastinfer.layers.call import LayerCall
 from fastinfer.layers.code.applying import KERAS_3, apply
 
+_CALL: ContextVar[LayerCall] = ContextVar("call")
+
+
+@contextmanager
+def tracing(call: LayerCall) -> Iterator[None]:
+    """Meanwhile, this thread's operations are the work of `call`."""
+    token = _CALL.set(call)
+    try:
+        yield
+    finally:
+        _CALL.reset(token)
+
+
+def current_call() -> LayerCall:
+    if (call := _CALL.get(None)) is None:
+        raise TypeError("fastinfer.ops works only in a function of custom_objects, while its model loads")
+    return call
+
 
 def _operator(name: str, is_reflected: bool = False) -> Callable[..., Traced]:
     def method(self: Traced, *others: Any) -> Traced:
+        if self._tensor.is_float and name != "getitem":  # as in TensorFlow, NumPy's float64 widens nothing
+            others = tuple(x.astype(self.dtype) if _is_float_array(x) else x for x in others)
         result: Traced = run(name, *((*others, self) if is_reflected else (self, *others)))
         return result
 
     return method
+
+
+def _is_float_array(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and x.dtype.kind == "f"
 
 
 class Traced:
@@ -29,8 +55,8 @@ class Traced:
 
     __array_ufunc__ = None  # so that `array * tensor` comes here
 
-    def __init__(self, call: LayerCall, tensor: Tensor, mask: Tensor | None = None) -> None:
-        self._call, self._tensor, self._mask = call, tensor, mask
+    def __init__(self, tensor: Tensor, mask: Tensor | None = None) -> None:
+        self._tensor, self._mask = tensor, mask
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -64,36 +90,31 @@ class Traced:
     __pow__, __rpow__ = _operator("power"), _operator("power", True)
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
     __and__, __or__, __xor__, __invert__ = map(_operator, ("and", "or", "xor", "invert"))
-    __neg__, __abs__, __getitem__ = map(_operator, ("negative", "abs", "getitem"))
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+    __pos__, __neg__, __abs__, __getitem__ = map(_operator, ("identity", "negative", "abs", "getitem"))
     __lt__, __le__, __gt__, __ge__ = map(_operator, ("less", "less_equal", "greater", "greater_equal"))
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
     __hash__ = object.__hash__
 
 
-def wrapped(call: LayerCall, structure: Any) -> Any:
-    return map_structure(lambda x: Traced(call, x) if isinstance(x, Tensor) else x, structure)
+def wrapped(structure: Any) -> Any:
+    return map_structure(lambda x: Traced(x) if isinstance(x, Tensor) else x, structure)
 
 
 def unwrapped(structure: Any) -> Any:
     return map_structure(lambda x: x._tensor if isinstance(x, Traced) else x, structure)
 
 
-def call_of(*operands: Any) -> LayerCall:
-    for x in flatten(operands):
-        if isinstance(x, Traced):
-            return x._call
-    raise TypeError("fastinfer.ops takes the tensors that a custom function is given; for numbers, use NumPy")
-
-
 def run(name: str, *operands: Any, **settings: Any) -> Any:
     """An operation, with the meaning that it has in `keras.ops`."""
-    call, plain = call_of(operands), unwrapped(operands)
-    plain = map_structure(lambda x: x.item() if isinstance(x, np.generic) else x, plain)
+    plain = map_structure(lambda x: x.item() if isinstance(x, np.generic) else x, unwrapped(operands))
     if name not in ("getitem", "expand_dims"):  # a size may serve as a number
         plain = [ops.cast(x, "int32") if isinstance(x, Symbolic) else x for x in plain]
     if name == "getitem" and isinstance(plain[1], list):
         raise TypeError("a list cannot index a tensor: use ops.take")
-    return wrapped(call, apply(call, KERAS_3, name, *plain, **settings))
+    if name == "getitem" and any(type(x) is bool for x in flatten(plain[1])):
+        raise TypeError("True and False cannot index a tensor")
+    return wrapped(apply(current_call(), KERAS_3, name, *plain, **settings))
 
 
 def run_kernel(
