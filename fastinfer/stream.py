@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fastinfer.errors import DeviceError, InputError, ModelFileError, UnsupportedError
-from fastinfer.formats import SavedModel, flatten, map_structure
+from fastinfer.formats import Network, SavedModel, flatten, map_structure
 from fastinfer.graph import dims
 from fastinfer.graph.oracle import Array, Oracle
 from fastinfer.graph.streaming import Streamed, streamed
@@ -35,22 +36,17 @@ class Stepper:
         """`saved` is changed: its sequences get an open length, and its layers no state of their own."""
         if options.device != "cpu":
             raise DeviceError("a stream runs only on the CPU")
-        lengths = set()
-        for source, port in zip(flatten(saved.network.inputs), shapes, strict=True):
+        for port in shapes:
             if len(port.shape) < 2 or port.dtype in ("string", "float16"):
                 raise UnsupportedError(
                     f"the input {port.name!r} is no sequence of numbers that can be streamed"
                 )
-            lengths.add(port.shape[1])
+        _open_reshapes(saved, shapes, options)
+        for source, port in zip(flatten(saved.network.inputs), shapes, strict=True):
             source.call.layer.config["batch_shape"] = (None, None, *port.shape[2:])
         for layer in saved.network.walk():
             if layer.config.get("stateful"):
                 layer.config["stateful"] = False
-            target = layer.config.get("target_shape") if layer.class_name == "Reshape" else None
-            if (
-                target and len(target) > 1 and target[0] in lengths and -1 not in target
-            ):  # it spells out the length
-                layer.config["target_shape"] = (-1, *target[1:])
         try:
             lowered = lower(saved, outputs, None, options.custom_objects)
         except ModelFileError as error:
@@ -68,6 +64,21 @@ class Stepper:
     def initial_state(self, rows: int) -> list[Array]:
         values = Oracle(self.weights, symbols={str(dims.BATCH): rows}).values(self.streamed.initial)
         return [np.array(value, order="C") for value in values]
+
+
+def _open_reshapes(saved: SavedModel, inputs: list[Port], options: Options) -> None:
+    """A Reshape that spells out the length of the sequences gets -1 there, and its other sizes in full."""
+    lengths, layers = {port.shape[1] for port in inputs}, list(saved.network.walk())
+    targets = {x: x.config["target_shape"] for x in layers if x.class_name == "Reshape" and not x.is_custom}
+    targets = {x: target for x, target in targets.items() if target and target[0] in lengths}
+    # Of a layer that is called twice, -1 may stand for two sizes.
+    uses = Counter(call.layer for x in layers if isinstance(x, Network) for call in x.calls)
+    if max(uses.values(), default=1) == 1 and any(-1 in target for target in targets.values()):
+        results = lower(saved, None, inputs[0].shape, options.custom_objects).results
+        targets |= {x: results[x][0].shape[1:] for x in targets if x in results}
+    for layer, (_, *rest) in targets.items():
+        if None not in rest and -1 not in rest:
+            layer.config["target_shape"] = (-1, *rest)
 
 
 class Stream:
@@ -95,9 +106,10 @@ class Stream:
     def _step_any(self, x: Any) -> Any:
         lowered = self._stepper.lowered
         ports = flatten(lowered.inputs)
+        # Against the shapes of one step, or the rows in `[x]` would be taken for the steps of one row.
+        of_one_step = map_structure(lambda port: replace(port, shape=(None, *port.shape[2:])), lowered.inputs)
         given = [
-            as_array(port.name, item)
-            for port, item in zip(ports, match_inputs(lowered.inputs, x), strict=True)
+            as_array(port.name, item) for port, item in zip(ports, match_inputs(of_one_step, x), strict=True)
         ]
         is_single = all(item.ndim == len(port.shape) - 1 for item, port in zip(given, ports, strict=True))
         blocks = [item[:, None] for item in given] if is_single else given

@@ -25,6 +25,15 @@ SEQUENCES = {
         L.Conv1D(2, 1, activation="softmax"),
     ],
     "reshaped": lambda L: [L.Reshape((STEPS, 3, 1)), L.Reshape((STEPS, 3)), L.GRU(2, return_sequences=True)],
+    "pooled over frequencies": lambda L: [
+        L.Reshape((STEPS, 3, 1)),
+        L.ZeroPadding2D(((1, 0), (1, 1))),
+        L.Conv2D(2, 2),
+        L.MaxPooling2D((1, 2)),
+        L.Reshape((STEPS, -1)),
+        L.Dense(1),
+        L.Reshape((STEPS,)),
+    ],
     "masked": lambda L: [L.Masking(), L.SimpleRNN(3, return_sequences=True)],
 }
 
@@ -118,6 +127,13 @@ def test_state_can_be_read_set_copied_and_reset(keras3):
     assert not model.stream().step(x).any()
 
 
+def test_a_list_of_the_one_input_is_no_block(keras3):
+    original, x = chain(keras3, [keras3.layers.SimpleRNN(2, return_sequences=True)]), normal(2, STEPS, 3)
+    stream, want = fastinfer.from_keras(original).stream(), keras_result(original, x)
+    assert_close(stream.step([x[:, 0]]), want[:, 0])
+    assert_close(stream.step([x[:, 1:]]), want[:, 1:])
+
+
 LOOKING_AHEAD = {
     "same": lambda L: L.Conv1D(2, 3, padding="same", name="it"),
     "valid": lambda L: L.Conv1D(2, 3, name="it"),
@@ -126,6 +142,7 @@ LOOKING_AHEAD = {
     "both ways": lambda L: L.Bidirectional(L.GRU(2, name="it")),
     "mean": lambda L: L.GlobalAveragePooling1D(name="it"),
     "pooling": lambda L: L.MaxPooling1D(name="it"),
+    "pooling at each step": lambda L: L.MaxPooling1D(2, 1, "same", name="it"),
     "softmax": lambda L: L.Softmax(axis=1, name="it"),
     "groups": lambda L: L.GroupNormalization(1, name="it"),
     "flatten": lambda L: L.Flatten(name="it"),

@@ -15,6 +15,9 @@ from fastinfer.graph.graph import Graph
 from fastinfer.graph.rows import keeps_rows_apart
 from fastinfer.graph.tensor import Tensor
 
+_NOT_CAUSAL = "it looks ahead, or depends on the length of the sequence or a place in it"
+_OPAQUE = "its Numba kernel sees all steps at once, and may look ahead"
+
 
 class Kind(Enum):
     TIMELESS = auto()  # it depends on no input
@@ -36,7 +39,7 @@ def kinds_of(graph: Graph) -> dict[Tensor, Kind]:
     for x in filter(needed.__contains__, graph.tensors()):
         kind = Kind.TIMELESS if x.is_static else analysis.kind_of(x)
         if kind is None or (kind in (Kind.FOLDED, Kind.EXTENDED) and x in graph.outputs):
-            raise refusal(x.layers)
+            raise refusal(x.layers, _OPAQUE if isinstance(x.op, p.UserKernel) else _NOT_CAUSAL)
         analysis.kinds[x] = kind
     for condition in graph.conditions:
         need = condition.requirement
@@ -48,11 +51,9 @@ def kinds_of(graph: Graph) -> dict[Tensor, Kind]:
     return analysis.kinds
 
 
-def refusal(layers: tuple[str, ...]) -> UnsupportedError:
+def refusal(layers: tuple[str, ...], reason: str = _NOT_CAUSAL) -> UnsupportedError:
     who = f"layer {layers[0]!r}" if layers else "the model"
-    return UnsupportedError(
-        f"{who} cannot be streamed: it looks ahead, or depends on the length of the sequence or a place in it"
-    )
+    return UnsupportedError(f"{who} cannot be streamed: {reason}")
 
 
 class _Analysis:
@@ -152,9 +153,8 @@ class _Analysis:
             case p.Elementwise():
                 return all(y.rank == x.rank for y in timed)
             case p.View(start, axes, steps):
-                return (start[:2], axes[:2], steps[:2]) == ((0, 0), (0, 1), (1, 1)) and not {0, 1} & {
-                    *axes[2:]
-                }
+                moved = {axis for axis, size in zip(axes[2:], x.shape[2:], strict=True) if size != 1}
+                return (start[:2], axes[:2], steps[:2]) == ((0, 0), (0, 1), (1, 1)) and not {0, 1} & moved
             case p.Gather(axis):
                 return axis > 1 or x.inputs[0] not in timed
             case p.MatMul():
