@@ -146,7 +146,8 @@ def test_the_shared_library_with_state_open_sizes_and_hostile_names(keras2, tmp_
 
 def test_without_a_compiler_and_with_wrong_options(tmp_path, monkeypatch):
     model = fastinfer.from_keras(network("lstm"))
-    for options in ({"name": "a-b"}, {"target": "riscv64-linux-gnu"}, {"cpu": "z80"}, {"cc": "false"}):
+    compilers = [{"cc": cc} for cc in ("false", "cc '", tmp_path / "no cc")]
+    for options in ({"name": "a-b"}, {"target": "riscv64-linux-gnu"}, {"cpu": "z80"}, *compilers):
         with pytest.raises(fastinfer.FastInferError):
             model.export(tmp_path, **options)
         assert not list(tmp_path.iterdir())

@@ -1,4 +1,5 @@
 import gc
+import pickle
 
 import numba
 import numpy as np
@@ -57,6 +58,12 @@ def test_wrong_arguments(compiled):
             f(*arguments)
     with pytest.raises(TypingError, match="input 0 must be"):
         f(x[0], ids)
+
+
+def test_a_caller_cannot_be_pickled(compiled):
+    f = compiled[0]
+    with pytest.raises(TypeError, match="pickle the model"):
+        pickle.dumps(numba.njit(lambda x, ids: f(x, ids)))
 
 
 def test_a_stateful_model_is_refused(keras3):

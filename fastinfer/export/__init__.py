@@ -25,7 +25,7 @@ def export(
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name)):
         raise InputError(f"the name must be an identifier of C that starts with a letter, not {name!r}")
     if pipeline.lowered.prepare:
-        raise UnsupportedError("the model takes text, which only Python turns into numbers")
+        raise UnsupportedError("the model reads text or hashes its inputs, which only Python does")
     options, machine, weights = pipeline.engine.options, export_target(target, cpu), pipeline.graph_weights
     precision = Precision(options.precision, options.calibration)
     build = Build.of(pipeline.lowered.graph, Guards(weights), machine, options.backend == "auto", precision)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 from fastinfer.cpu.target import Target, host_target
@@ -17,12 +18,19 @@ def default_compiler(target: Target) -> str | None:
     return next(filter(shutil.which, names), None)
 
 
-def link(compiler: str, folder: Path, name: str) -> None:
-    """`compiler` is a command, and may have flags."""
-    command, code = shlex.split(compiler), str(folder / f"{name}.o")
+def link(compiler: str | Path, folder: Path, name: str) -> None:
+    command, code = _command(compiler), str(folder / f"{name}.o")
     _run([*command, "-shared", "-o", str(folder / f"lib{name}.so"), code, "-lm"])
     archiver = _run([*command, "-print-prog-name=ar"]).strip()
     _run([archiver, "rcs", str(folder / f"lib{name}.a"), code])
+
+
+def _command(compiler: str | Path) -> list[str]:
+    """Text may have flags. A path is only a path, also if it has spaces."""
+    with suppress(ValueError):
+        if words := shlex.split(compiler) if isinstance(compiler, str) else [str(compiler)]:
+            return words
+    raise DeviceError(f"cc must be a command, not {compiler!r}")
 
 
 def _run(command: list[str]) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numba
 import numpy as np
@@ -21,6 +21,15 @@ types: Any = numba.types
 
 # A caller holds only addresses, and nothing tells when the last one is gone. So these stay for good.
 _FUNCTIONS: dict[CpuEngine, Any] = {}
+
+
+class _Address(int):
+    """Numba pickles a function with all that it refers to, and this means nothing in another process."""
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TypeError(
+            "the function of as_numba cannot be pickled: pickle the model, and call as_numba again"
+        )
 
 
 def numba_function(engine: CpuEngine) -> Any:
@@ -75,7 +84,7 @@ def _namespace(engine: CpuEngine) -> dict[str, Any]:
         "InputError": InputError,
         "stack": intrinsic(prefer_literal=True)(_stack),
         "overlap": numba.njit(_overlap),
-        "sizes": _sizes_caller(library.address("sizes")),
+        "sizes": _sizes_caller(_Address(library.address("sizes"))),
         "run": _run_caller(
             library.address("run"), engine.packed_weights.ctypes.data, len(engine.graph.inputs)
         ),
