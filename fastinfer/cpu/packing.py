@@ -35,6 +35,7 @@ from fastinfer.graph.tensor import Tensor, recipe
 _CACHED_WEIGHTS = 1 << 18  # elements: the weights of a larger model come from beyond the level-2 cache
 _SKIPPING_DEPTHS = range(32, 16385)  # the kernel lists the positions on its stack
 _SKIPPING_COLUMNS = 48  # with fewer, a step costs no more than finding out that it can be skipped
+_FEWEST_PAIRED = 32  # channels and columns; with fewer, rounding the input costs what pairs would save
 
 Packed = tuple[p.Primitive, tuple[Tensor, ...]]  # a core and its operands
 
@@ -83,14 +84,15 @@ class _Packer:
     in_bfloat16: bool
 
     def matmul(self, a: Tensor, b: Tensor, bias: list[Tensor], shape: Shape) -> Packed:
-        core, panels = self._tiled(_with_bias(b, bias), shape[b.rank - 2 : -1], 1, bool(bias))
+        left, right = self._for_pairs(a, b) if b.rank == 2 else (a, b)
+        core, panels = self._tiled(_with_bias(right, bias), shape[b.rank - 2 : -1], 1, bool(bias))
         one_row_each = a.shape[:-1] == (dims.BATCH,) and b.rank == 2 and b.is_static
         if one_row_each and b.shape[0] in _SKIPPING_DEPTHS and dims.fixed(b.shape[1]) >= _SKIPPING_COLUMNS:
             # Zero times infinity is NaN, so only finite weights may be skipped.
             core = replace(core, skips_zeros=_is_rectified(a) and self.guards.assume(abs(b) < math.inf))
         if a.loop and b.is_static:
             core = replace(core, turn=a.loop.step, streams_weights=False)
-        return core, (a, panels)
+        return core, (left, panels)
 
     def sparse(
         self, op: p.MatMul | p.Conv, x: Tensor, weights: Tensor, bias: list[Tensor], shape: Shape
@@ -129,6 +131,8 @@ class _Packer:
         shape: Shape,
         tile: Tile | None = None,
     ) -> Packed:
+        if op.groups == 1 and tile is None:
+            x, kernel = self._for_pairs(x, kernel)
         *window, channels, filters = map(dims.fixed, kernel.shape)
         groups = [(x.rank - 1, channels, op.groups)] * (op.groups > 1)
         moves = [*groups, *_positions(op, shape), *_taps(op, window), (x.rank - 1, 1, channels)]
@@ -176,10 +180,23 @@ class _Packer:
         core, panels = self._tiled(matrices, where, 1, False)
         return FromPoints(size), (_kernel(core, [points, panels], (side * side, *where, filters)), *bias)
 
+    def _for_pairs(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Where the CPU is to multiply pairs of bfloat16, `x` in those, and both with an even depth.
+
+        A loop's state stays float32, or its rounding would build up from step to step.
+        """
+        if not (self.in_bfloat16 and self.target.has_bfloat16_dot and _is_worth_halving(weights)) or x.loop:
+            return x, weights
+        *window, channels, columns = map(dims.fixed, weights.shape)
+        if channels < _FEWEST_PAIRED or columns < _FEWEST_PAIRED:
+            return x, weights
+        even = dims.round_up(channels, 2)
+        return _extended(_in_bfloat16(x), (*x.shape[:-1], even)), _extended(weights, (*window, even, columns))
+
     def _tiled(
         self, matrix: Tensor, rows: Shape, depth_axes: int, biased: bool, tile: Tile | None = None
     ) -> tuple[Tiled, Tensor]:
-        halves = self.in_bfloat16 and not tile and _is_worth_halving(matrix, biased)
+        halves = self.in_bfloat16 and not tile and matrix.rank == 2 and _is_worth_halving(matrix, biased)
         tile = tile or choose_tile(
             self.target, matrix.dtype, dims.size(rows), matrix.shape[-1], in_pairs=halves
         )
@@ -202,10 +219,15 @@ def _taps(op: p.Conv, window: list[int]) -> list[tuple[int, int, Dim]]:
     return [(axis + 1, step, window[axis]) for axis, step in enumerate(op.dilations)]
 
 
-def _is_worth_halving(matrix: Tensor, biased: bool) -> bool:
-    if not (matrix.is_static and matrix.rank == 2 and matrix.dtype == "float32"):
+def _is_worth_halving(weights: Tensor, biased: bool = False) -> bool:
+    if not (weights.is_static and weights.dtype == "float32"):
         return False
-    return dims.fixed((matrix.shape[0] - biased) * matrix.shape[1]) > SMALL_MATRIX
+    return dims.fixed(dims.size(weights.shape) - biased * weights.shape[-1]) > SMALL_MATRIX
+
+
+def _in_bfloat16(x: Tensor) -> Tensor:
+    formula = Formula((Term("operand", "float32"), Term("to_bfloat16", "uint16", (0,))))
+    return Tensor(p.Fused(None, 0, formula), (x,), x.shape, "uint16")
 
 
 def _plus_128(x: Tensor) -> Tensor:

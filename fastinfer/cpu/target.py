@@ -31,12 +31,20 @@ class Target:
         return any(feature in self.features for feature in _BYTE_DOTS)
 
     @property
+    def has_bfloat16_dot(self) -> bool:
+        """Whether one instruction does so for pairs of bfloat16, and gains by it."""
+        return any(feature in self.features for feature in _BFLOAT16_DOTS)
+
+    @property
     def cpu(self) -> str:
         """LLVM's model for scheduling, generic so that code depends on the features alone."""
         return {"avx512": "x86-64-v4", "avx2": "x86-64-v3", "sse": "x86-64"}.get(self.isa, "generic")
 
 
 _BYTE_DOTS = {"avx512vnni": "avx512", "avxvnni": "avx2", "dotprod": "neon"}  # and the sets that they extend
+_BFLOAT16_DOTS = {"avx512bf16": "avx512", "bf16": "neon"}
+# On AMD's and Arm's own cores, those have twice the peak of float32. On Intel's and Apple's, they have half.
+_QUICK_AT_BFLOAT16 = ("znver", "neoverse", "cortex")
 _X86 = "x86_64-unknown-linux-gnu"
 _V3 = ("avx2", "fma", "bmi", "bmi2", "lzcnt", "movbe", "f16c", "popcnt")
 
@@ -59,22 +67,24 @@ def runnable_targets() -> dict[str, Target]:
         features = {name for name, is_present in llvm.get_host_cpu_features().items() if is_present}
     except RuntimeError:  # some AArch64 systems do not tell
         features = set()
-    return targets_for(triple, features)
+    return targets_for(triple, features, llvm.get_host_cpu_name())
 
 
-def targets_for(triple: str, features: set[str]) -> dict[str, Target]:
-    """What a CPU with these features runs, the best first."""
+def targets_for(triple: str, features: set[str], cpu: str = "") -> dict[str, Target]:
+    """What a CPU with these features runs, the best first. `cpu` is LLVM's name for it."""
     if triple.startswith(("aarch64", "arm64")):
         names = ["neon"]
     else:
         names = [
             isa for isa, x in TARGETS.items() if triple.startswith("x86_64") and features >= {*x.features}
         ]
-    dots = {isa: (feature,) for feature, isa in _BYTE_DOTS.items() if feature in features}
-    return {
-        isa: replace(TARGETS[isa], triple=triple, features=TARGETS[isa].features + dots.get(isa, ()))
-        for isa in names
-    }
+    dots = _BYTE_DOTS | (_BFLOAT16_DOTS if cpu.startswith(_QUICK_AT_BFLOAT16) else {})
+
+    def with_dots(target: Target) -> Target:
+        more = [feature for feature, isa in dots.items() if isa == target.isa and feature in features]
+        return replace(target, triple=triple, features=(*target.features, *more))
+
+    return {isa: with_dots(TARGETS[isa]) for isa in names}
 
 
 def host_target() -> Target:

@@ -15,11 +15,13 @@ _CPUS: dict[str, dict[str, tuple[str, ...]]] = {
         "x86-64-v3 haswell skylake znver1 znver2 znver3": _AVX2,
         "alderlake": (*_AVX2, "avxvnni"),
         "x86-64-v4 skylake-avx512": _AVX512,
-        "cascadelake icelake-server sapphirerapids znver4 znver5": (*_AVX512, "avx512vnni"),
+        "cascadelake icelake-server": (*_AVX512, "avx512vnni"),
+        "sapphirerapids znver4 znver5": (*_AVX512, "avx512vnni", "avx512bf16"),
     },
     "aarch64": {
         "generic cortex-a53 cortex-a57 cortex-a72": (),
-        "cortex-a55 cortex-a76 cortex-a78 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2": ("dotprod",),
+        "cortex-a55 cortex-a76 cortex-a78 neoverse-n1": ("dotprod",),
+        "neoverse-n2 neoverse-v1 neoverse-v2": ("dotprod", "bf16"),
     },
 }
 
@@ -39,4 +41,5 @@ def export_target(triple: str | None, cpu: str | None) -> Target:
     known = {name: features for names, features in rows.items() for name in names.split()}
     if cpu is not None and cpu not in known:
         raise DeviceError(f"the CPU for {triple} must be one of {', '.join(known)}, not {cpu!r}")
-    return next(iter(targets_for(triple, {*known[cpu or next(iter(known))]}).values()))
+    cpu = cpu or next(iter(known))
+    return next(iter(targets_for(triple, {*known[cpu]}, cpu).values()))

@@ -9,6 +9,7 @@ import pytest
 
 from fastinfer.cpu.compiler import Build
 from fastinfer.cpu.target import runnable_targets
+from fastinfer.cpu.words import bfloat16_bits
 from fastinfer.graph import dims, oracle
 from fastinfer.graph import primitives as p
 from fastinfer.graph.graph import Graph
@@ -76,6 +77,10 @@ def assert_equal_within(got, want, tolerance, message=""):
         np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * scale, err_msg=message)
     else:
         np.testing.assert_array_equal(got, want, err_msg=message)
+
+
+def as_bfloat16(x):
+    return (bfloat16_bits(np.asarray(x, "float32").view("uint32")) << 16).view("float32")
 
 
 def fenced(array, at_start=False):

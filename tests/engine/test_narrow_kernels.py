@@ -1,4 +1,4 @@
-"""The kernels for bytes, bfloat16 and pruned weights."""
+"""The kernels for bytes and for pruned weights."""
 
 from dataclasses import replace
 
@@ -7,12 +7,10 @@ import pytest
 from native import Fenced, Sketch, assert_equal_within, every_backend, every_isa
 
 from fastinfer.cpu.compiler import Build
-from fastinfer.cpu.plan import Precision
 from fastinfer.cpu.target import TARGETS, Target, host_target, runnable_targets, targets_for
 from fastinfer.cpu.tuned.sparse import Sparse
 from fastinfer.cpu.vector import bytes as byte_products
-from fastinfer.cpu.words import bfloat16_bits
-from fastinfer.graph import dims, ops, oracle
+from fastinfer.graph import dims, ops
 from fastinfer.graph.rewrites import Guards, optimize
 
 
@@ -85,30 +83,6 @@ def test_each_x86_form_compiles_to_its_instruction(isa, more, instruction, monke
     outputs = [byte_products_of(s, "uint8", 64, columns)[0][0] for columns in (3, 7, 64)]
     Build.of(s.graph(*outputs), Guards(s.weights), target).object_code()
     assert instruction in capsys.readouterr().err
-
-
-def as_bfloat16(x):
-    return (bfloat16_bits(np.asarray(x, "float32").view("uint32")) << 16).view("float32")
-
-
-def test_rounding_to_bfloat16():
-    given = [1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-8 + 2**-20, -3.4e38, np.inf, np.nan]
-    np.testing.assert_array_equal(as_bfloat16(given), [1, 1 + 2**-6, 1 + 2**-7, -np.inf, np.inf, np.nan])
-
-
-@every_isa
-def test_bfloat16_is_float32_on_rounded_weights(backend):
-    s = Sketch()
-    hidden = ops.maximum(ops.matmul(s.input(131), s.weight(131, 150)) + s.weight(150), 0)
-    convolved = ops.conv(s.input(7, 70), s.weight(5, 70, 53), (1,), (1,), "same")
-    graph = s.graph(ops.tanh(ops.matmul(hidden, s.weight(150, 117))), convolved)
-    build = Build.of(graph, Guards(s.weights), runnable_targets()[backend], precision=Precision("bfloat16"))
-    assert [core.words for core in cores(build) if hasattr(core, "words")] == ["bfloat16"] * 3
-    compiled, rounded = Fenced(build, s.weights), [as_bfloat16(x) if x.ndim > 1 else x for x in s.weights]
-    for rows in (1, 13):
-        inputs = s.random_inputs(n=rows)
-        for got, want in zip(compiled.run(inputs, 3), oracle.run(graph, rounded, inputs), strict=True):
-            assert_equal_within(got, want, 1e-5)
 
 
 def pruned(s, *shape, density=0.04):

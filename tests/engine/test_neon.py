@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from native import Sketch, assert_equal_within
+from native import Sketch, as_bfloat16, assert_equal_within
 
 from fastinfer.cpu.compiler import Build
-from fastinfer.cpu.target import TARGETS
+from fastinfer.cpu.plan import Precision
+from fastinfer.cpu.target import TARGETS, targets_for
 from fastinfer.graph import dims, ops, oracle
 from fastinfer.graph.rewrites import Guards
 
@@ -72,23 +73,36 @@ def pruned_net(s):
     return ops.gather(y, ops.cast(ops.arange(37, 1), "int32") * 5, 1) + ops.cast(ops.arange(37), "float32")
 
 
-@pytest.mark.parametrize("network", [dense_net, conv_net, chained_net, pruned_net])
-def test_neon_kernels_agree_with_the_oracle(network, tmp_path):
-    s = Sketch()
-    graph = s.graph(network(s))
-    build = Build.of(graph, Guards(s.weights), TARGETS["neon"])
+def assert_agrees(s, build, instruction, reference, tmp_path):
     (tmp_path / "model.o").write_bytes(build.object_code())
     (tmp_path / "driver.c").write_text(DRIVER)
     csrc = Path(__file__).parents[2] / "csrc"
     command = ["aarch64-linux-gnu-gcc", "-static", f"-I{csrc}", "driver.c", "model.o", "-lm"]
     subprocess.run(command, cwd=tmp_path, check=True)
     listing = subprocess.check_output(["aarch64-linux-gnu-objdump", "-d", "model.o"], cwd=tmp_path, text=True)
-    assert "fmla\tv" in listing
+    assert f"{instruction}\tv" in listing
 
     weights = build.packed_weights(s.weights)
     for rows in (1, 17):
         (x,) = s.random_inputs(n=rows)
-        (want,) = oracle.run(graph, s.weights, [x])
+        (want,) = reference(x)
         command = ["qemu-aarch64", "./a.out", *map(str, (rows, weights.nbytes, x.nbytes, want.nbytes))]
         got = subprocess.check_output(command, cwd=tmp_path, input=weights.tobytes() + x.tobytes())
         assert_equal_within(np.frombuffer(got, "float32").reshape(want.shape), want, 1e-5)
+
+
+@pytest.mark.parametrize("network", [dense_net, conv_net, chained_net, pruned_net])
+def test_neon_kernels_agree_with_the_oracle(network, tmp_path):
+    s = Sketch()
+    graph = s.graph(network(s))
+    build = Build.of(graph, Guards(s.weights), TARGETS["neon"])
+    assert_agrees(s, build, "fmla", lambda x: oracle.run(graph, s.weights, [x]), tmp_path)
+
+
+def test_the_dot_product_of_bfloat16(tmp_path):
+    s = Sketch()
+    graph = s.graph(ops.matmul(ops.maximum(s.input(131), 0), s.weight(131, 150)) + s.weight(150))
+    target = targets_for(TARGETS["neon"].triple, {"bf16"}, "neoverse-v1")["neon"]
+    build = Build.of(graph, Guards(s.weights), target, precision=Precision("bfloat16"))
+    rounded = [as_bfloat16(s.weights[0]), s.weights[1]]
+    assert_agrees(s, build, "bfdot", lambda x: oracle.run(graph, rounded, [as_bfloat16(x)]), tmp_path)

@@ -10,6 +10,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
+from fastinfer.cpu.vector import bfloat16
 from fastinfer.cpu.vector.code import Code
 from fastinfer.cpu.vector.values import Value, join
 from fastinfer.graph.formula import Formula, Term
@@ -163,6 +164,7 @@ _ANY_DTYPE: dict[str, Callable[..., Value]] = {
     "xor": operator.xor,
     "shift_right": operator.rshift,
     "where": Value.choose,
+    "to_bfloat16": bfloat16.narrowed,  # only packing asks for it, so no other backend knows it
 }
 _CHEAP = frozenset({"operand", "constant", "add", "subtract", "multiply", "maximum", "minimum"})
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from fastinfer.cpu.tuned.frame import Frame
 from fastinfer.cpu.tuned.matmul.many_rows import many_rows
 from fastinfer.cpu.tuned.matmul.one_row import one_row
+from fastinfer.cpu.tuned.matmul.pairs import ProductOfPairs
 from fastinfer.cpu.tuned.matmul.product import Product, Tiled
 from fastinfer.cpu.tuned.matmul.tiling import Tile, choose_tile
 from fastinfer.graph import dims
@@ -19,10 +20,14 @@ __all__ = ["Tile", "Tiled", "choose_tile", "tiled"]
 def tiled(frame: Frame, op: Tiled) -> None:
     product = Product(frame, op)
     rows = product.rows.count
+    for_many = ProductOfPairs(frame, op) if product.a.layout.dtype == "uint16" else product
     if dims.surely_at_least(rows, 2):
-        many_rows(product)
+        many_rows(for_many)
     elif rows == 1:
         one_row(product)
     else:
         for is_single in frame.code.either(frame.code.value(rows).equals(1)):
-            (one_row if is_single else many_rows)(product)
+            if is_single:
+                one_row(product)
+            else:
+                many_rows(for_many)

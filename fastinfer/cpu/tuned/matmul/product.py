@@ -8,7 +8,7 @@ from typing import Literal
 
 from fastinfer.cpu.tuned.frame import Frame, Row, Walk, pieces
 from fastinfer.cpu.tuned.matmul.tiling import Tile
-from fastinfer.cpu.vector import Index, Pointer, Value, Variable, join, math
+from fastinfer.cpu.vector import Index, Pointer, Value, Variable, bfloat16, join, math
 from fastinfer.cpu.vector.bytes import add_products
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
@@ -23,6 +23,7 @@ class Tiled(p.Primitive):
     A third operand, if there is one, is a bias for each row. The panels' int32 words can also be
       - "bytes": four int8 weights along k. `a` then shows every fourth byte, and the sums are int32.
       - "bfloat16": the weights of one lane in two neighbouring vectors. The bias stays float32, in two rows.
+        `a` is float32; or, for the CPU's dot product, an even number of bfloat16 held as uint16.
     """
 
     tile: Tile
@@ -55,7 +56,7 @@ class Product:
         self.frame, self.code, self.op, self.lanes = frame, frame.code, op, op.tile.lanes
         a, panels, *self._row_bias = frame.operands
         self.a, self.panels = a, panels
-        self.dtype = "int32" if op.words == "bytes" else a.layout.dtype  # of the sums
+        self.dtype = {"bytes": "int32", "bfloat16": "float32", None: a.layout.dtype}[op.words]  # of the sums
         self.row_bytes = dims.fixed(panels.shape[-1]) * panels.layout.itemsize  # of a panel
         if op.groups > 1:
             frame.outer = [replace(x, layout=_groups_first(x.layout, op.groups)) for x in frame.outer]
@@ -104,9 +105,7 @@ class Product:
         start = panel.weights + self.row_stride * self.op.biased * to_a_word + offset
         found = self.vectors(panel, start, to_a_word)
         if self.op.words == "bfloat16":
-            return [
-                (word & -(1 << 16) if i % 2 else word << 16).view("float32") for i, word in enumerate(found)
-            ]
+            return [bfloat16.widened(words, i % 2) for i, words in enumerate(found)]
         return found
 
     def start_sums(self, panel: Panel, row: Index, with_bias: bool = True) -> list[Variable]:
@@ -119,7 +118,10 @@ class Product:
         return [self.code.variable(value) for value in initial]
 
     def accumulate(self, sums: Sequence[Variable], element: Pointer, weights: Sequence[Value]) -> None:
-        factor = element.to(self.dtype).load(self.lanes, stride=0)
+        if element.dtype == "uint16":
+            factor = bfloat16.widened(element.load().cast("int32")).spread(self.lanes)
+        else:
+            factor = element.to(self.dtype).load(self.lanes, stride=0)
         for total, weight in zip(sums, weights, strict=True):
             if self.op.words == "bytes":
                 total.value = add_products(total.value, factor, weight, element.dtype == "int8")
