@@ -58,6 +58,8 @@ def read_request(body: bytes, json_length: str | None, servable: Servable) -> tu
 
 def _read_anew(text: bytes, binary: memoryview, servable: Servable) -> tuple[list[Array], Form]:
     signature, request, body_bytes = servable.signature, parse_object(text), len(text) + len(binary)
+    if "instances" in request and "inputs" not in request:
+        raise InputError("'instances' belongs to /v1/models/NAME:predict. This route takes 'inputs'")
     entries = _objects(request, "inputs")
     names = [_member(entry, "name", str) for entry in entries]
     signature.require_inputs(names)
@@ -65,7 +67,10 @@ def _read_anew(text: bytes, binary: memoryview, servable: Servable) -> tuple[lis
     for name, entry in zip(names, entries, strict=True):
         size = _member(_parameters(entry), "binary_data_size", int, None)
         if size is not None and not 0 <= size <= len(binary):
-            raise InputError(f"input {name!r}: its binary_data_size is beyond the end of the body")
+            raise InputError(
+                f"input {name!r}: its binary_data_size is {size}, but {len(binary)} bytes are left after "
+                "the JSON, whose length the header Inference-Header-Content-Length must give"
+            )
         start = body_bytes - len(binary)
         data, binary = (None, binary) if size is None else (binary[:size], binary[size:])
         x = arrays[name] = _read_input(entry, data, signature.inputs[name], servable.limits.held_bytes)
@@ -88,6 +93,9 @@ def _read_anew(text: bytes, binary: memoryview, servable: Servable) -> tuple[lis
 
 
 def _read_input(entry: dict[str, Any], data: memoryview | None, port: Port, most_bytes: int) -> Array:
+    for key in ("datatype", "shape") if data is not None else ("datatype", "shape", "data"):
+        if key not in entry:
+            raise InputError(f"input {port.name!r} has no {key!r}")
     datatype, shape = _member(entry, "datatype", str), _member(entry, "shape", list)
     if datatype != DTYPES[port.dtype].open_inference:
         raise InputError(f"input {port.name!r} must be {DTYPES[port.dtype].open_inference}, not {datatype}")
@@ -136,9 +144,10 @@ def _member(holder: dict[str, Any], key: str, kind: type, default: object = ...)
 
 
 def _objects(request: dict[str, Any], key: str) -> list[dict[str, Any]]:
-    entries: list[dict[str, Any]] = _member(request, key, list, [])
-    if set(map(type, entries)) - {dict}:
-        raise InputError(f"{key!r} must be a list of objects")
+    entries = [] if request.get(key) is None else request[key]
+    if type(entries) is not list or set(map(type, entries)) - {dict}:
+        members = "'name', 'datatype', 'shape' and 'data'" if key == "inputs" else "'name'"
+        raise InputError(f"{key!r} must be a list of objects, each with {members}")
     return entries
 
 

@@ -75,7 +75,10 @@ class Repository:
             if servable := shelf.latest if version is None else shelf.versions.get(version):
                 return servable
         wanted = f"Latest({name})" if version is None else f"Specific({name}, {version})"
-        raise Refusal(Code.NOT_FOUND, f"Servable not found for request: {wanted}")
+        others = shelf.others if shelf else {}
+        has_failed = any(status.error for number, status in others.items() if version in (None, number))
+        hint = ". It did not load, and the model's status says why" if has_failed else ""
+        raise Refusal(Code.NOT_FOUND, f"Servable not found for request: {wanted}{hint}")
 
     def statuses(self, name: str, version: int | None, label: str | None) -> dict[int, Status]:
         shelf = self.shelves.get(name, Shelf())

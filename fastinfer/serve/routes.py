@@ -23,6 +23,7 @@ _ACTIONS = {
     "model_ready": rf"GET {_V2}/ready",
     "model_metadata": rf"GET {_V2}",
 }
+_V1_USAGE = "A path is /v1/models/NAME[/versions/NUMBER or /labels/LABEL][:predict or /metadata]"
 _NOT_OFFERED = rf"POST {_V1}:(classify|regress|explain)|\w+ /v2/.*"
 
 
@@ -42,8 +43,12 @@ def route_of(method: str, path: str) -> Route:
             parts = match.groupdict()
             version = int(parts["version"]) if parts.get("version") else None
             return Route(action, parts.get("model", ""), version, parts.get("label"))
+    for pattern in _ACTIONS.values():
+        needed, _, paths = pattern.partition(" ")
+        if re.fullmatch(paths, path, re.IGNORECASE):
+            raise InputError(f"Malformed request: {line}. This path takes {needed}")
     if re.fullmatch(_NOT_OFFERED, line, re.IGNORECASE):
         raise Refusal(Code.UNIMPLEMENTED, f"This server does not offer {line}")
     if path.lower().startswith("/v1/"):
-        raise InputError(f"Malformed request: {line}")
+        raise InputError(f"Malformed request: {line}. {_V1_USAGE}")
     raise Refusal(Code.NOT_FOUND, f"No such route: {line}")

@@ -57,7 +57,9 @@ class Signature:
         if not isinstance(name, str):
             raise InputError("'signature_name' must be a string")
         if name != "" and name not in self.names:
-            raise InputError(f'Serving signature name: "{name}" not found in signature def')
+            raise InputError(
+                f'Serving signature name: "{name}" not found in signature def. It has {list(self.names)}'
+            )
 
     def require_inputs(self, given: Collection[str]) -> None:
         if len(given) != len(self.inputs) or set(given) != self.inputs.keys():

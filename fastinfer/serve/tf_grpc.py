@@ -90,6 +90,9 @@ class Services:
                 _read(request.inputs[name], port, most_bytes) for name, port in signature.inputs.items()
             ]
             results = await servable.predict(arrays)
+        except asyncio.CancelledError:  # the client has gone, or its deadline has passed
+            self._metrics.record(servable.name, "GRPC", Code.CANCELLED.grpc, start)
+            raise
         except Exception as error:
             refusal = as_refusal(error)
             self._metrics.record(servable.name, "GRPC", refusal.code.grpc, start)

@@ -39,6 +39,8 @@ def read_request(body: bytes, signature: Signature) -> tuple[list[Array], bool]:
 
 
 def _read_columns(columns: Any, signature: Signature) -> list[Array]:
+    if type(columns) is list and columns and type(columns[0]) is dict and "datatype" in columns[0]:
+        raise InputError("inputs with a 'datatype' belong to /v2/models/NAME/infer")
     if type(columns) is not dict or is_base64(columns):
         return _read_only_input(columns, signature)
     if missing := [name for name in signature.inputs if name not in columns]:

@@ -155,12 +155,15 @@ def test_rest_metadata_is_tensorflow_servings_message(server):
         ("scale/versions/1", {"inputs": [[1]]}, 404, "Specific(scale, 1)"),
         ("scale/labels/new", {"inputs": [[1]]}, 400, "label"),
         ("..%2F..%2Fscale", {"inputs": [[1]]}, 400, "Malformed"),
+        ("scale/versions/latest", {"inputs": [[1]]}, 400, "/versions/NUMBER"),
+        ("saved", {"inputs": [[1]]}, 404, "Latest(saved). It did not load"),
+        ("scale", {"inputs": [{"name": "x", "datatype": "FP32"}]}, 400, "belong to /v2/"),
         ("scale", {}, 400, "Missing"),
         ("scale", {"inputs": [[1]], "instances": [[1]]}, 400, "Both"),
         ("scale", {"instances": []}, 400, "at least one"),
         ("scale", {"instances": [{"x": [1]}, [1]]}, 400, "mix"),
         ("scale", {"instances": [{"x": [1], "y": 1}]}, 400, "takes the inputs ['x']"),
-        ("scale", {"inputs": [[1]], "signature_name": "other"}, 400, "signature"),
+        ("scale", {"inputs": [[1]], "signature_name": "other"}, 400, "has ['serving_default', 'serve']"),
         ("scale", {"inputs": [[1], [1, 2]]}, 400, "ragged"),
         ("scale", {"inputs": [[1], [[1]]]}, 400, "a list"),
         ("scale", {"inputs": [[1, 2]]}, 400, "expected shape"),
@@ -198,6 +201,9 @@ def test_other_routes(server):
     assert server.request("HEAD", "/monitoring/prometheus/metrics") == (200, b"")
     assert server.predict("scale", "", Padding="a" * 140_000)[0] == 431
     assert server.request("DELETE", "/v1/models/scale")[0] == 400
+    for path in ("/v1/models/scale:predict", "/v2/models/scale/infer"):
+        status, reply = server.get(path)
+        assert status == 400 and "takes POST" in reply["error"]
     assert server.get("/v1/models/nothing")[0] == server.get("/elsewhere")[0] == 404
 
 
@@ -398,6 +404,25 @@ def test_open_inference_by_hand(server):
     wrong += [{"length": length} for length in (-1, 10**6, "x")]
     wrong += [{"binary": b"1234", "parameters": {"binary_data_size": size}} for size in (-4, 4, 8)]
     assert [infer(**changes)[0] for changes in wrong] == [400] * len(wrong)
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ({"instances": [[1]]}, "belongs to /v1/"),
+        ({"inputs": [[1]]}, "each with 'name', 'datatype'"),
+        ({"inputs": {"x": [[1]]}}, "each with 'name', 'datatype'"),
+        ({"inputs": [{"name": "x", "shape": [1, 1], "data": [1]}]}, "input 'x' has no 'datatype'"),
+        ({"inputs": [{"name": "x", "shape": [1, 1], "datatype": "FP32"}]}, "input 'x' has no 'data'"),
+        (
+            {"inputs": [{"name": "x", "parameters": {"binary_data_size": 4}}]},
+            "Inference-Header-Content-Length",
+        ),
+    ],
+)
+def test_open_inference_errors(server, body, words):
+    status, reply = server.request("POST", "/v2/models/scale/infer", body)
+    assert status == 400 and words in reply["error"]
 
 
 def test_requests_with_the_same_json_get_their_own_answers(server):
