@@ -55,4 +55,5 @@ def plain_images(call: LayerCall, x: Any) -> Tensor:
     """The images in the layer's float dtype, which is what these layers make of integers in `predict`."""
     if not isinstance(x, Tensor):
         raise call.unsupported("it is given labels, boxes or masks along with the images")
+    call.require_floats()
     return call.floats(x)

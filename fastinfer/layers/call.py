@@ -38,6 +38,7 @@ class LayerCall:
     keyword_masks: dict[str, Any] = field(default_factory=dict)
     training: bool = False  # saved with `training=True`, which holds in `predict` too
     half: str | None = None  # that of the float results, as in `Masked`
+    integers: str | None = None  # the layer's dtype, if Keras 3 computes it in integers or booleans
     keys_read: set[str] = field(default_factory=set)
     rules: Writer | None = None  # if an operation is to mean what it does in another Keras than the file's
 
@@ -78,6 +79,11 @@ class LayerCall:
         """The float dtype in which the graph computes this layer."""
         return "float64" if self.policy == "float64" else "float32"
 
+    def require_floats(self) -> None:
+        """For a layer whose weights, constants or results Keras would cut to integers."""
+        if self.integers:
+            raise self.unsupported(f"computing it in {self.integers} is not implemented")
+
     def floats(self, x: Tensor) -> Tensor:
         """Integers and booleans too in the layer's float dtype. Float arguments already are."""
         return ops.cast(x, self.dtype)
@@ -98,6 +104,8 @@ class LayerCall:
         sizes = tuple(dim for dim in shape if isinstance(dim, int) and dim >= 0)
         if len(sizes) != len(shape):
             raise self.malformed(f"its {name} would have the shape {list(shape)}")
+        if not dtype:
+            self.require_floats()
         return self.walker.weight(self.layer, WeightSpec(name, sizes, trainable, folder), dtype or self.dtype)
 
     def accept(self, layout: OtherLayout) -> None:

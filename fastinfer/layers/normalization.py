@@ -53,6 +53,7 @@ def batch_normalization(call: LayerCall, x: Tensor) -> Tensor:
 
 @layer("Normalization")
 def normalization(call: LayerCall, x: Tensor) -> Masked:
+    call.require_floats()
     axes = sorted(ops.normal_axis(axis, x.rank) for axis in axis_list(call.setting("axis", -1)))
     shape = [x.shape[axis] for axis in axes]
     given = [call.setting("mean", None), call.setting("variance", None)]
@@ -74,12 +75,14 @@ def normalization(call: LayerCall, x: Tensor) -> Masked:
 
 @layer("Rescaling")
 def rescaling(call: LayerCall, x: Tensor) -> Masked:
+    call.require_floats()
     scale, offset = (ops.constant(call.setting(key, 0), call.dtype) for key in ("scale", "offset"))
     return call.masked_since_keras_3(call.floats(x) * scale + offset)
 
 
 @layer("LayerNormalization", passes_mask=True)
 def layer_normalization(call: LayerCall, x: Tensor) -> Tensor:
+    call.require_floats()
     x, axes, epsilon = call.floats(x), axis_list(call.setting("axis", -1)), call.number("epsilon", 1e-3)
     scale, center = call.setting("scale", True), call.setting("center", True)
     if not call.setting("rms_scaling", False):

@@ -37,8 +37,11 @@ def refuse_unsupported(saved: SavedModel, custom_objects: Mapping[str, Any]) -> 
 
 def _way_out(saved: SavedModel, refused: list[Layer], custom_objects: Mapping[str, Any]) -> list[str]:
     heading = "For {}, give a function of your own:".format
+    cells = {
+        x for each in saved.network.walk() for role in ("cell", "cells") for x in each.inner.get(role, ())
+    }
     for layer in refused:
-        if is_operation(layer) or layer.class_name == "InputLayer":
+        if is_operation(layer) or layer.class_name == "InputLayer" or layer in cells:
             continue
         if (
             registry.find(layer) is None

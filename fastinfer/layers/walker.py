@@ -33,6 +33,11 @@ from fastinfer.layers.feeds import Feeds, Text
 from fastinfer.layers.support import is_operation
 
 _TRAINING_ONLY_SUFFIXES = ("_initializer", "_regularizer", "_constraint")
+# Their dtype is that of their results alone.
+_NOT_CASTING = (
+    "CategoryEncoding", "Discretization", "Embedding", "Hashing", "IntegerLookup", "StringLookup",
+    "TextVectorization",
+)  # fmt: skip
 
 
 @dataclass
@@ -115,12 +120,12 @@ def _lower_call(call: LayerCall, args: Sequence[Any], kwargs: dict[str, Any]) ->
     call.masks, call.keyword_masks = map_structure(
         lambda x: x.mask if isinstance(x, Masked) else None, (args, kwargs)
     )
-    call.half = _half_of_results(call, given)
+    call.half, call.integers = _half_of_results(call, given), _integers_of(call)
 
     def unwrap(item: Any) -> Any:
         x = item.value if isinstance(item, Masked) else item
         is_cast = isinstance(x, Tensor) and x.is_float and not is_operation(call.layer)
-        return call.floats(x) if is_cast else x
+        return ops.cast(x, call.integers or call.dtype) if is_cast else x
 
     values, keywords = map_structure(unwrap, (args, kwargs))
     try:
@@ -151,6 +156,13 @@ def _half_of_results(call: LayerCall, given: list[Masked]) -> str | None:
         return call.policy if call.policy in HALVES else None
     halves = {x.half for x in given if isinstance(x.value, Tensor) and x.value.is_float}
     return halves.pop() if len(halves) == 1 else None
+
+
+def _integers_of(call: LayerCall) -> str | None:
+    """Keras 3 casts floats to a layer's dtype even if that is no float. Keras 2 then leaves them alone."""
+    if call.writer.generation < 3 or is_operation(call.layer) or call.layer.class_name in _NOT_CASTING:
+        return None
+    return call.policy if call.policy in DTYPES and not call.policy.startswith("float") else None
 
 
 def _accepted(call: LayerCall, entry: registry.Entry, keywords: dict[str, Any]) -> dict[str, Any]:

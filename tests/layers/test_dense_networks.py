@@ -174,3 +174,10 @@ def test_integer_inputs_keep_their_dtype_until_a_layer_computes(keras):
     layers = [keras.layers.Flatten(), keras.layers.Dense(3), keras.layers.Rescaling(1 / 255)]
     model = side_by_side(keras, (2, 4), layers, dtype="uint8")
     assert_matches_keras(model, np.arange(0, 240, 10, dtype="uint8").reshape(3, 2, 4))
+
+
+def test_a_layer_whose_dtype_is_of_integers(keras):
+    """Keras 3 casts floats to it, and Keras 2 does not."""
+    kinds = (keras.layers.Flatten, keras.layers.ReLU, keras.layers.GlobalMaxPool1D)
+    layers = [*(kind(dtype="int32") for kind in kinds), keras.layers.Activation("tanh", dtype="int32")]
+    assert_matches_keras(side_by_side(keras, (4, 3), layers), 3 * normal(2, 4, 3), formats=["keras"])

@@ -156,6 +156,7 @@ TENSORFLOW_FUNCTIONS = {
         *(f(t.x) for f in (o.nn.relu, o.nn.relu6, o.nn.elu, o.nn.selu, o.nn.silu, o.nn.softplus)),
         *(f(t.x) for f in (o.sigmoid, o.nn.softmax, o.nn.log_softmax, o.identity, o.asinh, o.math.erf)),
         o.nn.leaky_relu(t.x, alpha=0.1),
+        o.nn.relu6(t.i * 3 - 4),
         o.nn.bias_add(t.x, MATRIX[:, 0]),
         o.clip_by_value(t.x, -0.5, 0.7),
         o.math.squared_difference(t.x, t.y),

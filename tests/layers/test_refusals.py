@@ -77,3 +77,19 @@ def test_a_quantized_layer(keras3, tmp_path):
     model.quantize("float8")
     with pytest.raises(UnsupportedError, match=r"'head'.*float8"):
         predictor(save(model, tmp_path, "keras"))
+
+
+@pytest.mark.parametrize(("kind", "argument"), [("Dense", 2), ("Rescaling", 0.5)])
+def test_weights_and_constants_that_keras_cuts_to_integers(keras3, kind, argument, tmp_path):
+    layer = getattr(keras3.layers, kind)(argument, name="whole")
+    with pytest.raises(UnsupportedError, match=r"'whole'.*in int32"):
+        predictor(with_settings(keras3, tmp_path, layer, dtype="int32"))
+
+
+def test_no_replacement_is_offered_for_a_custom_cell(keras3, tmp_path):
+    class Mine(keras3.layers.SimpleRNNCell):
+        pass
+
+    with pytest.raises(UnsupportedError, match="custom class") as raised:
+        predictor(save(side_by_side(keras3, (4, 3), [keras3.layers.RNN(Mine(2))]), tmp_path, "keras"))
+    assert "custom_objects" not in str(raised.value)

@@ -7,8 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from fastinfer.formats import Writer, map_structure
-from fastinfer.graph import ops
-from fastinfer.graph.tensor import DTYPES, Tensor
 from fastinfer.layers.call import LayerCall, Masked
 from fastinfer.layers.operations import table
 
@@ -43,12 +41,3 @@ def apply(call: LayerCall, rules: Writer, name: str, *operands: Any, **settings:
     if name == "cast" and results.is_float:  # the way out of a half policy, and back into it
         call.half = inner.half if inner.half == call.policy else None
     return map_structure(lambda y: y.value if isinstance(y, Masked) else y, results)
-
-
-def lambda_inputs(call: LayerCall, inputs: Any) -> Any:
-    """Keras 3 casts a Lambda layer's floats to its dtype, even if that is one of integers."""
-    if call.writer.generation < 3 or call.policy not in DTYPES:
-        return inputs
-    return map_structure(
-        lambda x: ops.cast(x, call.policy) if isinstance(x, Tensor) and x.is_float else x, inputs
-    )

@@ -12,7 +12,6 @@ from fastinfer.formats import Layer, Network, flatten, map_structure
 from fastinfer.formats.lambdas import function_name
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.call import LayerCall, Masked
-from fastinfer.layers.code.applying import lambda_inputs
 from fastinfer.layers.code.traced import Traced, run_kernel, tracing, wrapped
 from fastinfer.layers.registry import Entry
 
@@ -67,9 +66,7 @@ def _lower(function: Any, call: LayerCall, /, *args: Any, **keywords: Any) -> An
     call.keys_read |= set(call.layer.config)
     specs = call.walker.saved.stored_weights(call.layer)
     weights = [call.weight(spec.name, spec.shape, folder=spec.folder, dtype=spec.dtype) for spec in specs]
-    arguments = None
-    if call.layer.class_name == "Lambda":
-        args, arguments = lambda_inputs(call, args), call.layer.config.get("arguments")
+    arguments = call.layer.config.get("arguments") if call.layer.class_name == "Lambda" else None
     if hasattr(function, "py_func"):  # Numba's: its result has the shape of its first input
         if arguments:
             raise call.unsupported(f"it has the arguments {list(arguments)}: call its kernel with ops.kernel")

@@ -13,7 +13,7 @@ from fastinfer.graph import ops
 from fastinfer.graph.dims import Symbolic
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.call import LayerCall
-from fastinfer.layers.code.applying import OPERATORS, TENSORFLOW, apply, lambda_inputs
+from fastinfer.layers.code.applying import OPERATORS, TENSORFLOW, apply
 from fastinfer.layers.code.functions import CALLEES, GETTERS, REQUIRED, VALUES, locate
 from fastinfer.layers.registry import layer
 
@@ -77,7 +77,7 @@ def _is_listed(module: str, name: str) -> bool:
 )
 def lambda_layer(call: LayerCall, inputs: Any) -> Any:
     function, arguments = read_function(call.layer.config), call.setting("arguments", None) or {}
-    inputs, (first, *others) = lambda_inputs(call, inputs), function.parameters
+    first, *others = function.parameters
     names = {**function.bound, **arguments, first: inputs}
     if {"mask", "training"} & set(others) or not set(arguments) <= set(others) <= set(names):
         raise call.unsupported(f"its function takes {others}, and the file gives it {list(arguments)}")
@@ -226,8 +226,6 @@ class _Translation:
                 raise TypeError("TensorFlow 1 and 2 broadcast the condition of `where` differently")
             case "l2_normalize" if self._call.writer.backend == "theano":
                 given["epsilon"] = GETTERS["epsilon"]
-            case "squeeze" if module == "tensorflow" and given["axis"] in ([], ()):
-                given["axis"] = None
             case "int_shape":
                 return _known_shape(*operands)
             case "backend_sqrt":

@@ -111,7 +111,8 @@ def expand_dims(call: LayerCall, operand: Any, axis: Any) -> Tensor:
 @operation("squeeze", squeeze_dims="axis")
 def squeeze(call: LayerCall, x: Tensor, axis: Any = None) -> Tensor:
     """With no axis given, open sizes stay, the batch's too: a rank cannot depend on the input."""
-    axes = [i for i, size in enumerate(x.shape) if size == 1] if axis is None else axes_of(call, x, axis)
+    named = [] if axis is None else axes_of(call, x, axis)
+    axes = named or [i for i, size in enumerate(x.shape) if size == 1]  # to TensorFlow, [] is none given
     for position in sorted([ops.normal_axis(each, x.rank) for each in axes], reverse=True):
         x = ops.squeeze(x, position)
     return x

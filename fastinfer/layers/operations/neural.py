@@ -24,7 +24,7 @@ def _register(name: str) -> None:
     operation(name, dim="axis", **renames)(implementation)
 
 
-for _name in activations.ACTIVATIONS.keys() - {"exponential", "linear", "relu", "softmax"}:
+for _name in activations.ACTIVATIONS.keys() - {"exponential", "linear", "relu", "relu6", "softmax"}:
     _register(_name)
 
 
@@ -38,6 +38,11 @@ def relu(
     call: LayerCall, x: Tensor, slope: float = 0, ceiling: float | None = None, threshold: float = 0
 ) -> Tensor:
     return activations.relu(x, slope, ceiling, threshold)
+
+
+@operation("relu6")
+def relu6(call: LayerCall, x: Tensor) -> Tensor:
+    return ops.clip(x, 0, 6)
 
 
 @operation("softmax", dim="axis")
