@@ -86,14 +86,14 @@ class ZipArchive:
                 copy.write(piece)
         return copy
 
-    def _in_place(self, member: zipfile.ZipInfo) -> io.BufferedReader:
+    def _in_place(self, member: zipfile.ZipInfo) -> Window:
         with self._reading():
             self._zip.open(member).close()  # checks the member's own header, which its data follows
             name_size, extra_size = struct.unpack("<26xHH", self._file.read(member.header_offset, 30))
             start = member.header_offset + 30 + name_size + extra_size
             if start + member.file_size > self._file.size:
                 raise EOFError(f"{member.filename} runs past the end")
-        return io.BufferedReader(Window(self._file.stream, start, member.file_size))
+        return Window(self._file.stream, start, member.file_size)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

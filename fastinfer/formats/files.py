@@ -82,7 +82,7 @@ def open_inside(folder: Path, name: str, closer: ExitStack) -> File:
 def _seekable(stream: IO[bytes]) -> IO[bytes]:
     if hasattr(stream, "seekable") and stream.seekable():
         if isinstance(stream, io.RawIOBase):  # its reads may fall short, which h5py and zipfile do not expect
-            return io.BufferedReader(Window(stream, 0, File(stream, "").size))
+            return Window(stream, 0, File(stream, "").size)
         return stream
     copy = io.BytesIO()
     while chunk := stream.read(1 << 20):
@@ -91,9 +91,18 @@ def _seekable(stream: IO[bytes]) -> IO[bytes]:
     return copy
 
 
-class Window(io.RawIOBase):
-    """A stretch of another file, as a file of its own."""
+class Window(io.BufferedReader):
+    """A stretch of another file, as a file of its own. The stretch must lie within that file."""
 
+    def __init__(self, outer: IO[bytes], start: int, size: int) -> None:
+        if isinstance(outer, Window):  # reading past it saves a copy
+            start, outer = outer._start + start, outer._outer
+        self._outer: IO[bytes] = outer
+        self._start: int = start
+        super().__init__(_Stretch(outer, start, size))
+
+
+class _Stretch(io.RawIOBase):
     def __init__(self, outer: IO[bytes], start: int, size: int) -> None:
         self._outer, self._start, self._size = outer, start, size
         self._position = 0

@@ -5,7 +5,6 @@ It steps through a heap by the lengths of its objects, and one wrong length can 
 
 from __future__ import annotations
 
-import io
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,9 +16,9 @@ _SIGNATURE = b"GCOL\x01"
 _HEADER = struct.Struct("<H6xQ")  # an object's number and length. The heap's own header ends in a length too
 
 
-class HeapCheckingStream(io.BufferedReader):
+class HeapCheckingStream(Window):
     def __init__(self, file: File) -> None:
-        super().__init__(Window(file.stream, 0, file.size))
+        super().__init__(file.stream, 0, file.size)
         self._file = file
         self._is_checking = True
 
