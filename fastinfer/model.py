@@ -20,6 +20,7 @@ from fastinfer.layers.code.custom import replacement
 from fastinfer.options import Options
 from fastinfer.pipeline import Pipeline
 from fastinfer.predicting import predict
+from fastinfer.runtime.arguments import holds_numbers
 from fastinfer.runtime.cpu_engine import CpuEngine
 from fastinfer.runtime.foreign import as_array
 from fastinfer.runtime.native import Predictor
@@ -122,8 +123,10 @@ class Model(Predictor, KerasOnly):
         old = self._built
         given = [as_array("weights", weight) for weight in weights]
         expected, found = [x.shape for x in old.weights], [x.shape for x in given]
-        if found != expected or any(x.dtype.kind not in "fiub" for x in given):
+        if found != expected:
             raise InputError(f"set_weights: expected numbers in the shapes {expected}, but got {found}")
+        if others := [x.dtype for x in given if not holds_numbers(x)]:
+            raise InputError(f"set_weights: expected numbers, but got an array of {others[0]}")
         copies = [new.astype(like.dtype) for new, like in zip(given, old.weights, strict=True)]
         self._install(old.with_weights(copies))
 

@@ -104,7 +104,11 @@ def test_the_other_kernels_on_aarch64(form, tmp_path):
     model, inputs = fastinfer.from_keras(network("wide"), **options), [normal(1, 131), normal(19, 131)]
     if form == "sparse":
         model.set_weights([w * (normal(*w.shape) > 2.3) for w in model.get_weights()])
-    assert_close(from_c(model, "cortex-a53", tmp_path, *inputs), [model.predict(x) for x in inputs])
+    expected = model
+    if form == "bfloat16":  # this machine's own kernels may round the inputs too
+        expected = fastinfer.from_keras(network("wide"))
+        expected.set_weights([w.astype("bfloat16") if w.ndim > 1 else w for w in model.get_weights()])
+    assert_close(from_c(model, "cortex-a53", tmp_path, *inputs), [expected.predict(x) for x in inputs])
     assert (b"sparse" in (tmp_path / "model.o").read_bytes()) == (form == "sparse")
 
 

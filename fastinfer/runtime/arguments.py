@@ -64,8 +64,12 @@ def _is_batch(port: Port, item: Any) -> bool:
     return len(item.shape) > 0 and not is_row
 
 
+def holds_numbers(array: NDArray[Any]) -> bool:
+    return array.dtype.kind in "fiub" or array.dtype.name == "bfloat16"
+
+
 def _shaped(port: Port, array: NDArray[Any]) -> NDArray[Any]:
-    if port.dtype != "string" and array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16":
+    if port.dtype != "string" and not holds_numbers(array):
         found = type(array.item()).__name__ if array.ndim == 0 else f"an array of {array.dtype}"
         raise InputError(f"input {port.name!r}: expected an array of real numbers, but got {found}")
     given = array.shape
