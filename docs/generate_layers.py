@@ -60,8 +60,10 @@ is saved as a node of its own. Each name here also stands for its other spelling
 | float32, float64, integers, bool | the same | the same |
 | float16, mixed_float16 | float32, so it agrees with Keras to half precision | float16 |
 | bfloat16, mixed_bfloat16 | float32, likewise | float32, since NumPy has no bfloat16 |
-| integers or bool, as a layer's `dtype` in Keras 3 | floats are cast to it first; a layer with weights, or one that scales, is refused | as in Keras |
 | string | Python, before the native call | not as an output |
+
+In Keras 3, a layer whose own `dtype` is of integers casts floats to it. If it has weights or scales its input,
+it is refused.
 
 Lookup layers need a .keras file if their vocabulary was adapted, or if their mode is `tf_idf`.
 

@@ -48,9 +48,7 @@ class Servable:
         self._most_elements = self.limits.held_bytes / result_bytes if result_bytes else math.inf
         self.queue = Queue(self._run, pipeline.rows_are_independent, seconds, settings)
         self.shortcut = self._shortcut(model) if pipeline.rows_are_independent else None
-        self.forms: dict[
-            bytes, Any
-        ] = {}  # `open_inference` keeps them here, so that they go with the version
+        self.forms: dict[bytes, Any] = {}  # of `open_inference`; here, they go with the version
 
     def try_inline(self, arrays: list[Array]) -> list[Array] | None:
         """The results, if they are quick. If not, the request has been checked, and is for `queue`."""
@@ -66,11 +64,8 @@ class Servable:
             raise Refusal(Code.TOO_LARGE, f"the request has {rows[0]} rows, more than {self.limits.rows}")
         if (sum(map(self._padded_size, arrays)) if self._has_text else size) > self._most_elements:
             raise Refusal(Code.TOO_LARGE, f"the results would exceed {self.limits.held_bytes} bytes")
-        return (
-            self._run(arrays)
-            if (elements_in(arrays) if self._has_text else size) <= self._inline_elements
-            else None
-        )
+        elements = elements_in(arrays) if self._has_text else size
+        return self._run(arrays) if elements <= self._inline_elements else None
 
     async def predict(self, arrays: list[Array]) -> list[Array]:
         return self.try_inline(arrays) or await self.queue.submit(arrays)
