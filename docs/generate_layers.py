@@ -62,8 +62,8 @@ is saved as a node of its own. Each name here also stands for its other spelling
 | bfloat16, mixed_bfloat16 | float32, likewise | float32, since NumPy has no bfloat16 |
 | string | Python, before the native call | not as an output |
 
-In Keras 3, a layer whose own `dtype` is of integers casts floats to it. If it has weights or scales its input,
-it is refused.
+In Keras 3, a layer whose own `dtype` is of integers casts floats to it. If it has weights or scales its
+input, it is refused.
 
 Lookup layers need a .keras file if their vocabulary was adapted, or if their mode is `tf_idf`.
 
