@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from numpy.typing import NDArray
+
+from fastinfer.formats.structure import flatten
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,13 @@ class Call:
     layer: Layer
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def reads(self) -> list[Call]:
+        """The calls whose results are among the arguments. Ask only once the network is wired."""
+        leaves = flatten((self.args, self.kwargs))
+        parts = [(x.start, x.stop, x.step) if isinstance(x, slice) else x for x in leaves]
+        return [x.call for x in flatten(parts) if isinstance(x, Source)]
 
     def __repr__(self) -> str:
         # The arguments are left out: they lead back through the whole network.

@@ -15,6 +15,8 @@ from fastinfer.graph.dims import Dim, Shape, Symbolic, surely_at_least
 from fastinfer.graph.formula import COMPARISONS
 
 DTYPES = ("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "int64", "float32", "float64")
+_IN_A_LOOP = (p.Current, p.Carry)
+_NEVER_STATIC = (p.Input, p.State, p.Current, p.Carry, p.Require, p.Check, p.Fused)
 
 
 class ShapeError(ValueError):
@@ -49,18 +51,18 @@ class Tensor:
     __array_ufunc__ = None  # so that `array * tensor` comes here
 
     def __post_init__(self) -> None:
-        if isinstance(self.op, p.Current | p.Carry):
-            self.loop = self.op.loop
-        elif isinstance(self.op, p.Scan):
-            self.loop = None
-        else:
-            self.loop = next((x.loop for x in self.inputs if x.loop), None)
-        self.is_static = all(x.is_static for x in self.inputs) and not self._needs_run_time()
+        loop, is_static = None, True
+        for x in self.inputs:
+            loop, is_static = loop or x.loop, is_static and x.is_static
+        if isinstance(self.op, _IN_A_LOOP):
+            loop = self.op.loop
+        self.loop = None if isinstance(self.op, p.Scan) else loop
+        self.is_static = is_static and not self._needs_run_time()
         if watch := _WATCH.get():
             watch(self)
 
     def _needs_run_time(self) -> bool:
-        if isinstance(self.op, p.Input | p.State | p.Current | p.Carry | p.Require | p.Check | p.Fused):
+        if isinstance(self.op, _NEVER_STATIC):
             return True
         return any(isinstance(dim, Symbolic) for dim in (*self.shape, *self.op.sizes()))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fastinfer.formats import Call, Layer, Network, flatten
-from fastinfer.layers.support import needed_calls, sources_in
+from fastinfer.layers.support import needed_calls
 
 
 def calls_in_keras_order(network: Network) -> list[Call]:
@@ -13,14 +13,10 @@ def calls_in_keras_order(network: Network) -> list[Call]:
     for call in reversed(_depth_first(network)):
         depth = max(depths.get(call, 0), layer_depths.get(call.layer, 0))
         depths[call] = layer_depths[call.layer] = depth
-        for read in _reads(call):
+        for read in call.reads:
             depths[read] = max(depths.get(read, 0), depth + 1)
     unread = [call for call in needed_calls(network) if call not in depths]
     return sorted(depths, key=lambda call: -depths[call]) + unread
-
-
-def _reads(call: Call) -> list[Call]:
-    return [source.call for source in sources_in((call.args, call.kwargs))]
 
 
 def _depth_first(network: Network) -> list[Call]:
@@ -28,7 +24,7 @@ def _depth_first(network: Network) -> list[Call]:
     done: dict[Call, None] = {}
     pending = [source.call for source in reversed(flatten(network.outputs))]
     while pending:
-        if missing := [read for read in _reads(pending[-1]) if read not in done]:
+        if missing := [read for read in pending[-1].reads if read not in done]:
             pending += reversed(missing)
         else:
             done[pending.pop()] = None

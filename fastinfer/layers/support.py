@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastinfer.errors import UnsupportedError
-from fastinfer.formats import Call, Layer, Network, SavedModel, Source, flatten
+from fastinfer.formats import Call, Layer, Network, SavedModel, flatten
 from fastinfer.layers import registry
 from fastinfer.layers.activations import ACTIVATIONS
 from fastinfer.layers.code import custom
@@ -62,13 +62,8 @@ def needed_calls(network: Network) -> list[Call]:
         # A real layer counts even if nothing reads it, because the file holds its weights.
         if call in needed or not (is_operation(call.layer) or call.layer.class_name in _TRAINING_SINKS):
             needed.add(call)
-            needed.update(x.call for x in sources_in((call.args, call.kwargs)))
+            needed.update(call.reads)
     return [call for call in network.calls if call in needed]
-
-
-def sources_in(structure: object) -> list[Source]:
-    leaves = [(x.start, x.stop, x.step) if isinstance(x, slice) else x for x in flatten(structure)]
-    return [x for x in flatten(leaves) if isinstance(x, Source)]
 
 
 def is_operation(layer: Layer) -> bool:
