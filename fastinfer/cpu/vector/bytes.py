@@ -19,7 +19,7 @@ def wants_unsigned(target: Target) -> bool:
 
 def spare_registers(target: Target, is_signed: bool) -> int:
     """What `add_products` needs beside the operands of a float's multiply-add."""
-    return 0 if target.has_byte_dot else 3 if is_signed or target.isa in ("sse", "neon") else 1
+    return 0 if target.has_byte_dot else 3 if is_signed or target.isa in ("sse", "neon") else 2
 
 
 def add_products(total: Value, a: Value, weights: Value, is_signed: bool) -> Value:
