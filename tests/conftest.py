@@ -1,4 +1,5 @@
 import os
+import random
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # TensorFlow uses oneDNN by default only on some CPUs, and without it has no channels-first Conv2DTranspose.
@@ -6,6 +7,10 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 
 import pytest
+
+
+def pytest_runtest_setup():
+    random.seed(0)  # both generations of Keras draw their initializers' seeds from it
 
 
 @pytest.fixture(scope="session", autouse=True)

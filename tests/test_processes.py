@@ -111,6 +111,32 @@ def test_multiprocessing(digits, method):
     assert_close(results, [digits.predict(PIXELS), digits.predict(PIXELS[:2])], 0)
 
 
+FORK_WHILE_COMPILING = """
+import os, signal, sys, threading, time, llvmlite.binding as llvm, fastinfer.cpu.native
+is_compiling = threading.Event()
+
+def slow_passes(*_):
+    with llvm.ffi.lib._lock:
+        is_compiling.set()
+        time.sleep(0.3)
+
+fastinfer.cpu.native._run_passes = slow_passes
+threading.Thread(target=fastinfer.load, args=sys.argv[1:]).start()
+assert is_compiling.wait(60)
+if os.fork() == 0:
+    signal.alarm(60)
+    print(fastinfer.load(sys.argv[1]).output_shape, flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+def test_a_fork_while_another_thread_compiles():
+    command = [sys.executable, "-c", FORK_WHILE_COMPILING, DIGITS]
+    environment = os.environ | {"FASTINFER_CACHE_DIR": ""}
+    assert subprocess.check_output(command, env=environment, text=True) == "(None, 10)\n"
+
+
 def test_joblib(digits, tmp_path):
     joblib.dump(digits, tmp_path / "model.joblib")
     model = joblib.load(tmp_path / "model.joblib", mmap_mode="r")

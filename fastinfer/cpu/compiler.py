@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,6 +26,12 @@ from fastinfer.graph.oracle import Array, Oracle
 from fastinfer.graph.primitives import UserKernel
 from fastinfer.graph.program import Kernel
 from fastinfer.graph.rewrites import Guards
+
+# A fork waits for it, or LLVM's and Numba's own locks would stay held in the child.
+_COMPILING = threading.RLock()
+os.register_at_fork(
+    before=_COMPILING.acquire, after_in_parent=_COMPILING.release, after_in_child=_COMPILING.release
+)
 
 
 @dataclass(frozen=True)
@@ -70,10 +78,11 @@ class Build:
     def load(self, timed: bool = False) -> Library:
         # No key could tell whether a user's function, or anything that it calls, has changed.
         has_user_code = any(isinstance(x.kernel.op.core, UserKernel) for x in self.plan.launches())
-        if has_user_code or debug.wants("ir") or debug.wants("asm"):
-            return Library(self.object_code(timed), self.target)
-        description = repr((self.target, self.tuned, timed)) + self.plan.describe()
-        return Library(cached(description, lambda: self.object_code(timed)), self.target)
+        with _COMPILING:
+            if has_user_code or debug.wants("ir") or debug.wants("asm"):
+                return Library(self.object_code(timed), self.target)
+            description = repr((self.target, self.tuned, timed)) + self.plan.describe()
+            return Library(cached(description, lambda: self.object_code(timed)), self.target)
 
     def packed_weights(self, weights: Sequence[Array]) -> Array:
         """Replay the recipe: the bytes of the "weights" space, for these weights of the file."""
