@@ -18,6 +18,12 @@ def is_int8(call: LayerCall) -> bool:
         return False
     if call.policy != "float32":  # in half precision, the rounding of the scale would change the integers
         raise call.unsupported(f"int8 is implemented from float32, not from {call.policy}")
+    wrappers = (x for x in call.walker.saved.network.walk() if x.class_name == "TimeDistributed")
+    if any(call.layer in x.inner["layer"] for x in wrappers if x.inner):
+        raise call.unsupported(
+            "it is quantized inside a TimeDistributed, where Keras ignores its scales: "
+            "save the model unquantized, and load it with precision='int8'"
+        )
     return True
 
 
