@@ -164,6 +164,15 @@ def test_dead_channels_are_removed_through_pooling_and_flattening(padding, left)
     assert widths(s, ops.matmul(y, s.weight(y.shape[1], 3)))[0] == [left, 4, 3]
 
 
+def test_channels_with_a_scale_of_zero_are_removed():
+    s = Sketch()
+    y = ops.tanh(ops.matmul(s.input(5), s.weight(5, 10)))
+    y = ops.maximum(y * with_zeros(s, (10,), 0, [2, 3, 8]) + s.weight(10, value=0.3), 0)
+    found, guards = widths(s, ops.matmul(y, s.weight(10, 2)))
+    assert found == [7, 2]
+    assert not guards.hold_for([x + 1 for x in s.weights])
+
+
 def test_units_that_something_else_reads_stay():
     s = Sketch()
     hidden = ops.matmul(s.input(5), s.weight(5, 10))

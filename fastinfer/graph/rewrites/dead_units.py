@@ -2,7 +2,7 @@
 
 Between the products that make some channels and the one that reads them lie steps that treat each channel
 by itself: activations, sums, padding and pooling. A channel can go if the reader's weights for it are zero,
-or if it is constant, because its makers' weights are zero. The constant then joins the reader's bias.
+or if it is constant, because its makers' weights or a scale are zero. The constant joins the reader's bias.
 """
 
 from __future__ import annotations
@@ -127,10 +127,12 @@ def _constants(steps: list[Tensor], channels: int) -> tuple[Tensor, Tensor]:
             continue
         (is_constant, value), *others = (known[y] for y in x.inputs if not y.is_static)
         match x.op:
-            case p.Elementwise():
+            case p.Elementwise(function):
                 for other, _ in others:
                     is_constant &= other
                 operands = tuple(ops.reshape(y, (-1,)) if y.is_static else known[y][1] for y in x.inputs)
+                if function == "multiply" and not others:  # such as by a BatchNormalization's gamma
+                    is_constant |= ops.equal(operands[0 if x.inputs[0].is_static else 1], 0)
                 value = replace(x, inputs=operands, shape=(channels,))
             case p.Pad(_, fill):
                 is_constant &= ops.equal(value, fill)
