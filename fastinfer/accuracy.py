@@ -53,7 +53,7 @@ class AccuracyReport:
 def accuracy_report(model: Model, x: Any, batch_size: int = 1) -> AccuracyReport:
     """Run `model` and its float32 form on the rows of `x`, and time both on the first `batch_size` of them.
 
-    The model's state is left as it is.
+    A model that needs a certain batch size runs in whole batches of that. Its state is left as it is.
     """
     if not isinstance(model, Model):
         raise InputError(f"expected a model from fastinfer.load, not a {type(model).__name__}")
@@ -63,13 +63,17 @@ def accuracy_report(model: Model, x: Any, batch_size: int = 1) -> AccuracyReport
         raise UnsupportedError("only the CPU has other precisions than float32")
     if not len(arrays[0]):
         raise InputError("there are no rows to compare on")
+    timed_rows = positive_or_none("batch_size", batch_size)
+    fixed_rows = None if built.rows_are_independent else model.inputs[0].shape[0]
+    if fixed_rows and (whole := len(arrays[0]) // fixed_rows * fixed_rows):
+        arrays = [array[:whole] for array in arrays]
     options = replace(options, seed=options.seed or 0)  # or dropout's noise would count as an error
     low = built if built.rows_are_independent else built.with_options(options)
     exact = built.with_options(replace(options, precision="float32", calibration=None))
-    got, want = (each.run(arrays, DEFAULT_BATCH_SIZE) for each in (low, exact))
+    got, want = (each.run(arrays, fixed_rows or DEFAULT_BATCH_SIZE) for each in (low, exact))
     errors = np.concatenate([_errors(a, b) for a, b in zip(got, want, strict=True)])
     has_scores = want[0].ndim > 1 and want[0].shape[-1] > 1 and want[0].dtype.kind == "f"
-    batch = [array[: positive_or_none("batch_size", batch_size)] for array in arrays]
+    batch = [array[: fixed_rows or timed_rows] for array in arrays]
     turns = [[_seconds(each, batch) for each in (low, exact)] for _ in range(_ROUNDS)]
     return AccuracyReport(
         options.precision,

@@ -66,6 +66,58 @@ def test_int8_convolutions(keras3):
     assert (errors > 1e-4).all() and (errors < 3e-2).all()
 
 
+@pytest.mark.parametrize("is_calibrated", [False, True])
+def test_int8_rounds_features_after_their_normalization(keras3, is_calibrated):
+    layers, units = keras3.layers, np.logspace(-3, 3, 160, dtype="float32")
+    normalization = layers.Normalization(mean=units, variance=units**2)
+    original, x = (
+        keras3.Sequential([keras3.Input((160,)), normalization, layers.Dense(130)]),
+        (ROWS + 1) * units,
+    )
+    model = fastinfer.from_keras(original, precision="int8", calibration=x if is_calibrated else None)
+    weights, level = (
+        model.get_weights()[0],
+        abs(ROWS).max() if is_calibrated else abs(ROWS).max(1, keepdims=True),
+    )
+    most_rows_agree(model.predict(x), rounded(ROWS, level) @ rounded(weights, abs(weights).max(0)))
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+def test_spectrograms_stay_float32(keras3, precision):
+    signal, layers = keras3.Input((512,)), keras3.layers
+    spectra = [
+        layers.MelSpectrogram(512, 256, num_mel_bins=80)(signal),
+        layers.STFTSpectrogram(frame_length=128)(layers.Reshape((512, 1))(signal)),
+    ]
+    original, x = (
+        keras3.Model(signal, spectra),
+        np.sin(np.arange(512, dtype="float32")) + normal(2, 512) / 100,
+    )
+    got, want = (fastinfer.from_keras(original, precision=each).predict(x) for each in (precision, "float32"))
+    assert_close(got, want)
+
+
+def test_int8_leaves_a_very_sparse_layer_to_the_sparse_kernel(keras3):
+    original = keras3.Sequential([keras3.Input((160,)), keras3.layers.Dense(200, use_bias=False)])
+    weights = normal(160, 200) * (normal(160, 200, seed=1) > 1.7)
+    original.set_weights([weights])
+    assert_close(fastinfer.from_keras(original, precision="int8").predict(ROWS), keras_result(original, ROWS))
+
+
+def test_a_model_that_needs_its_batch_size_is_calibrated_and_reported_on(keras3):
+    x = keras3.Input(batch_shape=(3, 160))
+    original = keras3.Model(x, keras3.layers.Dense(40)(keras3.ops.reshape(x, (3, 2, 80))))
+    samples = np.concatenate([ROWS[:39], ROWS[39:] * 3])  # the largest are in a batch that is not whole
+    model = fastinfer.from_keras(original, precision="int8", calibration=samples)
+    weights = model.get_weights()[0]
+    want = rounded(ROWS[:39].reshape(39, 2, 80), abs(samples).max()) @ rounded(weights, abs(weights).max(0))
+    most_rows_agree(model.predict(ROWS[:39], batch_size=3), want)
+    report = fastinfer.accuracy_report(model, ROWS)
+    assert (report.rows, report.batch_size) == (39, 3)
+    with pytest.raises(fastinfer.InputError, match="calibration: layer 'reshape"):
+        fastinfer.from_keras(original, precision="int8", calibration=ROWS[:2])
+
+
 @pytest.mark.parametrize(
     "options", [{"precision": "bfloat16"}, {"precision": "int8", "calibration": ROWS}], ids=list
 )
@@ -128,6 +180,14 @@ def test_files_that_keras_quantized(keras3, tmp_path, rounds_inputs):
         most_rows_agree(ours.predict(ids), keras_result(model, ids))
         assert_close(ours.get_weights(), model.get_weights(), 0)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(ours)).predict(ids), ours.predict(ids))
+
+
+@pytest.mark.filterwarnings("ignore:.*were skipped")
+def test_a_quantized_layer_in_time_distributed_is_refused(keras3):
+    model = keras3.Sequential([keras3.Input((2, 3)), keras3.layers.TimeDistributed(keras3.layers.Dense(4))])
+    model.quantize("int8")
+    with pytest.raises(fastinfer.UnsupportedError, match="Keras ignores its scales"):
+        fastinfer.from_keras(model)
 
 
 @pytest.mark.parametrize("file_format", FORMATS)

@@ -49,7 +49,8 @@ def run(options: argparse.Namespace) -> None:
     else:
         inputs = Case.of(options.model, rows, weights=options.weights).pool()[0]
     is_half = any("float16" in x.dtype for ports in model._built.lowered.results.values() for x in ports)
-    tolerance = options.tolerance or (_HALF_TOLERANCE if is_half else _TOLERANCE)
+    usual = _HALF_TOLERANCE if is_half else _TOLERANCE
+    tolerance = usual if options.tolerance is None else options.tolerance
 
     ours = flatten(model.predict_on_batch(inputs))
     keras = RealKeras(options.model, options.weights, model)
@@ -65,7 +66,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _report_accuracy(options: argparse.Namespace, model: fastinfer.Model) -> None:
-    if not options.input or options.tolerance:
+    if not options.input or options.tolerance is not None:
         raise InputError("the error of a precision is reported on real rows: pass --data, and no --tolerance")
     print(
         fastinfer.accuracy_report(

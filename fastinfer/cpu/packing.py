@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fastinfer.cpu.chaining import Chain, find_chains
-from fastinfer.cpu.quantize import SMALL_MATRIX
+from fastinfer.cpu.quantize import SMALL_MATRIX, may_be_rounded
 from fastinfer.cpu.sparse_packing import try_sparse
 from fastinfer.cpu.target import Target
 from fastinfer.cpu.tuned.depthwise import Depthwise
@@ -42,7 +42,6 @@ Packed = tuple[p.Primitive, tuple[Tensor, ...]]  # a core and its operands
 
 def pack(graph: Graph, guards: Guards, target: Target, in_bfloat16: bool = False) -> Graph:
     is_large = sum(weight.size for weight in guards.weights) > _CACHED_WEIGHTS
-    packer = _Packer(guards, target, is_large, in_bfloat16)
     winograd_sizes = choose_tile_sizes(graph)
     chains = find_chains(graph, target)
     chained = {wide for wide, _ in chains.values()}
@@ -54,6 +53,7 @@ def pack(graph: Graph, guards: Guards, target: Target, in_bfloat16: bool = False
         if not (isinstance(op, p.Fused) and isinstance(op.core, p.MatMul | p.Conv)):
             return None
         x, weights, *bias = y.inputs[: op.arity]
+        packer = _Packer(guards, target, is_large, in_bfloat16 and may_be_rounded(weights))
         if weights.dtype == "int8" and op.formula.terms[0].dtype == "int32":
             core, operands = packer.bytes(op.core, x, weights, y.shape)
         elif original not in chained and (found := packer.sparse(op.core, x, weights, bias, y.shape)):

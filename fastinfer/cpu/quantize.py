@@ -14,12 +14,13 @@ from functools import cache
 
 import numpy as np
 
+from fastinfer.cpu.sparse_packing import is_very_sparse
 from fastinfer.cpu.target import Target
 from fastinfer.cpu.winograd_choice import suits_winograd
 from fastinfer.errors import InputError
 from fastinfer.graph import dims, ops, oracle
 from fastinfer.graph import primitives as p
-from fastinfer.graph.graph import Graph
+from fastinfer.graph.graph import Graph, in_order
 from fastinfer.graph.oracle import Array
 from fastinfer.graph.rewrites import Guards
 from fastinfer.graph.rewrites.fold import is_linear
@@ -30,7 +31,7 @@ SMALL_MATRIX = 128 * 128  # up to this many weights stay float32: they are in ca
 _FEWEST_CHANNELS, _FEWEST_COLUMNS = 16, 32
 _DEPTHS = range(64, 1 << 16)  # beyond it, a sum could overflow
 _TINY = 1e-30  # stands in for the largest magnitude of nothing but zeros
-_SAMPLE_ELEMENTS = 1 << 18  # of the inputs that are calibrated on at a time
+_SAMPLE_ELEMENTS = 1 << 22  # of the largest tensor, for the samples that are calibrated on at a time
 
 
 def quantize(graph: Graph, guards: Guards, target: Target, samples: Sequence[Array] | None) -> Graph:
@@ -38,6 +39,7 @@ def quantize(graph: Graph, guards: Guards, target: Target, samples: Sequence[Arr
     chosen = [
         y for y in graph.tensors() if _gains(y, target) and not any(_needs_floats(x, users) for x in users[y])
     ]
+    chosen = [y for y in chosen if not is_very_sparse(y.inputs[1], guards)]
     chosen = [y for y in chosen if guards.assume(abs(y.inputs[1]) < math.inf)]
     levels: dict[Tensor, float] = {}
     if samples is not None and chosen:
@@ -66,6 +68,13 @@ def quantize(graph: Graph, guards: Guards, target: Target, samples: Sequence[Arr
     return graph.rebuild(rule)
 
 
+def may_be_rounded(weights: Tensor) -> bool:
+    """Not a fixed table or the filters of a raw signal: a spectrogram's weak bins would be lost."""
+    if not weights.is_static or (weights.rank > 2 and weights.shape[-2] == 1):
+        return False
+    return any(isinstance(x.op, p.Weight) for x in in_order([weights]))
+
+
 def _gains(y: Tensor, target: Target) -> bool:
     if not is_linear(y) or y.dtype != "float32" or y.loop or (isinstance(y.op, p.Conv) and y.op.groups > 1):
         return False
@@ -75,7 +84,7 @@ def _gains(y: Tensor, target: Target) -> bool:
         return False
     if suits_winograd(y.op, y.inputs[1]) and not target.has_byte_dot:  # it saves more than bytes then would
         return False
-    return depth * columns > SMALL_MATRIX or dims.size(y.shape[1:-1]) != 1
+    return (depth * columns > SMALL_MATRIX or dims.size(y.shape[1:-1]) != 1) and may_be_rounded(y.inputs[1])
 
 
 def _needs_floats(user: Tensor | None, users: dict[Tensor, list[Tensor | None]]) -> bool:
@@ -120,9 +129,28 @@ def _calibrate(
         raise InputError("calibration: a stateful model cannot be calibrated, so leave the option out")
     probe = replace(graph, outputs=tuple(ops.reduce("max", abs(x), range(x.rank)) for x in tensors))
     samples = [x.astype(declared.dtype) for x, declared in zip(samples, graph.inputs, strict=True)]
-    step = max(_SAMPLE_ELEMENTS // max(sum(x[0].size for x in samples), 1), 1)
-    parts = ([x[first : first + step] for x in samples] for first in range(0, len(samples[0]), step))
-    levels = np.max([oracle.run(probe, guards.weights, part) for part in parts], axis=0)
+    parts = ([x[rows] for x in samples] for rows in _batches(probe, samples))
+    try:
+        levels = np.max([oracle.run(probe, guards.weights, part) for part in parts], axis=0)
+    except InputError as error:
+        raise InputError(f"calibration: {error}") from None
     if not np.isfinite(levels).all():
         raise InputError("calibration: the samples lead to NaN or an infinity")
     return dict(zip(tensors, levels.tolist(), strict=True))
+
+
+def _batches(graph: Graph, samples: Sequence[Array]) -> list[slice]:
+    """Small enough to need little memory, unless the model takes only a certain number of rows."""
+    sizes = {str(dims.DRAW): 1}
+    for declared, x in zip(graph.inputs, samples, strict=True):
+        sizes |= dict(zip(map(str, declared.shape), x.shape, strict=True))
+    count, batch = len(samples[0]), str(dims.BATCH)
+    equal = [x.requirement for x in graph.conditions if x.requirement.relation == "=="]
+    if gaps := [x.left - x.right for x in equal if batch in dims.symbols_in(x.left - x.right)]:
+        fitting = (n for n in range(1, count) if not any(dims.evaluate(x, sizes | {batch: n}) for x in gaps))
+        step = next(fitting, count)
+        return [slice(first, first + step) for first in (*range(0, count - step, step), count - step)]
+    shapes = [x.shape for x in graph.tensors() if not x.is_static and not x.loop]
+    largest = max(dims.evaluate(dims.size(shape), sizes | {batch: 1}) for shape in shapes)
+    step = max(_SAMPLE_ELEMENTS // max(largest, 1), 1)
+    return [slice(first, first + step) for first in range(0, count, step)]

@@ -23,10 +23,20 @@ def tile_height(target: Target) -> int:
     return TILE_VECTORS * target.lanes("float32")
 
 
+def is_very_sparse(weights: Tensor, guards: Guards) -> bool:
+    """Whether the sparse kernel pays even for one row. It then has less to read than a kernel on bytes."""
+    if set(weights.shape[:-2]) - {1}:
+        return False
+    matrix = ops.reshape(weights, weights.shape[-2:])
+    return _may_be_sparse(matrix, guards) and _pays(
+        matrix, _capacity(_starts(guards.value_of(matrix))), _WEIGHT_COST_ALONE
+    )
+
+
 def try_sparse(
     x: Tensor, matrix: Tensor, bias: list[Tensor], guards: Guards, target: Target
 ) -> tuple[Sparse, tuple[Tensor, ...]] | None:
-    if not (matrix.is_static and matrix.rank == 2 and matrix.dtype == "float32" and guards.has_zeros):
+    if not _may_be_sparse(matrix, guards):
         return None
     (depth, columns), rows, height = (
         map(dims.fixed, matrix.shape),
@@ -35,13 +45,9 @@ def try_sparse(
     )
     padded_columns = dims.fixed(dims.round_up(columns, GROUP))
     starts = recipe(_starts, [matrix], (padded_columns + 1,), "int64")
-    if debug.skips("sparse") or not 0 < depth <= 1 << 16:
-        return None
-    # With some room, so that other weights that are pruned alike can use the same code.
-    capacity = dims.fixed(dims.round_up(int(guards.value_of(starts)[-1] * 1.02) + 1, GROUP))
+    capacity = _capacity(guards.value_of(starts))
     fills_tiles = dims.surely_at_least(dims.substitute(rows, dims.BATCH, 1), height)
-    weight_cost = _WEIGHT_COST_IN_TILE if fills_tiles else _WEIGHT_COST_ALONE
-    if capacity * weight_cost + (depth + columns) * _ELEMENT_COST > depth * columns:
+    if not _pays(matrix, capacity, _WEIGHT_COST_IN_TILE if fills_tiles else _WEIGHT_COST_ALONE):
         return None
     guards.assume(starts <= capacity)
     positions = recipe(_positions, [matrix, starts], (capacity,), "uint16", capacity)
@@ -52,6 +58,22 @@ def try_sparse(
     shape = ((rows + height * 3 // 4) // height, depth, height)  # a tile pays even if it is a quarter full
     tiles = Tensor(p.Fused(ToTiles(), 1, Formula.identity("float32")), (x,), shape, "float32")
     return Sparse(), (x, tiles, starts, positions, weights, offsets)
+
+
+def _may_be_sparse(matrix: Tensor, guards: Guards) -> bool:
+    if not (matrix.is_static and matrix.rank == 2 and matrix.dtype == "float32" and guards.has_zeros):
+        return False
+    return not debug.skips("sparse") and 0 < dims.fixed(matrix.shape[0]) <= 1 << 16
+
+
+def _capacity(starts: Array) -> int:
+    """With some room, so that other weights that are pruned alike can use the same code."""
+    return dims.fixed(dims.round_up(int(starts[-1] * 1.02) + 1, GROUP))
+
+
+def _pays(matrix: Tensor, capacity: int, weight_cost: int) -> bool:
+    depth, columns = map(dims.fixed, matrix.shape)
+    return capacity * weight_cost + (depth + columns) * _ELEMENT_COST <= depth * columns
 
 
 def _starts(matrix: Array) -> Array:

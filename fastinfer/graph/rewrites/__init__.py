@@ -33,9 +33,15 @@ def optimize(graph: Graph, guards: Guards, quantize: Rewrite | None = None) -> G
     debug.dump("graph", "as lowered", graph)
     graph = lift_requirements(graph)
     for rewrite in REWRITES:
-        if rewrite is fuse and quantize is not None:
-            graph = quantize(graph, guards)
-        if not debug.skips(rewrite.__name__):
-            graph = rewrite(graph, guards)
-            debug.dump("rewrites", rewrite.__name__, graph)
+        if rewrite is fold_affine_before and quantize is not None:
+            # Features that share one scale must be rounded after their normalisation, not before it.
+            graph = quantize(_apply(drop_dead_units, graph, guards), guards)
+        graph = _apply(rewrite, graph, guards)
     return one_kernel_each(graph)
+
+
+def _apply(rewrite: Rewrite, graph: Graph, guards: Guards) -> Graph:
+    if not debug.skips(rewrite.__name__):
+        graph = rewrite(graph, guards)
+        debug.dump("rewrites", rewrite.__name__, graph)
+    return graph
