@@ -110,8 +110,8 @@ def main() -> None:
     rounds = parser.parse_args().rounds
     store.keep_bytecode()
     target = host_target()
-    dot = "with" if target.has_byte_dot else "without"
-    print(f"{machine.hardware()['CPU']}: {target.isa}, {dot} a dot product of bytes\n")
+    dots = ["bytes"] * target.has_byte_dot + ["bfloat16"] * target.has_bfloat16_dot
+    print(f"{machine.hardware()['CPU']}: {target.isa}. Dot products: {', '.join(dots) or 'none'}\n")
     heads = ["Model", "Batch", "Form", "µs", "float32", "int8 LiteRT", "int8 ONNX Runtime"]
     print(Table(heads, "<><>>>>", list(speed(rounds))).markdown(), end="\n\n", flush=True)
     print(
