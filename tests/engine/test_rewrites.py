@@ -96,6 +96,21 @@ def test_a_thousand_layers_need_two_buffers_and_no_recursion():
     assert len({launch.kernel for launch in program.launches()}) == 1
 
 
+def test_the_work_of_removing_dead_units_grows_only_with_the_depth(monkeypatch):
+    def evaluations(depth):
+        s, seen = Sketch(), []
+        y = s.input(4)
+        for _ in range(depth):
+            y = ops.tanh(dense(s, y, 4))
+            s.weights[-2][:, 0] = 0
+        monkeypatch.setattr(oracle.Oracle, "_value", lambda *args: seen.append(1) or value(*args))
+        s.optimized(y)
+        return len(seen)
+
+    value = oracle.Oracle._value
+    assert evaluations(24) < 2.5 * evaluations(12)
+
+
 @pytest.mark.parametrize(
     ("compute", "independent"),
     [

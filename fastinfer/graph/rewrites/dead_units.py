@@ -114,7 +114,8 @@ def _without_dead_inputs(y: Tensor, guards: Guards) -> Tensor | None:
     weights = ops.reshape(_take(by_channel, live, 1), (*weights.shape[:-2], -1, columns))
     narrow = _narrowed(steps, live)
     narrow = narrow if last is x else replace(x, inputs=(narrow,), shape=(*x.shape[:-1], weights.shape[0]))
-    return replace(y, inputs=(narrow, weights, bias[0] + shift if bias else shift))
+    # Each bias builds on the one before, so a deep network would compute all of them for each layer.
+    return replace(y, inputs=(narrow, weights, guards.remember(bias[0] + shift if bias else shift)))
 
 
 def _constants(steps: list[Tensor], channels: int) -> tuple[Tensor, Tensor]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
+from fastinfer.graph.graph import in_order
 from fastinfer.graph.oracle import Array, Oracle
-from fastinfer.graph.tensor import Tensor
+from fastinfer.graph.tensor import Tensor, constant
 
 
 @dataclass
@@ -18,17 +19,31 @@ class Guards:
 
     weights: Sequence[Array]
     facts: list[Tensor] = field(default_factory=list)
+    _remembered: dict[Tensor, Tensor] = field(default_factory=dict, init=False)  # as constants
 
     def assume(self, fact: Tensor) -> bool:
         """Whether a static boolean tensor is true throughout. If so, it is recorded as relied on."""
-        holds = _true_for(self.weights, [fact])
+        holds = bool(self.value_of(fact).all())
         if holds:
             self.facts.append(fact)
         return holds
 
     def value_of(self, x: Tensor) -> Array:
         """Of a static tensor. Whatever the code then takes from it must also be assumed."""
+        if self._remembered:
+            known: dict[Tensor, Tensor] = {}
+            for y in in_order([x], lambda y: y not in self._remembered):
+                is_new = y not in self._remembered
+                known[y] = (
+                    replace(y, inputs=tuple(known[z] for z in y.inputs)) if is_new else self._remembered[y]
+                )
+            x = known[x]
         return next(Oracle(self.weights).values([x]))
+
+    def remember(self, x: Tensor) -> Tensor:
+        """`x`, whose value is kept: for a small but costly static tensor that later facts build on."""
+        self._remembered[x] = constant(self.value_of(x), x.dtype)
+        return x
 
     @cached_property
     def has_zeros(self) -> bool:
@@ -38,8 +53,4 @@ class Guards:
         )
 
     def hold_for(self, weights: Sequence[Array]) -> bool:
-        return _true_for(weights, self.facts)
-
-
-def _true_for(weights: Sequence[Array], facts: Sequence[Tensor]) -> bool:
-    return all(value.all() for value in Oracle(weights).values(facts))
+        return all(value.all() for value in Oracle(weights).values(self.facts))
