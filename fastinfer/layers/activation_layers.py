@@ -16,7 +16,7 @@ refuse("ParametricSoftplus", "SReLU", because="it was dropped after Keras 1")
 @layer("Activation", passes_mask=True)
 def activation_layer(call: LayerCall, x: Tensor) -> Tensor:
     name = call.setting("activation")
-    keeps_dtype = name == "linear" or (name == "relu" and x.dtype != "bool")
+    keeps_dtype = name == "linear" or (name in ("relu", "relu6") and x.dtype != "bool")
     return activations.activation(call)(x if keeps_dtype else call.floats(x))
 
 

@@ -47,6 +47,12 @@ class LayerCall:
         return self.rules or self.walker.saved.writer
 
     @property
+    def is_from_tensorflow(self) -> bool:
+        """Whether the file shows that backend. Keras 3 does not name it in a .keras file."""
+        writer = self.writer
+        return writer.backend == "tensorflow" or (writer.generation == 2 and not writer.standalone)
+
+    @property
     def mask(self) -> Any:
         """The implicit mask of the first argument."""
         return self.masks[0] if self.masks else None
@@ -83,6 +89,11 @@ class LayerCall:
         """For a layer whose weights, constants or results Keras would cut to integers."""
         if self.integers:
             raise self.unsupported(f"computing it in {self.integers} is not implemented")
+
+    def require_float_input(self, x: Tensor) -> None:
+        """For a layer that casts its results back to the dtype of its input."""
+        if not x.is_float:
+            raise self.unsupported(f"Keras cuts its results to {x.dtype}: cast its input to floats")
 
     def floats(self, x: Tensor) -> Tensor:
         """Integers and booleans too in the layer's float dtype. Float arguments already are."""

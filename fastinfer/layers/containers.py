@@ -18,11 +18,13 @@ def pipeline(call: LayerCall, inputs: Any) -> Any:
     return value
 
 
-@layer("SpectralNormalization", ignores=["power_iterations"])
+@layer("SpectralNormalization", ignores=["power_iterations"], note="in Keras 3, not of integers")
 def spectral_normalization(call: LayerCall, x: Tensor) -> Any:
     """Training has left the wrapped kernel normalised already."""
     if call.training:
         raise call.unsupported("it was saved with training=True, so each call changes its kernel")
+    if call.writer.generation >= 3:
+        call.require_float_input(x)
     [inner] = call.layer.inner["layer"]
     result = call.apply(inner, Masked(x, call.mask))
     kernel = call.walker.needs[inner].weights[0]

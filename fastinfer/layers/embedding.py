@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
@@ -58,9 +59,21 @@ def _look_up(call: LayerCall, table: Tensor, ids: Tensor) -> Masked:
     )
 
 
+def _mask_value(call: LayerCall, x: Tensor) -> NDArray[np.float64]:
+    """Keras 3 rounds a float to 32 bits, whatever the dtype of the input that it compares with it."""
+    value = call.setting("mask_value", 0)
+    if call.writer.generation < 3 or not isinstance(value, float):
+        return np.asarray(value, "float64")
+    with np.errstate(over="ignore"):
+        single = np.float32(value)
+        fits = {"float16": np.float16(single) == single, "bfloat16": single.view("uint32") % 2**16 == 0}
+    can_occur = not x.is_float or fits.get(call.policy, True)
+    return np.asarray(single if can_occur else np.nan, "float64")  # nothing equals NaN
+
+
 @layer("Masking")
 def masking(call: LayerCall, x: Tensor) -> Masked:
-    padding = np.asarray(call.setting("mask_value", 0), "float64")
+    padding = _mask_value(call, x)
     is_real = ops.reduce("max", ops.not_equal(call.floats(x), padding), [-1])
     # Masked steps become zero, which they mostly are already.
     return Masked(ops.where(ops.expand_dims(is_real, -1), x, 0) if padding.any() else x, is_real)

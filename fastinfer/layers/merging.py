@@ -11,7 +11,7 @@ from typing import Any
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.call import LayerCall, Masked
-from fastinfer.layers.dtypes import common_dtype
+from fastinfer.layers.dtypes import common_dtype, quotient_dtype
 from fastinfer.layers.normalization import KERAS_EPSILON, unit_length
 from fastinfer.layers.registry import layer, refuse
 
@@ -32,11 +32,17 @@ def subtract(call: LayerCall, inputs: Sequence[Any]) -> Masked:
 @layer("Average")
 def average(call: LayerCall, inputs: Sequence[Any]) -> Masked:
     total = add(call, inputs)
-    return Masked(call.floats(total.value) / len(inputs), total.mask)
+    if total.value.is_float:
+        return Masked(total.value / len(inputs), total.mask)
+    call.half = None  # TensorFlow's division chooses the dtype, and not the layer's policy
+    return Masked(ops.cast(total.value, quotient_dtype(total.value.dtype)) / len(inputs), total.mask)
 
 
-@layer("Multiply")
+@layer("Multiply", note="in Keras 2 on TensorFlow, not of booleans")
 def multiply(call: LayerCall, inputs: Sequence[Any]) -> Masked:
+    uses_operator = call.is_from_tensorflow and call.writer.generation < 3
+    if uses_operator and any(x.dtype == "bool" for x in _as_list(inputs)):
+        raise call.unsupported("TensorFlow cuts a product with booleans to booleans: cast them first")
     factors = [
         x if valid is None else ops.where(valid, x, 1) for x, valid in _with_skipped_entries(call, inputs)
     ]
@@ -123,7 +129,7 @@ def _merged_mask(call: LayerCall) -> Tensor | None:
 def _promoted(call: LayerCall, inputs: Sequence[Any]) -> list[Tensor]:
     """The inputs in one dtype. Keras 3 allows constants among them."""
     inputs = _as_list(inputs)
-    dtype = common_dtype(x.dtype if isinstance(x, Tensor) else call.dtype for x in inputs)
+    dtype = common_dtype(call.writer, (x.dtype if isinstance(x, Tensor) else call.dtype for x in inputs))
     return [ops.cast(x, dtype) for x in inputs]
 
 

@@ -50,13 +50,16 @@ def multi_head_attention(
     refuse_active_dropout(call, "dropout")
     heads, axes = _heads(call), _attention_axes(call, query.rank)
     implicit = _implicit_masks(call)
+    takes_masks_off = call.layer.class_name == "MultiHeadAttention" and call.writer.version >= (3, 8)
+    if takes_masks_off:  # it overwrites this argument with the mask that it takes off the query
+        query_mask = None
     masks = [
         implicit.get(name) if given is None else given
         for name, given in (("query", query_mask), ("value", value_mask), ("key", key_mask))
     ]
     allowed = all_of([*_pair_masks(call, query, value, masks, use_causal_mask), attention_mask])
     key = value if key is None else key
-    if call.layer.class_name == "MultiHeadAttention" and call.writer.version >= (3, 8):
+    if takes_masks_off:
         _strip_masks(call, [query, value, key], list(implicit.values()))
 
     # In the order of the weights. The scale comes before the reshaping, where it folds into them.

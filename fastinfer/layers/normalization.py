@@ -80,9 +80,11 @@ def rescaling(call: LayerCall, x: Tensor) -> Masked:
     return call.masked_since_keras_3(call.floats(x) * scale + offset)
 
 
-@layer("LayerNormalization", passes_mask=True)
+@layer("LayerNormalization", passes_mask=True, note="from Keras 3.11 on, not of integers")
 def layer_normalization(call: LayerCall, x: Tensor) -> Tensor:
     call.require_floats()
+    if call.writer.version >= (3, 11):
+        call.require_float_input(x)
     x, axes, epsilon = call.floats(x), axis_list(call.setting("axis", -1)), call.number("epsilon", 1e-3)
     scale, center = call.setting("scale", True), call.setting("center", True)
     if not call.setting("rms_scaling", False):
@@ -93,17 +95,22 @@ def layer_normalization(call: LayerCall, x: Tensor) -> Tensor:
     return _with_gamma_and_beta(call, y, axes, scale=True, center=False)
 
 
-@layer("RMSNormalization", ignores=["input_dim"])
+@layer("RMSNormalization", ignores=["input_dim"], note="not of integers")
 def rms_normalization(call: LayerCall, x: Tensor) -> Tensor:
+    call.require_float_input(x)
     axes = axis_list(call.setting("axis", -1))
     y = ops.standardize(call.floats(x), axes, call.number("epsilon", 1e-6), centred=False)
     return y * call.weight("scale", [x.shape[axis] for axis in axes])
 
 
-@layer("GroupNormalization", passes_mask=True, note="in Keras 2, not with a mask")
+@layer(
+    "GroupNormalization", passes_mask=True, note="in Keras 2, not with a mask; in Keras 3, not of integers"
+)
 def group_normalization(call: LayerCall, x: Tensor, mask: Tensor | None = None) -> Tensor:
     if call.writer.generation < 3 and (mask is not None or call.mask is not None):
         raise call.unsupported("statistics that are weighted by a mask are not implemented")
+    if call.writer.generation >= 3:
+        call.require_float_input(x)
     axis = ops.normal_axis(call.setting("axis", -1), x.rank)
     channels, groups = x.shape[axis], call.setting("groups", 32)
     groups = channels if groups == -1 else groups

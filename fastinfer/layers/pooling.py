@@ -41,8 +41,10 @@ def global_average_pooling(call: LayerCall, x: Tensor, mask: Tensor | None = Non
     mask = call.mask if mask is None else mask
     if mask is None or space.rank > 1:
         return ops.mean(x, space.axes(x), keepdims)
-    counts = ops.expand_dims(ops.cast(mask, x.dtype), 1 if space.channels_first else 2)
-    kept = ops.where(counts, x, 0) if call.writer.version >= (3, 15) else x * counts
+    is_weighted = call.writer.version < (3, 15)  # later ones take any mask as booleans
+    counts = ops.cast(mask if is_weighted else ops.cast(mask, "bool"), x.dtype)
+    counts = ops.expand_dims(counts, 1 if space.channels_first else 2)
+    kept = x * counts if is_weighted else ops.where(counts, x, 0)
     total, count = (ops.reduce("sum", each, space.axes(x), keepdims) for each in (kept, counts))
     return total / count
 
@@ -50,7 +52,9 @@ def global_average_pooling(call: LayerCall, x: Tensor, mask: Tensor | None = Non
 @layer(*in_ranks("AdaptiveMaxPooling{}"), *in_ranks("AdaptiveAveragePooling{}"))
 def adaptive_pooling(call: LayerCall, x: Tensor) -> Tensor:
     space, kind = Space.of(call), _kind(call)
-    x, counts = space.enter(call.floats(x)), space.sizes("output_size")
+    if kind == "max" and not x.is_float:
+        return ops.cast(adaptive_pooling(call, ops.cast(x, "float64")), x.dtype)
+    x, counts = space.enter(x if x.is_float else call.floats(x)), space.sizes("output_size")
     window = [length // count for length, count in zip(x.shape[1:-1], counts, strict=True)]
     even = [taps for taps in window if isinstance(taps, int)]
     if [taps * count for taps, count in zip(even, counts, strict=False)] == list(x.shape[1:-1]):

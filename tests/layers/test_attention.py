@@ -144,3 +144,11 @@ def test_einsum_dense(keras):
         layer("ab...,bc->ac...", 2, bias_axes="c")(x),
     ]
     assert_matches_keras(keras.Model(x, results), normal(2, 3, 4))
+
+
+def test_a_query_mask_given_by_hand(keras3):
+    """MultiHeadAttention ignores it, and GroupQueryAttention does not."""
+    x, mask = keras3.Input((3, 4)), keras3.Input((3,), dtype="bool")
+    layers = [keras3.layers.MultiHeadAttention(2, 2), keras3.layers.GroupQueryAttention(2, 2, 1)]
+    model = keras3.Model([x, mask], [layer(x, x, query_mask=mask) for layer in layers])
+    assert_matches_keras(model, [normal(1, 3, 4), np.array([[True, False, True]])], formats=["keras"])

@@ -36,6 +36,16 @@ def test_sparsemax_does_not_sum_to_one(keras3, predictor_as):
         np.testing.assert_allclose(y, [[0.25, 0, 0]])
 
 
+def test_a_quotient_is_rounded_before_its_floor_is_taken(keras3, predictor_as):
+    model = side_by_side(keras3, (1,), [lambda x: x // 0.1])
+    assert predictor_as("3.15.1", model)(np.ones((1, 1), "float32")).tolist() == [[10]]
+
+
+def test_layer_normalization_of_integers_gives_floats(keras3, predictor_as):
+    model = side_by_side(keras3, (2,), [keras3.layers.LayerNormalization(epsilon=3)], "int32")
+    np.testing.assert_allclose(predictor_as("3.10.0", model)(np.array([[1, 3]], "int32")), [[-0.5, 0.5]])
+
+
 def test_one_hot_keeps_a_last_axis_of_size_one(keras3, predictor_as):
     layers = [
         keras3.layers.CategoryEncoding(3, "one_hot"),

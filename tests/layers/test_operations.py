@@ -77,6 +77,8 @@ KERAS_OPS = {
         *(f((t.i - 1) / o.floor_divide(t.i, 3)) for f in (o.isnan, o.isinf, o.isfinite, o.nan_to_num)),
         o.divide_no_nan(t.v[:, :4], t.i),
     ],
+    "whole_quotients": lambda o, t: [o.cast(t.i - 3, "float32") // y for y in (0.1, -0.1, 0, np.inf)],
+    "implicit_einsum": lambda o, t: [o.einsum("bjc,bic", t.x, t.y)],
     "bits": lambda o, t: [
         o.bitwise_and(t.i, 3),
         o.bitwise_or(t.i, 4),
@@ -282,6 +284,14 @@ KERNEL_ROWS = {
 def test_tensorflow_kernels(keras2, tf, rows):
     wrapped = [lambda _, t, row=row: as_kernel_layers(keras2, tf, row, t) for row in rows]
     assert_rows_match(keras2, tf, wrapped, ["h5"])
+
+
+def test_tensorflow_functions_that_go_by_rows(keras2, tf):
+    def row(o, t):
+        square = t.v[:, :3]  # so that NumPy's way to broadcast would run, and be wrong
+        return [o.compat.v1.where(t.v[:, 0] > 0, square, -square), o.gather(t.x, t.i, batch_dims=-1)]
+
+    assert_rows_match(keras2, tf, [row], ["h5"])
 
 
 def test_a_cast_that_changes_nothing_keeps_the_mask(keras3):

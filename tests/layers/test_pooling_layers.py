@@ -89,3 +89,10 @@ def test_too_short_an_input_is_an_error_that_names_the_layer(keras3, tmp_path, c
     model = side_by_side(keras3, (None, 2), [getattr(keras3.layers, class_name)(3, name="needs_more")])
     with pytest.raises(InputError, match="needs_more"):
         predictor(save(model, tmp_path, "keras"))(normal(1, 2, 2))
+
+
+def test_a_mask_of_floats(keras):
+    """Keras 2 weights the mean by it, and Keras 3 takes it as booleans."""
+    x, mask = keras.Input((3, 2)), keras.Input((3,))
+    model = keras.Model([x, mask], keras.layers.GlobalAveragePooling1D()(x, mask=mask))
+    assert_matches_keras(model, [normal(1, 3, 2), np.array([[0.5, 0, 2]], "float32")], formats=["keras"])

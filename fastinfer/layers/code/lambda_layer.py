@@ -171,7 +171,9 @@ class _Translation:
             return operands[0] + operands[1]
         _require_known(operands)
         if tensors and kind in OPERATORS:
-            if kind in _ARITHMETIC and tensors[0].dtype == "bool":  # TensorFlow's `(x > 0) * x` is boolean
+            # TensorFlow's `(x > 0) * x` is boolean, and so is its `x * (x > 0)`.
+            suspects = tensors if self._call.is_from_tensorflow else tensors[:1]
+            if kind in _ARITHMETIC and any(x.dtype == "bool" for x in suspects):
                 raise TypeError("what arithmetic on booleans gives depends on the backend: cast them first")
             if kind is ast.Div and self._call.writer.generation >= 3 and not all(x.is_float for x in tensors):
                 raise TypeError("the dtype of a quotient of integers depends on the backend")

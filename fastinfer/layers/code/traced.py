@@ -40,6 +40,8 @@ def _operator(name: str, is_reflected: bool = False) -> Callable[..., Traced]:
     def method(self: Traced, *others: Any) -> Traced:
         if self._tensor.is_float and name != "getitem":  # as in TensorFlow, NumPy's float64 widens nothing
             others = tuple(x.astype(self.dtype) if _is_float_array(x) else x for x in others)
+        if name != "getitem":  # as in NumPy, and unlike in some of `keras.ops`, nor does a Python number
+            others = tuple(np.array(x, self.dtype) if _fits(x, self.dtype) else x for x in others)
         result: Traced = run(name, *((*others, self) if is_reflected else (self, *others)))
         return result
 
@@ -48,6 +50,13 @@ def _operator(name: str, is_reflected: bool = False) -> Callable[..., Traced]:
 
 def _is_float_array(x: Any) -> bool:
     return isinstance(x, np.ndarray) and x.dtype.kind == "f"
+
+
+def _fits(x: Any, dtype: str) -> bool:
+    """Whether `x` is a Python number of the kind and in the range of `dtype`."""
+    if dtype.startswith("float"):
+        return type(x) in (int, float)
+    return type(x) is int and dtype != "bool" and np.iinfo(dtype).min <= x <= np.iinfo(dtype).max
 
 
 class Traced:
@@ -85,7 +94,7 @@ class Traced:
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
-    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
     __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
     __pow__, __rpow__ = _operator("power"), _operator("power", True)
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)

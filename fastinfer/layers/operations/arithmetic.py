@@ -14,7 +14,14 @@ from fastinfer.graph import ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.call import LayerCall, Masked
-from fastinfer.layers.operations.operands import floating, promoted, result_dtype, tensor
+from fastinfer.layers.operations.operands import (
+    floating,
+    promoted,
+    promoted_to_floats,
+    result_dtype,
+    tensor,
+    with_own_dtype,
+)
 from fastinfer.layers.operations.table import operation
 
 
@@ -42,6 +49,14 @@ def _log_add_exp(x: Tensor, y: Tensor) -> Tensor:
 
 def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
     return _floor(x / y) if x.is_float else ops.elementwise("floor_divide", x, y)
+
+
+def _floor_of_exact_quotient(x: Tensor, y: Tensor) -> Tensor:
+    """Python's `//`. 1 // 0.1 is 9, although the quotient rounds to 10."""
+    left_over = ops.elementwise("remainder", abs(x), abs(y))
+    whole = _rint((x - sign(x) * left_over) / y)
+    was_cut_upwards = ops.not_equal(left_over, 0) & ((x < 0) ^ (y < 0))
+    return ops.where(ops.equal(y, 0), x / y, ops.where(was_cut_upwards, whole - 1, whole))
 
 
 def _or_on_booleans(on_numbers: Callable[..., Tensor], logical: str) -> Callable[[Tensor, Tensor], Tensor]:
@@ -76,6 +91,7 @@ _OF_ONE: dict[str, Callable[[Tensor], Tensor]] = {
 }
 _OF_TWO_FLOATS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "arctan2 atan2": _primitive("atan2"),
+    "divide true_divide truediv real_div": operator.truediv,
     "divide_no_nan div_no_nan": lambda x, y: ops.where(ops.equal(y, 0), 0, x / y),
     "logaddexp": _log_add_exp,
 }
@@ -85,7 +101,7 @@ _OF_TWO: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "bitwise_or or": operator.or_,
     "bitwise_xor xor": operator.xor,
     "equal eq": ops.equal,
-    "floor_divide floordiv": _floor_divide,
+    "floordiv": _floor_divide,
     "greater": operator.gt,
     "greater_equal": operator.ge,
     "less": operator.lt,
@@ -101,6 +117,8 @@ _OF_TWO: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "squared_difference": lambda x, y: (difference := x - y) * difference,
     "subtract sub": operator.sub,
 }
+# In these, Keras 3 lets a Python number take the dtype of the tensor beside it.
+_ADAPT_NUMBERS = ("add", "divide", "divide_no_nan", "floordiv", "maximum", "minimum", "multiply", "subtract")
 
 
 def _register_unary(names: str, function: Callable[[Tensor], Tensor], needs_floats: bool) -> None:
@@ -112,7 +130,9 @@ def _register_unary(names: str, function: Callable[[Tensor], Tensor], needs_floa
 def _register_binary(names: str, function: Callable[[Tensor, Tensor], Tensor], needs_floats: bool) -> None:
     @operation(names, other="y", x="y")  # `scalar_mul` calls its second operand x
     def implementation(call: LayerCall, first: Any, y: Any, incompatible_shape_error: bool = True) -> Tensor:
-        return function(*(floating(call, x) if needs_floats else x for x in promoted(call, first, y)))
+        if names.split()[0] not in _ADAPT_NUMBERS:
+            first, y = with_own_dtype(call, first), with_own_dtype(call, y)
+        return function(*(promoted_to_floats if needs_floats else promoted)(call, first, y))
 
 
 for _names, _unary in (_OF_ONE_FLOAT | _OF_ONE).items():
@@ -121,12 +141,12 @@ for _names, _binary in (_OF_TWO_FLOATS | _OF_TWO).items():
     _register_binary(_names, _binary, _names in _OF_TWO_FLOATS)
 
 
-@operation("divide true_divide truediv real_div")
-def divide(call: LayerCall, x: Any, y: Any) -> Tensor:
+@operation("floor_divide")
+def floor_divide(call: LayerCall, x: Any, y: Any) -> Tensor:
     x, y = promoted(call, x, y)
-    if call.writer.generation < 3 and x.dtype in ("int32", "uint32", "int64"):
-        x, y = ops.cast(x, "float64"), ops.cast(y, "float64")
-    return floating(call, x) / floating(call, y)
+    # `call.writer` is the newest Keras 3 for a user's function, whichever Keras saved the file.
+    is_exact = x.is_float and min(call.writer.version, call.walker.saved.writer.version) >= (3, 16)
+    return _floor_of_exact_quotient(x, y) if is_exact else _floor_divide(x, y)
 
 
 @operation("power pow")
@@ -156,6 +176,7 @@ def add_n(call: LayerCall, operands: list[Any]) -> Tensor:
 @operation("clip clip_by_value", x_min="low", x_max="high", clip_value_min="low", clip_value_max="high")
 def clip(call: LayerCall, x: Any, low: Any = None, high: Any = None) -> Tensor:
     x = tensor(x)
+    x = ops.cast(x, "int32") if x.dtype == "bool" else x
     x = x if high is None else ops.minimum(x, tensor(high, x.dtype))
     return x if low is None else ops.maximum(x, tensor(low, x.dtype))
 
@@ -164,6 +185,8 @@ def clip(call: LayerCall, x: Any, low: Any = None, high: Any = None) -> Tensor:
 def where(call: LayerCall, condition: Any, x: Any = None, y: Any = None) -> Tensor:
     if x is None or y is None:
         raise call.unsupported("with one operand, the shape of its result depends on values")
+    if not any(isinstance(each, Tensor) for each in (x, y)):
+        call.half = None  # the condition's dtype does not count
     return ops.where(tensor(condition), *promoted(call, x, y))
 
 

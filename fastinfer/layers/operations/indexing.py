@@ -81,7 +81,7 @@ def gather(
 ) -> Tensor:
     indices = tensor(indices)
     shared = batch_dims + indices.rank if batch_dims < 0 else batch_dims
-    x, axis = along(call, x, axis, tensorflow_default=shared)
+    x, axis = along(call, x, axis, tensorflow_default=batch_dims)
     if not shared:
         return ops.gather(x, _checked(call, indices, x.shape[axis]), axis)
     # The first `shared` axes are walked together.

@@ -7,9 +7,11 @@ import re
 from typing import Any
 
 from fastinfer.formats import Layer, flatten
+from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.call import LayerCall
 from fastinfer.layers.operations import table
+from fastinfer.layers.operations.operands import tensor
 from fastinfer.layers.registry import KERAS_OPS, layer
 
 _NOTE = "the operations listed below"
@@ -60,7 +62,16 @@ def tensorflow_function(call: LayerCall, *operands: Any, **keywords: Any) -> Any
         raise call.malformed(
             "Keras 2 leaves this function's operands out of the file, and cannot load it either"
         )
+    if call.setting("function") == "compat.v1.where":
+        operands = (_along_rows(*operands, **keywords), *operands[1:])
     return _apply(call, operands, keywords)
+
+
+def _along_rows(condition: Any, x: Any = None, y: Any = None, name: str | None = None) -> Tensor:
+    """The condition of TensorFlow 1's `where`, in which a vector chooses whole rows."""
+    chosen = tensor(condition)
+    is_for_rows = chosen.rank == 1 and x is not None
+    return ops.reshape(chosen, (*chosen.shape, *[1] * (tensor(x).rank - 1))) if is_for_rows else chosen
 
 
 @layer("TensorFlowOpLayer", objection=_objection, note=_NOTE)

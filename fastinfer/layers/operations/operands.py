@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from fastinfer.formats import flatten
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import DTYPES, Tensor
 from fastinfer.layers.call import LayerCall, axis_list
-from fastinfer.layers.dtypes import HALVES, common_dtype
+from fastinfer.layers.dtypes import HALVES, common_dtype, quotient_dtype
 from fastinfer.layers.operations.sizes import as_integers
 
 _DEFAULT_DTYPES = {"b": "bool", "i": "int32", "u": "int32", "f": "float32"}  # by NumPy's kind
@@ -31,25 +32,52 @@ def tensor(operand: Any, dtype: str | None = None) -> Tensor:
 
 def promoted(call: LayerCall, *operands: Any) -> list[Tensor]:
     """The operands as tensors of one dtype."""
+    dtype = _common_dtype(call, operands)
+    return [tensor(x, dtype) for x in operands]
+
+
+def promoted_to_floats(call: LayerCall, *operands: Any) -> list[Tensor]:
+    """Like `promoted`, for a function of real numbers."""
+    if call.writer.generation < 3:
+        return [ops.cast(x, quotient_dtype(x.dtype)) for x in promoted(call, *operands)]
+    dtype = _float_dtype(call, _common_dtype(call, operands))
+    return [tensor(x, dtype) for x in operands]  # at once, or the 256 of `pixels / 256` would be a uint8
+
+
+def with_own_dtype(call: LayerCall, operand: Any) -> Any:
+    """For where Keras 3 gives a number 32 bits, and not the dtype of the tensor beside it."""
+    if call.writer.generation < 3 or type(operand) not in (int, float):
+        return operand
+    if isinstance(operand, float):
+        return np.array(operand, "float32")
+    return np.array(operand, "int32" if -(2**31) <= operand < 2**31 else "int64")
+
+
+def _common_dtype(call: LayerCall, operands: Sequence[Any]) -> str:
     if call.writer.generation < 3:  # TensorFlow gives every constant the dtype of the tensors beside it
         deciding = [x for x in flatten(operands) if isinstance(x, Tensor)]
     else:  # Keras 3 does so only for Python's numbers, and not if they are of a higher kind
         deciding = [x for x in operands if not isinstance(x, int | float)]
-    dtype = common_dtype(map(_dtype_of, deciding or operands))
+    dtype = common_dtype(call.writer, map(_dtype_of, deciding or operands))
     if call.writer.generation >= 3:
         for number in (x for x in operands if type(x) in (int, float)):
             if dtype == "bool" or (isinstance(number, float) and not dtype.startswith("float")):
                 dtype = _dtype_of(number)
     if any(isinstance(x, np.ndarray) and x.dtype == np.float32 for x in deciding):
         call.half = None
-    return [tensor(x, dtype) for x in operands]
+    return dtype
 
 
 def floating(call: LayerCall, operand: Any) -> Tensor:
     """`operand` in the dtype in which a function of real numbers takes it."""
     x = tensor(operand)
-    widens = x.dtype == "int64" and call.writer.version >= (3, 16)
-    return x if x.is_float else ops.cast(x, "float64" if widens else "float32")
+    return ops.cast(x, _float_dtype(call, x.dtype))
+
+
+def _float_dtype(call: LayerCall, dtype: str) -> str:
+    if dtype.startswith("float"):
+        return dtype
+    return "float64" if dtype == "int64" and call.writer.version >= (3, 16) else "float32"
 
 
 def result_dtype(call: LayerCall, name: str | None, default: str) -> str:

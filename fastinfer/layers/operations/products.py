@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from string import ascii_lowercase, ascii_uppercase
+from string import ascii_letters, ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from fastinfer.graph import ops
@@ -31,7 +31,13 @@ def matmul(call: LayerCall, a: Any, b: Any, transpose_a: bool = False, transpose
 
 @operation("einsum")
 def einsum(call: LayerCall, equation: str, *operands: Any, optimize: Any = None) -> Tensor:
-    return ops.einsum(equation, *promoted(call, *operands))
+    factors = promoted(call, *operands)
+    if call.writer.version >= (3, 1):
+        # It renames the letters in order of appearance, which is then the order of an implicit result.
+        letters = dict.fromkeys(filter(str.isalpha, equation))
+        equation = equation.translate(str.maketrans(dict(zip(letters, ascii_letters, strict=False))))
+        factors = [ops.cast(x, "int32") if x.dtype == "int8" else x for x in factors]
+    return ops.einsum(equation, *factors)
 
 
 @operation("tensordot")

@@ -26,6 +26,10 @@ def _total_dtype(call: LayerCall, x: Tensor) -> str:
 def _mean(call: LayerCall, x: Tensor, axes: _Axes) -> Tensor:
     if x.is_float or call.writer.generation >= 3:
         return ops.mean(floating(call, x), axes, keepdims=True)
+    return _whole_mean(x, axes)
+
+
+def _whole_mean(x: Tensor, axes: _Axes) -> Tensor:
     total = ops.reduce("sum", ops.cast(x, "int64"), axes, keepdims=True)
     whole = ops.elementwise("floor_divide", abs(total), dims.size(x.shape[axis] for axis in axes))
     return ops.cast(ops.where(total < 0, -whole, whole), x.dtype)  # TensorFlow rounds towards zero
@@ -81,7 +85,12 @@ def count_nonzero(
 @operation("moments", keep_dims="keepdims")
 def moments(call: LayerCall, x: Tensor, axes: Any, keepdims: bool = False) -> list[Tensor]:
     axes = axes_of(call, x, axes)
-    return [_kept_or_dropped(function(call, x, axes), axes, keepdims) for function in (_mean, variance)]
+    if x.is_float:
+        mean, spread = _mean(call, x, axes), variance(call, x, axes)
+    else:
+        mean = _whole_mean(x, axes)
+        spread = _whole_mean((x - mean) * (x - mean), axes)
+    return [_kept_or_dropped(each, axes, keepdims) for each in (mean, spread)]
 
 
 @operation("norm", ord="order", keep_dims="keepdims")
