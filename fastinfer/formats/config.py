@@ -170,7 +170,7 @@ def _input_config(name: str, config: dict[str, Any]) -> dict[str, Any]:
 def _is_operation(entry: dict[str, Any], config: dict[str, Any]) -> bool:
     match entry:
         case {"module": str(module)}:
-            return f"{module}.".startswith(("keras.src.ops.", "keras.ops."))
+            return f"{module}.".startswith(("keras.src.ops.", "keras.ops.", "keras.src.activations."))
         case {"inbound_nodes": [{"args": list()}, *_]}:
             # Keras 3 leaves the module out of an HDF5 file, but only a layer can be frozen.
             return "trainable" not in config and not entry["class_name"].startswith(_OMIT_TRAINABLE)

@@ -80,9 +80,11 @@ def bind_layer(layer: Layer, needs: Needs, specs: list[WeightSpec], arrays: list
             return Binding(needs.weights, arrays, layout)
     needed = ", ".join(f"{spec.name} {spec.shape}" for spec in specs) or "none"
     stored = ", ".join(map(str, shapes)) or "none"
+    advice = "Check that the weights were saved from this architecture."
+    if any(x.dtype == "int8" for x in arrays) and not layer.config.get("quantization_mode"):
+        advice = "They are quantized, but its config is not. Save it in floats, and use precision='int8'."
     raise ModelFileError(
-        f"The weights in the file do not fit {layer}: it needs {needed}, and the file has {stored}. "
-        "Check that the weights were saved from this architecture."
+        f"The weights in the file do not fit {layer}: it needs {needed}, and the file has {stored}. {advice}"
     )
 
 

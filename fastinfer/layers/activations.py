@@ -18,6 +18,8 @@ SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 def relu(x: Tensor, slope: float = 0, ceiling: float | None = None, threshold: float = 0) -> Tensor:
     # Conditions are written so that NaN takes the branch that keeps it.
     top = x if ceiling is None else ops.minimum(x, ceiling)
+    if ceiling is not None and min(ceiling, threshold) < 0:  # Keras then clips from below too
+        top = ops.maximum(top, 0)
     if slope:
         return ops.where(x <= threshold, (x - threshold if threshold else x) * slope, top)
     return ops.where(x <= threshold, 0, top) if threshold else ops.maximum(top, 0)

@@ -27,6 +27,8 @@ def attention(
     use_causal_mask: bool = False,
 ) -> Any:
     refuse_active_dropout(call, "dropout")
+    if narrow := [x.dtype for x in inputs if x.dtype in ("bool", "uint8")]:
+        raise call.unsupported(f"Keras computes its scores in {narrow[0]}: cast its inputs to floats")
     query, value, key = map(call.floats, [*inputs, inputs[1]][:3])
     query_mask, value_mask = (None if m is None else ops.cast(m, "bool") for m in (mask or call.mask)[:2])
     scores = _scorer(call, query.shape[-1])(query, key)

@@ -117,7 +117,7 @@ def _numbered(call: LayerCall, text: Text, number: Callable[[bytes], int]) -> Te
 
 
 def _spelled_out(call: LayerCall, x: Tensor) -> Text:
-    """Integers are hashed by their decimal digits."""
+    """Integers are hashed by their decimal digits, and booleans by their names."""
     if not isinstance(x.op, p.Input):
         raise call.unsupported("it runs in Python before the network, so it must be called on a model input")
     numbers, name = call.walker.feeds.readers[x.op.index], x.layers[0]
@@ -126,6 +126,8 @@ def _spelled_out(call: LayerCall, x: Tensor) -> Text:
         values = np.asarray(numbers(given))
         if values.dtype.kind not in "biuf":
             raise InputError(f"input {name!r} must hold numbers, not {values.dtype}")
+        if x.dtype == "bool":
+            return np.where(values, b"true", b"false").astype(object)
         return values.astype(x.dtype).astype(np.int64).astype(np.bytes_).astype(object)
 
     return Text(name, x.shape, read)

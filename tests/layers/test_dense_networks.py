@@ -181,3 +181,11 @@ def test_a_layer_whose_dtype_is_of_integers(keras):
     kinds = (keras.layers.Flatten, keras.layers.ReLU, keras.layers.GlobalMaxPool1D)
     layers = [*(kind(dtype="int32") for kind in kinds), keras.layers.Activation("tanh", dtype="int32")]
     assert_matches_keras(side_by_side(keras, (4, 3), layers), 3 * normal(2, 4, 3), formats=["keras"])
+
+
+def test_relu_as_a_function_clips_at_zero_and_drops_the_mask(keras3):
+    ids, relu = keras3.Input((4,), dtype="int32"), keras3.activations.relu
+    x = keras3.layers.Embedding(5, 6, mask_zero=True, embeddings_initializer="he_normal")(ids)
+    outputs = [relu(x, 0.0, 0.5, -1.0), relu(x, 0.1, 0.5, -0.2), relu(x, 0.1, -0.5)]
+    outputs.append(keras3.layers.GlobalAveragePooling1D()(relu(x)))
+    assert_matches_keras(keras3.Model(ids, outputs), np.int32([[1, 2, 0, 0], [3, 4, 1, 0]]))

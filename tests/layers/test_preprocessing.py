@@ -180,3 +180,8 @@ def test_refused_preprocessing(keras3, tmp_path, make, dtype, reason):
     path = save(side_by_side(keras3, (1,), [make(keras3.layers)], dtype), tmp_path, "keras")
     with pytest.raises(UnsupportedError, match=reason):
         predictor(path)
+
+
+def test_hashing_of_booleans(keras3):
+    x = keras3.Input((2,), dtype="bool")
+    assert_matches_keras(keras3.Model(x, keras3.layers.Hashing(1000)(x)), np.array([[True, False]]))

@@ -93,3 +93,22 @@ def test_no_replacement_is_offered_for_a_custom_cell(keras3, tmp_path):
     with pytest.raises(UnsupportedError, match="custom class") as raised:
         predictor(save(side_by_side(keras3, (4, 3), [keras3.layers.RNN(Mine(2))]), tmp_path, "keras"))
     assert "custom_objects" not in str(raised.value)
+
+
+def test_attention_whose_scores_would_overflow_in_keras(keras3, tmp_path):
+    model = side_by_side(keras3, (3, 4), [lambda x: keras3.layers.Attention()([x, x])], "uint8")
+    with pytest.raises(UnsupportedError, match="scores in uint8"):
+        predictor(save(model, tmp_path, "keras"))
+
+
+def test_a_stack_of_the_rows_of_one_tensor(keras2, tmp_path):
+    model = side_by_side(keras2, (3, 4), [pytest.importorskip("tensorflow").stack])
+    with pytest.raises(UnsupportedError, match="one tensor"):
+        predictor(save(model, tmp_path, "h5"))
+
+
+def test_attention_whose_parts_are_quantized(keras3, tmp_path):
+    model = side_by_side(keras3, (3, 4), [lambda x: keras3.layers.MultiHeadAttention(2, 2)(x, x)])
+    model.quantize("int8")
+    with pytest.raises(ModelFileError, match="They are quantized"):
+        predictor(save(model, tmp_path, "keras"))

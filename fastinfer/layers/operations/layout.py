@@ -149,6 +149,8 @@ def concatenate(call: LayerCall, parts: Any, axis: Any = 0) -> Tensor:
 
 @operation("stack pack")
 def stack(call: LayerCall, parts: Any, axis: int = 0) -> Tensor:
+    if isinstance(parts, Tensor):
+        raise call.unsupported("it is given one tensor, and not a list of them")
     return ops.stack(promoted(call, *axis_list(parts)), axis)
 
 
@@ -227,6 +229,8 @@ def pad(
     if mode.lower() == "constant":
         if isinstance(constant_values, Tensor):
             raise call.unsupported("padding with the value of a tensor is not implemented")
+        if not x.is_float and abs(constant_values) > 2**53:
+            raise call.unsupported("padding with an integer beyond 2**53 is not implemented")
         return ops.pad(x, widths, float(constant_values))
     if mode.lower() not in ("reflect", "symmetric"):
         raise call.unsupported(f"mode={mode!r} is not implemented")
