@@ -62,15 +62,18 @@ def _exp(x: Value) -> Value:
     return _scale(fraction + 1, rounded)
 
 
-def _exp_factors(x: Value) -> tuple[Value, Value]:
-    """2ⁿ and f, for x up to 89. Cheaper than `_exp`, but 2ⁿ is 0 below -87.7 and infinite above 88.4."""
-    rounded, fraction = _split_exp(x.at_least(-88))
-    return (rounded.view("int32") + 127 << 23).view("float32"), fraction
-
-
 def _sigmoid(x: Value) -> Value:
-    power, fraction = _exp_factors((-x).at_most(89))
-    return 1 / power.times_plus(fraction + 1, 1)
+    """exp(-x) = 2ⁿ / exp(r), and exp(r) is Padé's ratio of cubics, so that one division serves both."""
+    x = x.at_least(-89).at_most(88)  # where 2ⁿ is infinite, and where it is 0
+    rounded = x.times_plus(-1 / math.log(2), _ROUNDER + 127)
+    n = rounded - (_ROUNDER + 127)
+    if x.code.target.isa == "sse":  # it would round the product
+        r = n.times_plus(math.log(2) - _LN2_HIGH, n.times_plus(_LN2_HIGH, x))
+    else:
+        r = n.times_plus(math.log(2), x)
+    even, odd = (r * r).times_plus(1 / 10, 1), (r * r).times_plus(1 / 120, 1 / 2)
+    above, below = r.times_plus(odd, even), (-r).times_plus(odd, even)
+    return above / (rounded.view("int32") << 23).view("float32").times_plus(below, above)
 
 
 def _expm1(x: Value) -> Value:
@@ -122,10 +125,11 @@ def minimum(a: Value, b: Value) -> Value:
 
 
 def exp_of_negative(x: Value) -> Value:
-    """For x that is not above zero."""
+    """For x that is not above zero. It is cheaper than `exp`."""
     if x.dtype != "float32":
         return apply("exp", x)
-    power, fraction = _exp_factors(x)
+    rounded, fraction = _split_exp(x.at_least(-88))
+    power = (rounded.view("int32") + 127 << 23).view("float32")  # 0 below -87.7
     return power.times_plus(fraction, power)
 
 
