@@ -6,7 +6,6 @@ On an operand that is computed, such as attention's keys, the same operations be
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,6 +21,7 @@ from fastinfer.cpu.tuned.winograd import FromPoints, ToPoints, filter_transform
 from fastinfer.cpu.vector.bytes import spare_registers, wants_unsigned
 from fastinfer.cpu.winograd_choice import choose_tile_sizes
 from fastinfer.cpu.words import bfloat16_words, byte_words, offset_correction
+from fastinfer.cpu.zero_skipping import with_zero_skipping
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim, Shape
@@ -33,8 +33,6 @@ from fastinfer.graph.rewrites.fuse import copy
 from fastinfer.graph.tensor import Tensor, recipe
 
 _CACHED_WEIGHTS = 1 << 18  # elements: the weights of a larger model come from beyond the level-2 cache
-_SKIPPING_DEPTHS = range(32, 16385)  # the kernel lists the positions on its stack
-_SKIPPING_COLUMNS = 48  # with fewer, a step costs no more than finding out that it can be skipped
 _FEWEST_PAIRED = 32  # channels and columns; with fewer, rounding the input costs what pairs would save
 
 Packed = tuple[p.Primitive, tuple[Tensor, ...]]  # a core and its operands
@@ -86,10 +84,7 @@ class _Packer:
     def matmul(self, a: Tensor, b: Tensor, bias: list[Tensor], shape: Shape) -> Packed:
         left, right = self._for_pairs(a, b) if b.rank == 2 else (a, b)
         core, panels = self._tiled(_with_bias(right, bias), shape[b.rank - 2 : -1], 1, bool(bias))
-        one_row_each = a.shape[:-1] == (dims.BATCH,) and b.rank == 2 and b.is_static
-        if one_row_each and b.shape[0] in _SKIPPING_DEPTHS and dims.fixed(b.shape[1]) >= _SKIPPING_COLUMNS:
-            # Zero times infinity is NaN, so only finite weights may be skipped.
-            core = replace(core, skips_zeros=_is_rectified(a) and self.guards.assume(abs(b) < math.inf))
+        core = with_zero_skipping(core, left, b, self.guards, self.target)
         if a.loop and b.is_static:
             core = replace(core, turn=a.loop.step, streams_weights=False)
         return core, (left, panels)
@@ -141,6 +136,8 @@ class _Packer:
         if groups:
             matrix = ops.transpose(ops.reshape(matrix, (-1, op.groups, filters // op.groups)), (1, 0, 2))
         core, panels = self._tiled(matrix, shape[:-1], len(window) + 1, bool(bias), tile)
+        if tile is None:
+            core = with_zero_skipping(core, x, kernel, self.guards, self.target)
         return replace(core, groups=op.groups), (windows, panels)
 
     def depthwise(self, op: p.Conv, x: Tensor, kernel: Tensor, bias: list[Tensor]) -> Packed:
@@ -238,16 +235,6 @@ def _plus_128(x: Tensor) -> Tensor:
 def _kernel(core: p.Primitive, operands: list[Tensor], shape: Shape) -> Tensor:
     dtype = operands[0].dtype
     return Tensor(p.Fused(core, len(operands), Formula.identity(dtype)), tuple(operands), shape, dtype)
-
-
-def _is_rectified(x: Tensor) -> bool:
-    """Whether `x` comes out of a ReLU, and so is about half zeros."""
-    while isinstance(x.op, p.Reshape):
-        x = x.inputs[0]
-    if not isinstance(x.op, p.Fused) or (last := x.op.formula.terms[-1]).function != "maximum":
-        return False
-    bound = x.op.formula.terms[last.arguments[1]]
-    return (bound.function, bound.value) == ("constant", 0)
 
 
 def _with_bias(matrix: Tensor, bias: list[Tensor]) -> Tensor:

@@ -271,3 +271,13 @@ def test_widening_and_depthwise_convolutions_are_one_kernel(backend, first, wide
     y = ops.sigmoid(y + s.weight(wide)) * s.input(*y.shape[1:])
     assert len(s.compile(backend, y).plan.launches()) == 1
     s.check(backend, [y], {"n": 1}, {"n": 3})
+
+
+@every_isa
+def test_lines_of_any_width_fill_their_tiles(backend):
+    s = Sketch()
+    outputs = []
+    for width in (5, 7, 9, 11, 14, 17, 23):
+        wide = ops.conv(s.input(2, width, 5), s.weight(1, 1, 5, 48), (1, 1), (1, 1))
+        outputs.append(ops.conv(wide, s.weight(2, 2, 1, 48), (1, 1), (1, 1), "same", 48))
+    s.check(backend, outputs, {"n": 2})

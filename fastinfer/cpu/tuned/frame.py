@@ -139,6 +139,13 @@ class Walk:
                 yield self._offsets([*outer, inner])
             position.value = first + run
 
+    def numbered(self, begin: Index, end: Index) -> Iterator[tuple[Value, list[Index]]]:
+        """Like `enumerate(self.between(begin, end))`."""
+        number = self.code.variable(self.code.constant(0))
+        for offsets in self.between(begin, end):
+            yield number.value, offsets
+            number.value += 1
+
     def nested(self, axes: int) -> Iterator[list[Index]]:
         """Plain nested loops over the first `axes` axes."""
         if axes == 0:

@@ -39,6 +39,10 @@ class Pointer:
     def to(self, dtype: str) -> Pointer:
         return Pointer(self.code, self.ref, dtype)
 
+    def in_register(self) -> Pointer:
+        """Keeps LLVM from folding its sum into each access, which makes an x86 instruction dearer."""
+        return Pointer(self.code, self.code.assign(f'call ptr asm "", "=r,0"({self})'), self.dtype)
+
     def address(self) -> Value:
         return Value(self.code, self.code.assign(f"ptrtoint {self} to i64"), "int64")
 

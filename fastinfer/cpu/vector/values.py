@@ -259,10 +259,14 @@ class Value:
         name = f"llvm.experimental.vector.compress.{ir_suffix(self.dtype, self.lanes)}"
         return self.code.external(name, [self, is_kept, f"{self.type} undef"], self.dtype, self.lanes)
 
-    def count_true(self) -> Value:
-        bits = f"i{self.lanes}"
-        packed = self.code.assign(f"bitcast {self} to {bits}")
-        return self._emit(f"zext {bits} {packed} to i64", "int64", 0).intrinsic("ctpop")
+    def bits(self) -> Value:
+        """A mask of fewer than 64 lanes as an integer, whose lowest bit is the first lane."""
+        packed = self.code.assign(f"bitcast {self} to i{self.lanes}")
+        return self._emit(f"zext i{self.lanes} {packed} to i64", "int64", 0)
+
+    def lowest_bit(self) -> Value:
+        """The position of the lowest one, in an integer that is not zero."""
+        return self.code.external(f"llvm.cttz.{ir_suffix(self.dtype, 0)}", [self, "i1 true"], self.dtype)
 
 
 def transposed(lines: Sequence[Value]) -> list[Value]:

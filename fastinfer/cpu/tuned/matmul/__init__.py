@@ -11,6 +11,7 @@ from fastinfer.cpu.tuned.matmul.many_rows import many_rows
 from fastinfer.cpu.tuned.matmul.one_row import one_row
 from fastinfer.cpu.tuned.matmul.pairs import ProductOfPairs
 from fastinfer.cpu.tuned.matmul.product import Product, Tiled
+from fastinfer.cpu.tuned.matmul.skipping import skipping_zeros
 from fastinfer.cpu.tuned.matmul.tiling import Tile, choose_tile
 from fastinfer.graph import dims
 
@@ -20,9 +21,8 @@ __all__ = ["Tile", "Tiled", "choose_tile", "tiled"]
 def tiled(frame: Frame, op: Tiled) -> None:
     product = Product(frame, op)
     rows = product.rows.count
-    for_many = ProductOfPairs(frame, op) if product.a.layout.dtype == "uint16" else product
     if dims.surely_at_least(rows, 2):
-        many_rows(for_many)
+        _several_rows(product)
     elif rows == 1:
         one_row(product)
     else:
@@ -30,4 +30,13 @@ def tiled(frame: Frame, op: Tiled) -> None:
             if is_single:
                 one_row(product)
             else:
-                many_rows(for_many)
+                _several_rows(product)
+
+
+def _several_rows(product: Product) -> None:
+    if product.op.many_rows_skip_zeros:
+        skipping_zeros(product)
+    elif product.a.layout.dtype == "uint16":
+        many_rows(ProductOfPairs(product.frame, product.op))
+    else:
+        many_rows(product)

@@ -14,37 +14,53 @@ from collections.abc import Sequence
 from math import gcd
 
 from fastinfer.cpu.tuned.frame import Walk
-from fastinfer.cpu.tuned.matmul.product import Panel, Product
+from fastinfer.cpu.tuned.matmul.product import LINE, Panel, Product
+from fastinfer.cpu.tuned.matmul.tiling import IN_FLIGHT
 from fastinfer.cpu.vector import Index, Value, math
 from fastinfer.graph import dims
 
 _SHORT = 2  # rows in the tile for leftovers
-_LINE = 64  # bytes
 _CACHED_BYTES = 512 << 10  # what can be counted on to stay in a level-2 cache
 _CHUNK_BYTES = {True: 16 << 10, False: 256 << 10}  # of the left operand, by whether the weights stay cached
 
 
 def many_rows(product: Product) -> None:
-    code, rows, tall = product.code, product.rows.count, product.op.tile.height
-    chunk = _chunk_rows(product)
+    code, rows, chunk = product.code, product.rows.count, _chunk_rows(product)
     chunks = dims.ceil_div(rows, chunk)
     for task in code.loop(*product.frame.share(product.batches.count * chunks * product.panel_count)):
         rest, number = code.value(task).divmod(product.panel_count)
         batch, which = (0, rest) if product.batches.count == 1 else rest.divmod(chunks)
-        end = code.value(code.smaller(which * chunk + chunk, rows))
-        for panel in product.panel(batch, number):
-            row = code.variable(which * chunk)
-            ahead = _Ahead(product, panel, end - row.value) if product.op.streams_weights else None
-            # A tile that would pass the last row moves back instead, and computes some rows again.
-            # Only what is too little for that to pay is left to short tiles.
-            stops = {tall: end}
-            if tall > _SHORT and not dims.surely_at_least(rows, tall):
-                spared = _SHORT * (1 if len(panel.counts) < 4 else 2)
-                stops = {tall: (code.value(rows) < tall).choose(0, end - spared), _SHORT: end}
-            for height, stop in stops.items():
-                with code.until(row, stop) as first:
-                    _tile(product, panel, first.at_most(rows - height), height, ahead)
-                    row.value = first + height
+        tiles(product, batch, number, which * chunk, code.value(code.smaller(which * chunk + chunk, rows)))
+
+
+def tiles(product: Product, batch: Index, number: Index, begin: Value, end: Value) -> None:
+    """One panel, for the rows from `begin`, which is a multiple of the tile's height."""
+    code, rows = product.code, product.rows.count
+    for panel in product.panel(batch, number):
+        row = code.variable(begin)
+        ahead = _Ahead(product, panel, end - begin) if product.op.streams_weights else None
+        for height, stop in _stops(product, len(panel.counts), end).items():
+            with code.until(row, stop) as first:
+                _tile(product, panel, first.at_most(rows - height), height, ahead)
+                row.value = first + height
+
+
+def _stops(product: Product, vectors: int, end: Value) -> dict[int, Index]:
+    """The heights of the tiles, and up to which row each is used.
+
+    A tile that would pass the last row moves back instead, and computes some rows again. Where that would
+    be much of the work, lower tiles take the last rows.
+    """
+    rows, tall = product.rows.count, product.op.tile.height
+    if tall > _SHORT and not dims.surely_at_least(rows, tall):
+        spared = _SHORT * (1 if vectors < 4 else 2)
+        return {tall: (product.code.value(rows) < tall).choose(0, end - spared), _SHORT: end}
+    is_one_axis = len(product.rows.sizes) == len(product.a_rows.sizes) == 1  # so a tile may start anywhere
+    if isinstance(rows, int) and is_one_axis and rows < 4 * tall and (tall - 1) * vectors >= IN_FLIGHT:
+        lower = -rows % tall  # so many tiles with a row less fit exactly
+        if lower and lower * (tall - 1) < rows:
+            return {tall: rows - lower * (tall - 1), tall - 1: end}
+    return {tall: end}
 
 
 class _Ahead:
@@ -53,7 +69,7 @@ class _Ahead:
     def __init__(self, product: Product, panel: Panel, rows: Value) -> None:
         code, tile = product.code, product.op.tile
         self._next = panel.weights.to("uint8") + product.panels.shape[-2] * product.row_bytes
-        self._pace = code.value(product.row_bytes * tile.height).divmod(rows)[0].at_most(2 * _LINE)
+        self._pace = code.value(product.row_bytes * tile.height).divmod(rows)[0].at_most(2 * LINE)
         self._done = code.variable(code.constant(0))
         few_tiles = dims.surely_at_least(
             tile.vectors * tile.height - 1, dims.substitute(product.rows.count, dims.BATCH, 1)
@@ -62,7 +78,7 @@ class _Ahead:
 
     def step(self) -> None:
         for line in range(self._lines):
-            (self._next + self._done.value + line * _LINE).prefetch(level=2)
+            (self._next + self._done.value + line * LINE).prefetch(level=2)
         self._done.value += self._pace
 
 
@@ -80,6 +96,10 @@ def _tile(product: Product, panel: Panel, first: Index, height: int, ahead: _Ahe
 
 
 def _unroll(product: Product, sums: int) -> int:
+    # Across unrolled steps, LLVM keeps what neighbouring windows share, and moves sums from register to
+    # register. With only sixteen of those, either pushes sums out to the stack.
+    if product.code.target.registers <= 16:
+        return 1
     inner = product.depth.sizes[-1] if product.depth.sizes else 1
     return max(inner, 1) if isinstance(inner, int) and inner <= 3 else 2 if sums < 16 else 1
 
@@ -93,7 +113,7 @@ def _prefetch_outer(product: Product, panel: Panel, first: Index, height: int) -
     for offsets in _row_offsets(product.rows, first, height):
         for row, array in zip(product.outer_rows(panel, offsets), product.frame.outer, strict=True):
             if any(array.strides[:-1]) and row.stride == 1:
-                for column in range(0, len(panel.counts) * product.lanes, _LINE // array.layout.itemsize):
+                for column in range(0, len(panel.counts) * product.lanes, LINE // array.layout.itemsize):
                     row.at(panel.column + column).prefetch()
 
 

@@ -11,17 +11,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from fastinfer.cpu.tuned.frame import pieces
-from fastinfer.cpu.tuned.matmul.product import Product, unrolled
+from fastinfer.cpu.tuned.matmul.product import LINE, Panel, Product, unrolled
 from fastinfer.cpu.tuned.matmul.tiling import IN_FLIGHT
 from fastinfer.cpu.vector import Index, Pointer, Value
 from fastinfer.graph import dims
 
 _WIDEST, _MOST_SUMS = 96, 12  # columns and vectors of the panels that go together
+_AHEAD = 8  # steps between asking for weights and using them
+_LEVEL_1_BYTES = 32 << 10
 
 
 def one_row(product: Product) -> None:
     code = product.code
-    nonzero = _find_nonzero(product) if product.op.skips_zeros else None
+    nonzero = _find_nonzero(product) if product.op.one_row_skips_zeros else None
     joined = _panels_at_once(product)
     panel_count = dims.ceil_div(product.panel_count, joined)
     for task in code.loop(*product.frame.share(product.batches.count * panel_count)):
@@ -32,7 +34,7 @@ def one_row(product: Product) -> None:
                 -(-IN_FLIGHT // len(panel.counts)), 8 if dims.surely_at_least(product.depth.count, 32) else 4
             )
             sets = [product.start_sums(panel, 0, with_bias=i == 0) for i in range(count)]
-            steps = product.each_step(count) if nonzero is None else _each_nonzero(product, *nonzero, count)
+            steps = _each_nonzero(product, panel, *nonzero, count) if nonzero else product.each_step(count)
             for turn, in_a, in_panel in steps:
                 product.accumulate(sets[turn], panel.a + in_a, product.weights_at(panel, in_panel))
             sums = [_pairwise_sum([total.value for total in column]) for column in zip(*sets, strict=True)]
@@ -54,19 +56,35 @@ def _find_nonzero(product: Product) -> tuple[Pointer, Value]:
     """The positions in `a` that are not zero, NaN included, and their number. It has no branch to miss."""
     code, lanes = product.code, product.frame.lanes
     depth, row = dims.fixed(product.depth.count), product.a.row(0)
-    positions, found = code.local_array("int32", depth + lanes), code.variable(code.constant(0))
+    positions = code.local_array("int32", depth + max(lanes, _AHEAD))
+    found = code.variable(code.constant(0))
     for first, count in pieces(code, depth, lanes):
         is_kept = row.load(first, lanes, count).differs(0) & code.first_lanes(count, lanes)
-        numbers = code.lane_numbers(lanes, "int32") + code.value(first).cast("int32")
-        (positions + found.value).store(numbers.compress(is_kept))
-        found.value += is_kept.count_true()
+        bits, number = is_kept.bits(), code.value(first).cast("int32")
+        if code.target.isa == "avx512":
+            (positions + found.value).store((code.lane_numbers(lanes, "int32") + number).compress(is_kept))
+            found.value += bits.intrinsic("ctpop")
+            continue
+        for lane in range(lanes):
+            (positions + found.value).store(number + lane)
+            found.value += bits >> lane & 1
+    (positions + found.value).store(code.constant(0, "int32", _AHEAD))
     return positions, found.value
 
 
 def _each_nonzero(
-    product: Product, positions: Pointer, count: Value, unroll: int
+    product: Product, panel: Panel, positions: Pointer, count: Value, unroll: int
 ) -> Iterator[tuple[int, Index, Index]]:
+    """The CPU cannot foresee which weights are next, so it is told: unless that would double the loads."""
+    panels = product.panels
+    is_large = dims.fixed(dims.size(panels.shape)) * panels.layout.itemsize > _LEVEL_1_BYTES
+    prefetches = is_large and product.code.target.vector_bytes < LINE
     for turn, i in unrolled(product, count, unroll):
+        if prefetches:
+            later = (positions + i + _AHEAD).load().cast("int64") * product.row_stride
+            for start in product.joined_starts(panel, product.first_step + later):
+                for line in range(0, product.row_bytes, LINE):
+                    (start + line).prefetch()
         k = (positions + i).load().cast("int64")
         yield turn, k * product.a.strides[-1], k * product.row_stride
 

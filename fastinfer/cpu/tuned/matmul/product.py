@@ -15,6 +15,8 @@ from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim, Shape
 from fastinfer.graph.places import Layout
 
+LINE = 64  # bytes of a cache line
+
 
 @dataclass(frozen=True)
 class Tiled(p.Primitive):
@@ -33,7 +35,8 @@ class Tiled(p.Primitive):
     words: Literal["bytes", "bfloat16"] | None = None
     groups: int = 1  # if more, they are the only batch axis, which the result has within its last
     streams_weights: bool = False  # the panels follow one another in memory, and are likely not in cache
-    skips_zeros: bool = False  # many elements of `a` are likely zero, and all weights are finite
+    one_row_skips_zeros: bool = False  # many elements of `a` may be zero, and all weights are finite
+    many_rows_skip_zeros: bool = False  # likewise
     turn: Dim = 0  # in a loop, its step: odd ones take the panels backwards, as the last are still in cache
 
     def sizes(self) -> Shape:
@@ -66,6 +69,8 @@ class Product:
         self.a_rows = Walk(self.code, shape[batch:], [a.strides[batch:summed]])
         self.rows = Walk(self.code, shape[batch:], [x.strides[batch:-1] for x in frame.outer])
         self.panel_count, self.row_stride = panels.shape[-3], panels.strides[-2]
+        self._to_a_word = 2 if op.words == "bfloat16" else 1  # weights
+        self.first_step = self.row_stride * op.biased * self._to_a_word  # its offset in a panel
         in_panel = tuple(self.row_stride * stride for stride in Layout.dense("", a.shape[summed:]).strides)
         self.depth = Walk(self.code, a.shape[summed:], [a.strides[summed:], in_panel])
 
@@ -100,10 +105,13 @@ class Product:
         offsets = (n * self.panels.strides[-3] + i // to_a_word * self.lanes for n, i in places)
         return [(start + offset).load(self.lanes) for offset in offsets]
 
+    def joined_starts(self, panel: Panel, offset: Index) -> list[Pointer]:
+        """The bytes at this offset, in each of the neighbours that were joined."""
+        count, between = -(-len(panel.counts) // self.op.tile.vectors), self.panels.strides[-3]
+        return [(panel.weights + offset + i * between).to("uint8") for i in range(count)]
+
     def weights_at(self, panel: Panel, offset: Index) -> list[Value]:
-        to_a_word = 2 if self.op.words == "bfloat16" else 1
-        start = panel.weights + self.row_stride * self.op.biased * to_a_word + offset
-        found = self.vectors(panel, start, to_a_word)
+        found = self.vectors(panel, panel.weights + self.first_step + offset, self._to_a_word)
         if self.op.words == "bfloat16":
             return [bfloat16.widened(words, i % 2) for i, words in enumerate(found)]
         return found

@@ -40,10 +40,8 @@ def choose_tile(
     count = per_sample if isinstance(per_sample, int) and rows != BATCH else ROW_MULTIPLE
 
     def cycles(tile: Tile) -> float:
-        """For one step of the depth, in multiply-adds. Loads are not free, though they mostly overlap."""
         whole, rest = divmod(vectors, tile.vectors)
-        panels = [(whole, tile.vectors), (bool(rest), rest)]
-        each = sum(n * (max(tile.height * v, IN_FLIGHT) + (tile.height + 2 * v) / 4) for n, v in panels)
+        each = whole * _step_cost(tile.height, tile.vectors) + bool(rest) * _step_cost(tile.height, rest)
         return -(-count // tile.height) * each * (1.02 if rest else 1)
 
     candidates = [
@@ -53,6 +51,11 @@ def choose_tile(
         for height in range(min(_tallest(target, width), max(count, 2)), 1, -1)
     ]
     return min(candidates, key=cycles)
+
+
+def _step_cost(height: int, vectors: int) -> float:
+    """In multiply-adds. A CPU does as many loads as those in a cycle, and the two mostly overlap."""
+    return max(height * vectors, height + vectors, IN_FLIGHT) + (height + 2 * vectors) / 4
 
 
 def with_height_for(target: Target, tile: Tile, rows: int) -> Tile:

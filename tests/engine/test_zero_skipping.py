@@ -1,0 +1,104 @@
+"""Products that skip the zeros of their input give the results of those that do not."""
+
+import numpy as np
+import pytest
+from native import Fenced, Sketch, every_isa
+
+from fastinfer.cpu import work
+from fastinfer.cpu.compiler import Build
+from fastinfer.cpu.plan import Precision
+from fastinfer.cpu.target import runnable_targets
+from fastinfer.cpu.tuned.matmul import Tiled
+from fastinfer.graph import dims, ops
+from fastinfer.graph.rewrites import Guards
+
+needs_avx2 = pytest.mark.skipif("avx2" not in runnable_targets(), reason="only AVX2 skips zeros in batches")
+
+
+@pytest.fixture(autouse=True)
+def share_every_kernel(monkeypatch):
+    monkeypatch.setattr(work, "WORTH_SHARING", 0)
+    monkeypatch.setenv("FASTINFER_CACHE_DIR", "")
+    monkeypatch.setenv("FASTINFER_SKIP_REWRITES", "across_rows,winograd")
+
+
+def products(plan):
+    return [x.kernel.op.core for x in plan.launches() if isinstance(x.kernel.op.core, Tiled)]
+
+
+def assert_skipping_changes_no_bit(s, outputs, cases, monkeypatch, precision="float32"):
+    def compiled():
+        graph, target = s.graph(*outputs), runnable_targets()["avx2"]
+        return Fenced(Build.of(graph, Guards(s.weights), target, True, Precision(precision)), s.weights)
+
+    skipping = compiled()
+    assert all(product.many_rows_skip_zeros for product in products(skipping.plan))
+    monkeypatch.setenv("FASTINFER_SKIP_REWRITES", "across_rows,winograd,skip_zeros")
+    plain = compiled()
+    for sizes in cases:
+        [x] = s.random_inputs(**sizes)
+        rising = np.linspace(-3, 3, len(x), dtype="float32").reshape(-1, *[1] * (x.ndim - 1))
+        for shifted in (x, x + rising):  # half zeros; and rows from all zeros to none
+            for parts in (1, 3):
+                for got, want in zip(skipping.run([shifted], parts), plain.run([shifted]), strict=True):
+                    np.testing.assert_array_equal(got, want)
+
+
+@needs_avx2
+@pytest.mark.parametrize(("depth", "precision"), [(37, "float32"), (128, "float32"), (331, "bfloat16")])
+def test_dense_batches(depth, precision, monkeypatch):
+    s = Sketch()
+    x = ops.maximum(s.input(depth), 0)
+    outputs = [ops.matmul(x, s.weight(depth, n)) + s.weight(n) for n in (65, 75, 200)]
+    outputs.append(ops.tanh(ops.matmul(x, s.weight(depth, 200))) * outputs[-1])
+    cases = [{"n": n} for n in (2, 3, 7, 96, 97, 401)]
+    assert_skipping_changes_no_bit(s, outputs, cases, monkeypatch, precision)
+
+
+@needs_avx2
+@pytest.mark.parametrize("size", [(9, 14), ("h", "w")])
+def test_convolutions(size, monkeypatch):
+    s = Sketch()
+    x = ops.clip(s.input(*size, 70), 0, 6)
+    outputs = [
+        ops.conv(x, s.weight(3, 3, 70, 64), (1, 1), (1, 1), "same") + s.weight(64),
+        ops.conv(x, s.weight(1, 1, 70, 130), (2, 2), (1, 1)),
+        ops.conv(ops.slice_axis(x, 3, None, None, -2), s.weight(2, 2, 35, 70), (1, 2), (2, 1)),
+        ops.conv(ops.pool("max", x, (1, 2), (1, 2), "valid"), s.weight(1, 1, 70, 72), (1, 1), (1, 1)),
+    ]
+    cases = [{"n": 1, "h": 3, "w": 4}, {"n": 5, "h": 8, "w": 19}]
+    assert_skipping_changes_no_bit(s, outputs, cases, monkeypatch)
+
+
+@every_isa
+def test_sparse_inputs_against_the_oracle(backend):
+    s = Sketch()
+    y = ops.matmul(ops.reshape(s.input(17, 19), (dims.BATCH, -1)), s.weight(323, 210)) + s.weight(210)
+    assert all(product.one_row_skips_zeros for product in products(s.compile(backend, y).plan))
+    batches = [s.random_inputs(n=n)[0] for n in (1, 50)]
+    s.check(backend, [y], *([x * (x > least)] for x in batches for least in (-9, 1, 9)))
+
+
+@needs_avx2
+@pytest.mark.parametrize("rows", [1, 40])
+def test_weights_of_zeros_are_not_read_and_nan_is_not_a_zero(rows):
+    s = Sketch()
+    y = ops.matmul(ops.maximum(s.input(100), 0), s.weight(100, 64))
+    build = Build.of(s.graph(y), Guards(s.weights), runnable_targets()["avx2"])
+    [x] = s.random_inputs(n=rows)
+    x[:, 55] = 0
+    s.weights[0][55] = np.nan  # behind the guards' back
+    assert np.isfinite(Fenced(build, s.weights).run([x])).all()
+    x[-1, 99] = np.nan
+    [result] = Fenced(build, s.weights).run([x])
+    assert np.isnan(result[-1]).all() and np.isfinite(result[:-1]).all()
+
+
+@every_isa
+def test_zero_times_an_infinite_weight_is_nan(backend):
+    s = Sketch()
+    y = ops.matmul(ops.maximum(s.input(100), 0), s.weight(100, 64))
+    s.weights[0][55, 3] = np.inf
+    for rows in (1, 40):
+        [result] = s.compile(backend, y).run([np.zeros((rows, 100), "float32")])
+        assert (np.isnan(result) == (np.arange(64) == 3)).all()
