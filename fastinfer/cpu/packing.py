@@ -18,7 +18,7 @@ from fastinfer.cpu.tuned.depthwise import Depthwise
 from fastinfer.cpu.tuned.expand_depthwise import ExpandDepthwise
 from fastinfer.cpu.tuned.matmul import Tile, Tiled, choose_tile
 from fastinfer.cpu.tuned.winograd import FromPoints, ToPoints, filter_transform
-from fastinfer.cpu.vector.bytes import spare_registers, wants_unsigned
+from fastinfer.cpu.vector.bytes import moves_signs, spare_registers, wants_unsigned
 from fastinfer.cpu.winograd_choice import choose_tile_sizes
 from fastinfer.cpu.words import bfloat16_words, byte_words, offset_correction
 from fastinfer.cpu.zero_skipping import with_zero_skipping
@@ -115,7 +115,9 @@ class _Packer:
         registers = self.target.registers - spare_registers(self.target, x.dtype == "int8")
         tile = choose_tile(replace(self.target, registers=registers), "int32", dims.size(shape[:-1]), columns)
         core, panels = self._tiled(matrix, shape[:-1], len(window) + 1, bool(bias), tile)
-        return replace(core, words="bytes"), (view(x, [0] * x.rank, [*moves, (x.rank - 1, 4, words)]), panels)
+        can_negate = moves_signs(self.target, x.dtype == "int8") and self.guards.assume(weights > -128)
+        core = replace(core, words="bytes", can_negate=can_negate)
+        return core, (view(x, [0] * x.rank, [*moves, (x.rank - 1, 4, words)]), panels)
 
     def conv(
         self,

@@ -1,5 +1,6 @@
 """The kernels for bytes and for pruned weights."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -18,12 +19,14 @@ def cores(build):
     return [launch.kernel.op.core for launch in build.plan.launches()]
 
 
-def byte_products_of(s, dtype, depth, columns):
+def byte_products_of(s, dtype, depth, columns, least_weight=-128):
     """A matmul and a convolution, and inputs whose first rows meet the first columns at their extremes."""
     lowest = -128 if dtype == "int8" else 0
-    matrix, kernel = (s.rng.integers(-128, 128, shape) for shape in ((depth, columns), (2, 3, 6, columns)))
+    matrix, kernel = (
+        s.rng.integers(least_weight, 128, shape) for shape in ((depth, columns), (2, 3, 6, columns))
+    )
     for weights in (matrix, kernel):
-        weights[..., 0], weights[..., 1] = -128, 127
+        weights[..., 0], weights[..., 1] = least_weight, 127
     x, image = s.input(depth, dtype=dtype), s.input(5, 6, 6, dtype=dtype)
     as_floats = ops.conv(ops.cast(image, "float32"), ops.constant(kernel, "float32"), (2, 1), (1, 2))
     operands = (image, s.weight(*kernel.shape, dtype="int8", value=kernel))
@@ -41,9 +44,9 @@ def byte_products_of(s, dtype, depth, columns):
 
 
 def assert_exact(backend, dtype):
-    for depth, columns in ((259, 75), (5, 3)):
+    for sizes, least_weight in itertools.product([(259, 75), (5, 3)], [-128, -127]):
         s = Sketch()
-        outputs, cases = byte_products_of(s, dtype, depth, columns)
+        outputs, cases = byte_products_of(s, dtype, *sizes, least_weight)
         compiled = s.compile(backend, *outputs)
         for inputs, expected in cases:
             for got, want in zip(compiled.run(inputs, parts=3), expected, strict=True):

@@ -33,6 +33,7 @@ class Tiled(p.Primitive):
     depth_axes: int
     biased: bool  # row 0 of each panel is the bias
     words: Literal["bytes", "bfloat16"] | None = None
+    can_negate: bool = False  # no byte among the weights is -128
     groups: int = 1  # if more, they are the only batch axis, which the result has within its last
     streams_weights: bool = False  # the panels follow one another in memory, and are likely not in cache
     one_row_skips_zeros: bool = False  # many elements of `a` may be zero, and all weights are finite
@@ -132,7 +133,8 @@ class Product:
             factor = element.to(self.dtype).load(self.lanes, stride=0)
         for total, weight in zip(sums, weights, strict=True):
             if self.op.words == "bytes":
-                total.value = add_products(total.value, factor, weight, element.dtype == "int8")
+                is_signed = element.dtype == "int8"
+                total.value = add_products(total.value, factor, weight, is_signed, self.op.can_negate)
             else:
                 total.value = factor.times_plus(weight, total.value)
 
