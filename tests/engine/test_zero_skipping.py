@@ -102,3 +102,11 @@ def test_zero_times_an_infinite_weight_is_nan(backend):
     for rows in (1, 40):
         [result] = s.compile(backend, y).run([np.zeros((rows, 100), "float32")])
         assert (np.isnan(result) == (np.arange(64) == 3)).all()
+
+
+@every_isa
+def test_a_large_stack_frame_overwrites_no_register(backend):
+    """With AVX2, this kernel has 38 KB of stack, and first works out in registers whether it has any rows."""
+    s = Sketch()
+    y = ops.conv(ops.maximum(s.input(14, 14, 1024), 0), s.weight(1, 1, 1024, 512), (2, 2), (1, 1))
+    s.check(backend, [y], {"n": 1})

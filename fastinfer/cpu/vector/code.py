@@ -13,6 +13,9 @@ from fastinfer.graph import dims
 
 # Without the widths, LLVM splits 512-bit vectors in two.
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" "probe-stack"="inline-asm"'
+# LLVM puts off making a stack frame until its first use. On x86 it then probes a large one with a loop that
+# overwrites r11, whatever that holds by then. So each function starts by using its frame.
+_FIRST_USE = ("%first_use = alloca i8", "store volatile i8 0, ptr %first_use")
 
 
 class Module:
@@ -61,7 +64,7 @@ class Code:
     def __str__(self) -> str:
         head = f"{'internal ' * self._private}{self._returns} @{self.name}"
         last = "ret void" if self._returns == "void" else f"ret {self._returns} 0"
-        body = "\n  ".join([*self._allocations, *self._lines, last])
+        body = "\n  ".join([*self._allocations, *_FIRST_USE, *self._lines, last])
         return f"define {head}({', '.join(map(str, self._parameters))}) {_ATTRIBUTES} {{\n  {body}\n}}"
 
     # Values
