@@ -71,7 +71,7 @@ class Frame:
     def lanes_for(self, length: Dim) -> int:
         return min(self.lanes, self.code.target.lanes("float32", length))
 
-    def share(self, count: Dim) -> tuple[Index, Index]:
+    def share(self, count: Index) -> tuple[Index, Index]:
         """The part of `range(count)` that this call is to do."""
         if not self._is_shared:
             return 0, count

@@ -15,7 +15,7 @@ Both ways add in the same order, so the zeros of one row do not change the resul
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fastinfer.cpu.tuned.matmul.many_rows import tiles
@@ -26,23 +26,18 @@ from fastinfer.graph import dims
 _LONGEST_BLOCK = 64  # steps of the depth: the bits of a word
 _MOST_SUMS = 12  # vectors; with AVX2's, a block of weights has 24 KB
 _MOST_ROWS = 96  # in a chunk, whose sums are on the stack
+_FEWEST_ROWS = 24  # in a thread's strip, to repay loading the weights
 _SAMPLED_ROWS = 4
 _DENSEST = 0.65  # with a larger share that is not zero, tiles are as fast
 
 
 def skipping_zeros(product: Product) -> None:
-    code, rows, tile = product.code, product.rows.count, product.op.tile
-    panel_count = dims.fixed(product.panel_count)
+    code, tile, panel_count = product.code, product.op.tile, dims.fixed(product.panel_count)
     groups = -(-panel_count // (_MOST_SUMS // tile.vectors))
     joined = -(-panel_count // groups)
-    chunks = dims.ceil_div(rows, _MOST_ROWS // tile.height * tile.height)
     blocks = _Blocks(product)
     parked = code.local_array(product.dtype, _MOST_ROWS * joined * tile.width)
-    for task in code.loop(*product.frame.share(chunks * groups)):
-        which, group = code.value(task).divmod(groups)
-        chunk = code.value(rows + chunks * tile.height - 1).divmod(chunks * tile.height)[0] * tile.height
-        begin = which * chunk
-        end = (begin + chunk).at_most(rows)
+    for group, begin, end in _tasks(product, groups):
         for is_sparse in code.either(blocks.have_enough_zeros(begin, end)):
             if is_sparse:
                 for panel in product.panel(0, group, joined):
@@ -50,6 +45,28 @@ def skipping_zeros(product: Product) -> None:
             else:
                 for number in code.loop(group * joined, code.smaller(group * joined + joined, panel_count)):
                     tiles(product, 0, number, begin, end)
+
+
+def _tasks(product: Product, groups: int) -> Iterator[tuple[Value, Value, Value]]:
+    """Loops over this call's groups of panels and their rows.
+
+    Threads may split a chunk into strips, since a small product has too few chunks to keep many busy.
+    """
+    code, rows = product.code, product.rows.count
+    strip = dims.fixed(dims.round_up(_FEWEST_ROWS, product.op.tile.height))
+    strips = dims.maximum(dims.ceil_div(rows, strip), 1)
+    chunks = dims.ceil_div(strips, _MOST_ROWS // strip)
+    in_chunk = code.value(strips + chunks - 1).divmod(chunks)[0]
+    first, last = product.frame.share(in_chunk * chunks * groups)
+    done = code.variable(code.value(first))
+    with code.until(done, last) as position:
+        task, within = position.divmod(in_chunk)
+        taken = (in_chunk - within).at_most(last - position)
+        done.value = position + taken
+        which, group = task.divmod(groups)
+        begin = (which * in_chunk + within) * strip
+        with code.when(begin < rows):
+            yield group, begin, (begin + taken * strip).at_most(rows)
 
 
 class _Blocks:
