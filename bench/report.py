@@ -41,7 +41,9 @@ _METHOD = (
     "`OPENBLAS_CORETYPE` and `OPENBLAS_L2_SIZE` are unset, and Python's cycle collector is paused.",
     "**Inputs** are random and aligned to 64 bytes. Calls go round a pool of different ones, as far as they "
     "fit in the L2 cache beside the weights. Weights are seeded and random, biases are not zero, and "
-    "BatchNormalization statistics are measured on random images.",
+    "BatchNormalization statistics are measured on random images. A ReLU then leaves about half zeros, "
+    "which fastinfer [skips](architecture.md#rewrites): a trained model with more is faster, and one with "
+    "fewer is slower.",
     f"**The median** is over groups of calls that last about {GROUP_SECONDS * 1e6:g} µs, so that reading "
     "the clock does not count. **p99** is over calls timed one by one, less the median cost of timing an "
     f"empty call; below a microsecond, the clock's jitter is part of it. It needs {P99_CALLS} calls.",

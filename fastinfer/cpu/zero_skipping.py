@@ -18,7 +18,7 @@ _FEWEST_CHANNELS = 32
 _DEEPEST_LIST = 16384  # one row lists its positions on the stack
 _FEWEST_COLUMNS = 48  # with fewer, a step costs no more than finding out that it can be skipped
 _FEWEST_COLUMNS_FOR_MANY = 64  # with fewer, each step of a row waits for the one before
-_LARGE = 1 << 16  # weights; with fewer, it does not pay to search the model's inputs on the off chance
+_LARGE = 1 << 16  # weights; with fewer, it does not pay to look for zeros in the model's inputs
 
 
 def with_zero_skipping(core: Tiled, x: Tensor, weights: Tensor, guards: Guards, target: Target) -> Tiled:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from fastinfer.cpu.tuned.frame import pieces
 from fastinfer.cpu.tuned.matmul.product import LINE, Panel, Product, unrolled
-from fastinfer.cpu.tuned.matmul.tiling import IN_FLIGHT
+from fastinfer.cpu.tuned.matmul.tiling import DENSEST, IN_FLIGHT
 from fastinfer.cpu.vector import Index, Pointer, Value
 from fastinfer.graph import dims
 
@@ -22,9 +22,14 @@ _LEVEL_1_BYTES = 32 << 10
 
 
 def one_row(product: Product) -> None:
-    code = product.code
-    nonzero = _find_nonzero(product) if product.op.one_row_skips_zeros else None
-    joined = _panels_at_once(product)
+    for skips in (
+        product.code.either(_has_enough_zeros(product)) if product.op.one_row_skips_zeros else [False]
+    ):
+        _multiply(product, _find_nonzero(product) if skips else None)
+
+
+def _multiply(product: Product, nonzero: tuple[Pointer, Value] | None) -> None:
+    code, joined = product.code, _panels_at_once(product)
     panel_count = dims.ceil_div(product.panel_count, joined)
     for task in code.loop(*product.frame.share(product.batches.count * panel_count)):
         batch, number = (0, task) if product.batches.count == 1 else code.value(task).divmod(panel_count)
@@ -50,6 +55,15 @@ def _panels_at_once(product: Product) -> int:
     if not isinstance(product.columns, int):
         return 1
     return max(min(_WIDEST // tile.width, _MOST_SUMS // tile.vectors), 1)
+
+
+def _has_enough_zeros(product: Product) -> Value:
+    """Counting is much quicker than listing."""
+    code, lanes, depth = product.code, product.frame.lanes, dims.fixed(product.depth.count)
+    found = code.variable(code.constant(0))
+    for first, count in pieces(code, depth, lanes):
+        found.value += product.a.row(0).load(first, lanes, count).differs(0).bits().intrinsic("ctpop")
+    return found.value < int(DENSEST * depth)
 
 
 def _find_nonzero(product: Product) -> tuple[Pointer, Value]:

@@ -20,6 +20,7 @@ from dataclasses import replace
 
 from fastinfer.cpu.tuned.matmul.many_rows import tiles
 from fastinfer.cpu.tuned.matmul.product import LINE, Panel, Product
+from fastinfer.cpu.tuned.matmul.tiling import DENSEST
 from fastinfer.cpu.vector import Index, Pointer, Value, Variable, join
 from fastinfer.graph import dims
 
@@ -28,7 +29,6 @@ _MOST_SUMS = 12  # vectors; with AVX2's, a block of weights has 24 KB
 _MOST_ROWS = 96  # in a chunk, whose sums are on the stack
 _FEWEST_ROWS = 24  # in a thread's strip, to repay loading the weights
 _SAMPLED_ROWS = 4
-_DENSEST = 0.65  # with a larger share that is not zero, tiles are as fast
 
 
 def skipping_zeros(product: Product) -> None:
@@ -107,7 +107,7 @@ class _Blocks:
             start = self._product.a.pointer + self._product.a_rows.offsets(row)[0]
             for number in code.loop(0, self.count):
                 found.value += self.nonzero(start + self.locate(number)[0]).intrinsic("ctpop")
-        return found.value < int(_DENSEST * _SAMPLED_ROWS * self.count * self.length)
+        return found.value < int(DENSEST * _SAMPLED_ROWS * self.count * self.length)
 
 
 def _row_by_row(

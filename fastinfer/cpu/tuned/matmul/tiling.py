@@ -9,6 +9,7 @@ from fastinfer.graph import dims
 from fastinfer.graph.dims import BATCH, Dim
 
 IN_FLIGHT = 8  # independent sums that keep two multiply-add units with a latency of four busy
+DENSEST = 0.65  # with a larger share of its input not zero, a product gains nothing by skipping the rest
 _TALLEST = 14
 ROW_MULTIPLE = 12  # blocks of rows come in these, so tiles for an unknown number of rows should divide it
 
