@@ -294,11 +294,17 @@ def test_tensorflow_functions_that_go_by_rows(keras2, tf):
     assert_rows_match(keras2, tf, [row], ["h5"])
 
 
-def test_a_cast_that_changes_nothing_keeps_the_mask(keras3):
-    ids = keras3.Input((5,), dtype="int32")
-    embedded = keras3.layers.Embedding(4, 3, mask_zero=True)(ids)
-    pool = keras3.layers.GlobalAveragePooling1D
-    model = keras3.Model(ids, [pool()(keras3.ops.cast(embedded, "float32")), pool()(embedded * 1.0)])
+def test_operations_that_return_their_operand_keep_its_mask(keras):
+    ids = keras.Input((5,), dtype="int32")
+    x = keras.layers.Embedding(4, 3, mask_zero=True)(ids)
+    if hasattr(keras, "ops"):
+        k = keras.ops
+        results = [k.cast(x, "float32"), k.swapaxes(x, 1, -2), k.moveaxis(x, 2, -1), k.mean(x, ())]
+        results += [k.transpose(x, (0, 1, 2)), k.sum(x, ())]
+    else:
+        tf = pytest.importorskip("tensorflow")
+        results = [tf.cast(x, "float32"), tf.add_n([x]), tf.add_n([x, x]), tf.reduce_mean(x, ())]
+    model = keras.Model(ids, [keras.layers.GlobalAveragePooling1D()(y) for y in (*results, x * 1.0)])
     assert_matches_keras(model, np.array([[1, 2, 3, 0, 0]], "int32"), formats=["keras"])
 
 

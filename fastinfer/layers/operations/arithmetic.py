@@ -20,6 +20,7 @@ from fastinfer.layers.operations.operands import (
     promoted_to_floats,
     result_dtype,
     tensor,
+    untouched,
     with_own_dtype,
 )
 from fastinfer.layers.operations.table import operation
@@ -169,8 +170,9 @@ def round_to_even(call: LayerCall, x: Tensor, decimals: int = 0) -> Tensor:
 
 
 @operation("add_n")
-def add_n(call: LayerCall, operands: list[Any]) -> Tensor:
-    return reduce(operator.add, promoted(call, *operands))
+def add_n(call: LayerCall, operands: list[Any]) -> Tensor | Masked:
+    parts = promoted(call, *operands)
+    return untouched(call, parts[0]) if len(parts) == 1 else reduce(operator.add, parts)
 
 
 @operation("clip clip_by_value", x_min="low", x_max="high", clip_value_min="low", clip_value_max="high")
@@ -206,5 +208,4 @@ def nan_to_num(
 def cast(call: LayerCall, x: Any, dtype: str | None = None) -> Tensor | Masked:
     x, half = tensor(x), call.half
     y = ops.cast(x, result_dtype(call, dtype, x.dtype))
-    # Where there is nothing to do, TensorFlow returns the very same object, with its mask still on it.
-    return Masked(y, call.mask) if y is x and half == call.half and call.mask is not None else y
+    return untouched(call, x) if y is x and half == call.half else y

@@ -10,8 +10,8 @@ import numpy as np
 from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.budget import require_parts, require_table
-from fastinfer.layers.call import LayerCall, axis_list
-from fastinfer.layers.operations.operands import along, axes_of, promoted, result_dtype, tensor
+from fastinfer.layers.call import LayerCall, Masked, axis_list
+from fastinfer.layers.operations.operands import along, axes_of, promoted, result_dtype, tensor, untouched
 from fastinfer.layers.operations.sizes import as_integers, as_sizes, from_sizes
 from fastinfer.layers.operations.table import operation
 
@@ -125,17 +125,20 @@ def transpose(call: LayerCall, x: Any, axes: Any = None) -> Tensor:
 
 
 @operation("swapaxes matrix_transpose")
-def swapaxes(call: LayerCall, x: Tensor, axis1: int = -2, axis2: int = -1) -> Tensor:
+def swapaxes(call: LayerCall, x: Tensor, axis1: int = -2, axis2: int = -1) -> Tensor | Masked:
     order = list(range(x.rank))
     order[axis1], order[axis2] = order[axis2], order[axis1]
-    return ops.transpose(x, order)
+    is_idle = call.writer.generation >= 3 and order == sorted(order)
+    return untouched(call, x) if is_idle else ops.transpose(x, order)
 
 
 @operation("moveaxis")
-def moveaxis(call: LayerCall, x: Tensor, source: Any, destination: Any) -> Tensor:
+def moveaxis(call: LayerCall, x: Tensor, source: Any, destination: Any) -> Tensor | Masked:
     sources, targets = (
         [ops.normal_axis(i, x.rank) for i in axis_list(each)] for each in (source, destination)
     )
+    if call.writer.generation >= 3 and sources == targets:
+        return untouched(call, x)
     order = [axis for axis in range(x.rank) if axis not in sources]
     for target, axis in sorted(zip(targets, sources, strict=True)):
         order.insert(target, axis)

@@ -10,7 +10,7 @@ import numpy as np
 from fastinfer.formats import flatten
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import DTYPES, Tensor
-from fastinfer.layers.call import LayerCall, axis_list
+from fastinfer.layers.call import LayerCall, Masked, axis_list
 from fastinfer.layers.dtypes import HALVES, common_dtype, quotient_dtype
 from fastinfer.layers.operations.sizes import as_integers
 
@@ -116,3 +116,9 @@ def _dtype_of(operand: Any) -> str:
     if inside := [x for x in flatten(operand) if isinstance(x, Tensor)]:
         return inside[0].dtype
     return _DEFAULT_DTYPES[np.asarray(operand).dtype.kind]
+
+
+def untouched(call: LayerCall, x: Tensor) -> Tensor | Masked:
+    """For where Keras sees nothing to do and returns the very same object, with its mask still on it."""
+    masks = flatten(call.mask)  # add_n gets its one operand in a list
+    return Masked(x, masks[0]) if masks and masks[0] is not None else x
