@@ -7,7 +7,7 @@ from fastinfer.benchmark import convert
 from fastinfer.benchmark.case import Case
 from fastinfer.benchmark.engines.route import Predict, Routes
 from fastinfer.benchmark.keras_models import load_keras
-from fastinfer.formats import map_structure
+from fastinfer.formats import flatten, map_structure
 
 
 def predict_routes(case: Case, threads: int) -> Routes:
@@ -37,7 +37,9 @@ def graph_mode_routes(case: Case, threads: int) -> Routes:
         path = convert.TF_KERAS.require(case)
         tf.compat.v1.disable_eager_execution()
         tf_keras.backend.clear_session()  # or the one global graph would keep every earlier model
-        return partial(tf_keras.models.load_model(path, compile=False).predict, batch_size=case.batch)
+        predict = partial(tf_keras.models.load_model(path, compile=False).predict, batch_size=case.batch)
+        # In this mode, Keras would take a dict's keys for the names of layers.
+        return (lambda x: predict(flatten(x))) if case.keys else predict
 
     return {"as one batch": build}
 
