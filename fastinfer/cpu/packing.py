@@ -84,7 +84,7 @@ class _Packer:
     def matmul(self, a: Tensor, b: Tensor, bias: list[Tensor], shape: Shape) -> Packed:
         left, right = self._for_pairs(a, b) if b.rank == 2 else (a, b)
         core, panels = self._tiled(_with_bias(right, bias), shape[b.rank - 2 : -1], 1, bool(bias))
-        core = with_zero_skipping(core, left, b, self.guards, self.target)
+        core = with_zero_skipping(core, left, right, self.guards, self.target)
         if a.loop and b.is_static:
             core = replace(core, turn=a.loop.step, streams_weights=False)
         return core, (left, panels)

@@ -23,7 +23,7 @@ _LARGE = 1 << 16  # weights; with fewer, it does not pay to look for zeros in th
 
 def with_zero_skipping(core: Tiled, x: Tensor, weights: Tensor, guards: Guards, target: Target) -> Tiled:
     """`core` multiplies `x` by these weights of a dense layer or a convolution."""
-    if debug.skips("skip_zeros") or core.batch_axes or not (weights.is_static and x.is_float):
+    if debug.skips("skip_zeros") or core.batch_axes or not (weights.is_static and weights.is_float):
         return core
     *window, channels, columns = map(dims.fixed, weights.shape)
     source = _origin(x).op
@@ -32,7 +32,7 @@ def with_zero_skipping(core: Tiled, x: Tensor, weights: Tensor, guards: Guards, 
     if channels < _FEWEST_CHANNELS or columns < _FEWEST_COLUMNS or not (is_rectified or is_large_input):
         return core
     in_one = x.shape[:-1] == (dims.BATCH,) and channels <= _DEEPEST_LIST
-    # The blocks fit AVX2's vectors to a cache of 32 KB. Other widths have not been timed.
+    # The blocks fit AVX2's vectors to a cache of 32 KB. With AVX-512's, tiles are as quick.
     in_many = target.isa == "avx2" and x.dtype == "float32" and columns >= _FEWEST_COLUMNS_FOR_MANY
     # Zero times infinity is NaN, so only finite weights may be skipped.
     if not ((in_one or in_many) and guards.assume(abs(weights) < math.inf)):
@@ -41,10 +41,12 @@ def with_zero_skipping(core: Tiled, x: Tensor, weights: Tensor, guards: Guards, 
 
 
 def _origin(x: Tensor) -> Tensor:
-    """What `x` is made of, ahead of layouts and max-pooling, which keep many of its zeros."""
+    """What `x` is made of, ahead of layouts, rounding and max-pooling, which keep many of its zeros."""
     while True:
         match x.op:
             case p.Fused(p.Reduce("max"), _, formula) if formula.is_identity:
+                x = x.inputs[0]
+            case p.Fused(None, _, formula) if formula.terms[-1].function == "to_bfloat16":
                 x = x.inputs[0]
             case p.Reshape() | p.View() | p.Pad() | p.Concat():
                 x = x.inputs[0]

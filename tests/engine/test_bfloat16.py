@@ -70,6 +70,17 @@ def test_pairs_are_float32_on_rounded_numbers(spelled_out):
     assert_is_float32_on_rounded_numbers(host_target())
 
 
+@pytest.mark.parametrize("depth", [131, 2048])
+def test_one_rounded_row_skips_its_zeros(depth, spelled_out):
+    s = Sketch()
+    graph = s.graph(ops.matmul(ops.maximum(s.input(depth), 0), s.weight(depth, 150)))
+    build, (x,) = built(s, graph, host_target()), s.random_inputs(n=1)
+    x[0, 55] = 0
+    (expected,) = oracle.run(graph, [as_bfloat16(s.weights[0])], [as_bfloat16(x)])
+    s.weights[0][55] = np.nan  # behind the guards' back
+    assert_equal_within(Fenced(build, s.weights).run([x])[0], expected, 1e-5)
+
+
 def test_inputs_are_rounded_as_weights_are(spelled_out):
     s = Sketch()
     graph = s.graph(ops.matmul(s.input(130), s.weight(130, 130, value=np.eye(130) + 2.0**-100)))
