@@ -79,6 +79,20 @@ def test_sparse_inputs_against_the_oracle(backend):
     s.check(backend, [y], *([x * (x > least)] for x in batches for least in (-9, 1, 9)))
 
 
+@every_isa
+@pytest.mark.parametrize("depth", [32, 333, 1024])
+def test_one_row_of_a_large_model(backend, depth):
+    """With AVX-512, it takes the weights in a scattered order."""
+    s = Sketch()
+    x = ops.maximum(s.input(2 * depth), 0)
+    rows = ops.slice_axis(x, 1, depth, None), ops.slice_axis(x, 1, None, None, -2)
+    outputs = [ops.matmul(row, s.weight(depth, 150_000 // depth)) for row in rows]
+    assert all(
+        x.one_row_skips_zeros and x.streams_weights for x in products(s.compile(backend, *outputs).plan)
+    )
+    s.check(backend, outputs, {"n": 1})
+
+
 @needs_avx2
 @pytest.mark.parametrize("rows", [1, 40])
 def test_weights_of_zeros_are_not_read_and_nan_is_not_a_zero(rows):

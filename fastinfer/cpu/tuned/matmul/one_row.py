@@ -9,6 +9,7 @@ for a few panels of columns:
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from math import gcd
 
 from fastinfer.cpu.tuned.frame import pieces
 from fastinfer.cpu.tuned.matmul.product import LINE, Panel, Product, unrolled
@@ -73,10 +74,17 @@ def _find_nonzero(product: Product) -> tuple[Pointer, Value]:
     positions = code.local_array("int32", depth + max(lanes, _AHEAD))
     found = code.variable(code.constant(0))
     for first, count in pieces(code, depth, lanes):
-        is_kept = row.load(first, lanes, count).differs(0) & code.first_lanes(count, lanes)
-        bits, number = is_kept.bits(), code.value(first).cast("int32")
+        number = code.value(first).cast("int32")
+        ks = code.lane_numbers(lanes, "int32") + number
+        if code.target.isa == "avx512" and product.op.streams_weights:
+            ks = _scattered(ks, depth)
+            values = row.start.gather(ks if row.stride == 1 else ks.cast("int64") * row.stride, count)
+        else:
+            values = row.load(first, lanes, count)
+        is_kept = values.differs(0) & code.first_lanes(count, lanes)
+        bits = is_kept.bits()
         if code.target.isa == "avx512":
-            (positions + found.value).store((code.lane_numbers(lanes, "int32") + number).compress(is_kept))
+            (positions + found.value).store(ks.compress(is_kept))
             found.value += bits.intrinsic("ctpop")
             continue
         for lane in range(lanes):
@@ -84,6 +92,12 @@ def _find_nonzero(product: Product) -> tuple[Pointer, Value]:
             found.value += bits >> lane & 1
     (positions + found.value).store(code.constant(0, "int32", _AHEAD))
     return positions, found.value
+
+
+def _scattered(ks: Value, depth: int) -> Value:
+    """A permutation of `range(depth)`. In rising order, the CPU would also fetch the weights in between."""
+    leap = next(n for n in range(depth * 3 // 8, depth) if gcd(n, depth) == 1)
+    return (ks * leap).divmod(depth)[1]
 
 
 def _each_nonzero(
