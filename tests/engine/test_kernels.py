@@ -124,6 +124,17 @@ def test_reductions(backend, dtype):
     s.check(backend, outputs, {"n": 1, "t": 1}, {"n": 3, "t": 37})
 
 
+@every_isa
+@pytest.mark.parametrize("length", [203, "t"])
+def test_reductions_of_long_rows(backend, length):
+    s = Sketch()
+    x = s.input(length)
+    outputs = [ops.reduce(kind, x, [1]) for kind in ("sum", "max", "min")] + [ops.reduce("max", x > 2, [1])]
+    [with_nan] = s.random_inputs(n=203, t=203)
+    np.fill_diagonal(with_nan[1:], np.nan)
+    s.check(backend, outputs, {"n": 9, "t": 3}, {"n": 9, "t": 128}, [with_nan])
+
+
 @every_backend
 @pytest.mark.parametrize("length", [1, 5, 17, 64, 150, "t"])
 def test_softmax_and_standardize(backend, length):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 
 from fastinfer.cpu.tuned.frame import Array, Frame, Row, pieces
-from fastinfer.cpu.vector import Code, Index, Value, math
+from fastinfer.cpu.vector import Code, Index, Value, join, math
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
+from fastinfer.graph.dims import Dim
 from fastinfer.graph.oracle import neutral
 from fastinfer.graph.places import Layout
 
@@ -67,9 +69,7 @@ def _fold(
     size, inner = axes.shape[0], Layout(axes.dtype, axes.shape[1:], axes.strides[1:])
     totals = [code.variable(empty) for _ in counts or [lanes]]
     if counts is None and not inner.shape:
-        for column, count in pieces(code, size, lanes):
-            loaded = code.first_lanes(count, lanes).choose(start.load(column, lanes, count), empty)
-            totals[0].value = combine(totals[0].value, loaded)
+        totals[0].value = _fold_row(code, combine, start, size, empty)
     else:
         is_short = isinstance(size, int) and dims.surely_at_least(_UNROLLED**2, dims.size(axes.shape))
         for i in range(size) if isinstance(size, int) and is_short else code.loop(0, size):
@@ -79,6 +79,22 @@ def _fold(
             for total, part in zip(totals, parts, strict=True):
                 total.value = part if i == 0 else combine(total.value, part)
     return [total.value for total in totals]
+
+
+def _fold_row(code: Code, combine: Combine, row: Row, size: Dim, empty: Value) -> Value:
+    """A dense row, down to one vector."""
+    lanes, total = empty.lanes, code.variable(empty)
+    wide = _SIDE_BY_SIDE * lanes
+    done = 0 if dims.surely_at_least(2 * wide, size) else size // wide * wide
+    if done != 0:
+        totals = code.variable(join([empty] * _SIDE_BY_SIDE))
+        for column in code.loop(0, done, wide):
+            totals.value = combine(totals.value, row.load(column, wide, wide))
+        total.value = functools.reduce(combine, totals.value.split(lanes))
+    for column, count in pieces(code, size - done, lanes):
+        loaded = code.first_lanes(count, lanes).choose(row.load(done + column, lanes, count), empty)
+        total.value = combine(total.value, loaded)
+    return total.value
 
 
 def _position(code: Code, op: p.Reduce, axis: Layout, start: Row, lanes: int, count: Index) -> Value:
