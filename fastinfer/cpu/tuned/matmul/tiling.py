@@ -43,6 +43,8 @@ def choose_tile(
     def cycles(tile: Tile) -> float:
         whole, rest = divmod(vectors, tile.vectors)
         each = whole * _step_cost(tile.height, tile.vectors) + bool(rest) * _step_cost(tile.height, rest)
+        if in_pairs:  # they are there to save memory, which a half-empty last panel would spend again
+            each *= 1 + -vectors % tile.vectors / (4 * vectors)
         return -(-count // tile.height) * each * (1.02 if rest else 1)
 
     candidates = [
