@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from fastinfer import debug
+from fastinfer.cpu import window_packing
 from fastinfer.cpu.target import Target
-from fastinfer.cpu.tuned.sparse import GROUP, TILE_VECTORS, Sparse, ToTiles
+from fastinfer.cpu.tuned.sparse import GROUP, STRIP, TILE_VECTORS, Sparse, ToTiles
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.formula import Formula
@@ -52,12 +53,13 @@ def try_sparse(
     guards.assume(starts <= capacity)
     positions = recipe(_positions, [matrix, starts], (capacity,), "uint16", capacity)
     weights = recipe(_weights, [matrix, starts], (capacity,), "float32", capacity)
-    offsets = ops.pad(
-        bias[0] if bias else ops.full((columns,), 0, "float32"), [(0, padded_columns - columns)], 0
-    )
+    offsets = ops.pad(bias[0] if bias else ops.full((columns,), 0, "float32"), [(0, -columns % STRIP)], 0)
     shape = ((rows + height * 3 // 4) // height, depth, height)  # a tile pays even if it is a quarter full
     tiles = Tensor(p.Fused(ToTiles(), 1, Formula.identity("float32")), (x,), shape, "float32")
-    return Sparse(), (x, tiles, starts, positions, weights, offsets)
+    windows = (
+        window_packing.pack(matrix, capacity, guards) if target.isa == "avx512" and not fills_tiles else ()
+    )
+    return Sparse(bool(windows)), (x, tiles, starts, positions, weights, offsets, *windows)
 
 
 def _may_be_sparse(matrix: Tensor, guards: Guards) -> bool:

@@ -101,8 +101,39 @@ def test_sparse_products(backend):
     dense = ops.tanh(ops.matmul(x, pruned(s, 203, 203)) + s.weight(203)) + x
     outputs = dense, ops.conv(image, pruned(s, 1, 1, 150, 160), (1, 2), (1, 1))
     build = Build.of(s.graph(*outputs), Guards(s.weights), runnable_targets()[backend])
-    assert cores(build).count(Sparse()) == 2
+    assert cores(build).count(Sparse(in_windows=backend == "avx512")) == 2
     s.check(backend, outputs, *({"n": n, "h": h} for n, h in ((1, 1), (3, 2), (17, 1), (67, 3))))
+
+
+@pytest.mark.skipif("avx512" not in runnable_targets(), reason="only AVX-512 picks inputs from windows")
+@pytest.mark.parametrize(("depth", "columns"), [(32, 999), (33, 1000), (500, 81)])
+def test_sparse_rows_in_windows(depth, columns):
+    s = Sketch()
+    x = s.input(depth, 2)
+    rows = ops.reshape(ops.slice_axis(x, 2, 1, 2), (dims.BATCH, depth)), s.input(depth)
+    outputs = [
+        ops.matmul(row, pruned(s, depth, columns, density=0.02 if depth > 99 else 0.004)) for row in rows
+    ]
+    assert cores(s.compile("avx512", *outputs)).count(Sparse(in_windows=True)) == 2
+    s.check("avx512", outputs, {"n": 1}, {"n": 5}, {"n": 70})
+
+
+@every_isa
+def test_nan_passes_no_pruned_weight_in_one_row_or_many(backend):
+    s = Sketch()
+    y = ops.matmul(s.input(256), pruned(s, 256, 250))
+    compiled, (x,) = s.compile(backend, y), s.random_inputs(n=64)
+    x[:, 100] = np.nan
+    for rows in (1, 64):
+        np.testing.assert_array_equal(np.isnan(compiled.run([x[:rows]])[0][-1]), s.weights[0][100] != 0)
+
+
+def test_inputs_are_gathered_where_windows_would_be_mostly_empty():
+    s = Sketch()
+    lopsided = s.rng.normal(size=(512, 512)) * (np.arange(512) % 16 == 0)
+    assert Sparse(in_windows=False) in cores(
+        s.compile(host_target().isa, ops.matmul(s.input(512), s.weight(512, 512, value=lopsided)))
+    )
 
 
 def test_nan_stays_in_its_row_and_other_weights_keep_the_code_while_they_fit():

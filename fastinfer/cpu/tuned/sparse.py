@@ -5,6 +5,9 @@ Many rows go in tiles, transposed so that each lane holds another row:
     for column: for (k, weight) in column: sums[:] += tile[k, :] * weight
 
 The few rows that fill no tile go one by one, and gather the inputs of eight weights into a vector.
+Or, with AVX-512, each lane holds another column, and one instruction picks all their inputs from a window:
+
+    for strip of columns: for (first, picks, weights) in strip: sums[:] += row[first:][picks] * weights
 """
 
 from __future__ import annotations
@@ -14,13 +17,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 
-from fastinfer.cpu.tuned.frame import Frame, Walk, pieces
+from fastinfer.cpu.tuned.frame import Frame, Row, Walk, pieces
 from fastinfer.cpu.vector import Index, Pointer, Value, transposed
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 
 GROUP = 8  # columns go in such groups, and each has a multiple of this many weights
 TILE_VECTORS = 4
+STRIP, WINDOW = 16, 32  # columns and inputs
+STEPS_AT_ONCE = 2  # a strip has a multiple of these
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,12 @@ class ToTiles(p.Primitive):
 
 @dataclass(frozen=True)
 class Sparse(p.Primitive):
-    """The operands: x; its tiles; where each column starts; each weight's k; the weights; the bias."""
+    """The operands: x; its tiles; where each column starts; each weight's k; the weights; the bias.
+
+    `in_windows` adds: where each strip starts; and of each step, its window's first k, its picks and weights.
+    """
+
+    in_windows: bool = False
 
 
 def to_tiles(frame: Frame, op: ToTiles) -> None:
@@ -68,12 +78,15 @@ def sparse(frame: Frame, op: Sparse) -> None:
             _finish(frame, (by_row + i * GROUP).load(GROUP), rows.offsets(tile * height + i)[1:], group)
 
     left_over = dims.maximum(rows.count - tile_count * height, 0)
+    groups = dims.ceil_div(frame.shape[-1], STRIP if op.in_windows else GROUP)
     for task in code.loop(*frame.share(left_over * groups)):
         number, group = code.value(task).divmod(groups)
         in_x, *offsets = rows.offsets(number + tile_count * height)
+        if op.in_windows:
+            _finish(frame, _strip_for_row(frame, group, x.row(in_x)), offsets, group)
+            continue
         for i in code.loop(0, GROUP):
-            partial = _column_for_row(frame, group * GROUP + i, x.pointer + in_x, x.strides[-1])
-            (by_column + i * GROUP).store(partial)
+            (by_column + i * GROUP).store(_column_for_row(frame, group * GROUP + i, x.row(in_x)))
         _finish(frame, reduce(operator.add, _square(by_column, GROUP)), offsets, group)
 
 
@@ -83,7 +96,7 @@ def _square(start: Pointer, stride: int) -> list[Value]:
 
 def _each_group(frame: Frame, column: Index) -> Iterator[tuple[list[Value], Pointer]]:
     """Loops over a column's weights: the positions of the next eight, and where their values are."""
-    _, _, starts, positions, weights, _ = (each.pointer for each in frame.operands)
+    starts, positions, weights = (each.pointer for each in frame.operands[2:5])
     first, end = ((starts + column + i).load() for i in range(2))
     for at in frame.code.loop(first, end, GROUP):
         words = [(positions + at + i).to("uint32").load() for i in range(0, GROUP, 2)]  # fewer loads
@@ -102,20 +115,36 @@ def _column_for_tile(frame: Frame, column: Index, tile: Pointer, height: int) ->
     return [a.value + b.value for a, b in zip(even, odd, strict=True)]
 
 
-def _column_for_row(frame: Frame, column: Index, row: Pointer, stride: dims.Dim) -> Value:
+def _column_for_row(frame: Frame, column: Index, row: Row) -> Value:
     """Eight partial sums. Plain loads are as fast as a gather instruction, or faster."""
     zero = frame.code.constant(0, "float32", GROUP)
     total = frame.code.variable(zero)
     for positions, weights in _each_group(frame, column):
         gathered = zero
         for lane, k in enumerate(positions):
-            gathered = gathered.with_lane(lane, (row + k * stride).load())
+            gathered = gathered.with_lane(lane, row.at(k).load())
         total.value = gathered.times_plus(weights.load(GROUP), total.value)
     return total.value
 
 
+def _strip_for_row(frame: Frame, strip: Value, row: Row) -> Value:
+    code, (starts, firsts, picks, weights) = frame.code, (each.pointer for each in frame.operands[6:])
+    totals = [code.variable(code.constant(0, "float32", STRIP)) for _ in range(STEPS_AT_ONCE)]
+    for at in code.loop((starts + strip).load(), (starts + strip + 1).load(), STEPS_AT_ONCE):
+        for i, total in enumerate(totals):
+            first, slots = (firsts + at + i).load().cast("int64"), (at + i) * STRIP
+            low, high = (row.load(first + half, STRIP, STRIP) for half in (0, STRIP))
+            operands = [low, (picks + slots).load(STRIP).cast("int32"), high]
+            inputs = code.external("llvm.x86.avx512.vpermi2var.ps.512", operands, "float32", STRIP)
+            factors = (weights + slots).load(STRIP)
+            # A column with no weight in this step must not meet another input's NaN.
+            total.value = factors.differs(0).choose(inputs, 0).times_plus(factors, total.value)
+    return reduce(operator.add, [total.value for total in totals])
+
+
 def _finish(frame: Frame, sums: Value, offsets: list[Index], group: Value) -> None:
-    whole, rest = divmod(dims.fixed(frame.shape[-1]), GROUP)
-    sums += (frame.operands[-1].pointer + group * GROUP).load(GROUP)
+    lanes = sums.lanes
+    whole, rest = divmod(dims.fixed(frame.shape[-1]), lanes)
+    sums += (frame.operands[5].pointer + group * lanes).load(lanes)
     for is_last in frame.code.either(group >= whole) if rest else [False]:
-        frame.finish(sums, frame.outer_rows(offsets), group * GROUP, rest if is_last else GROUP)
+        frame.finish(sums, frame.outer_rows(offsets), group * lanes, rest if is_last else lanes)
