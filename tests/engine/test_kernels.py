@@ -130,8 +130,8 @@ def test_reductions_of_long_rows(backend, length):
     s = Sketch()
     x = s.input(length)
     outputs = [ops.reduce(kind, x, [1]) for kind in ("sum", "max", "min")] + [ops.reduce("max", x > 2, [1])]
-    [with_nan] = s.random_inputs(n=203, t=203)
-    np.fill_diagonal(with_nan[1:], np.nan)
+    [with_nan] = s.random_inputs(n=250, t=203)
+    np.fill_diagonal(with_nan, np.nan)
     s.check(backend, outputs, {"n": 9, "t": 3}, {"n": 9, "t": 128}, [with_nan])
 
 
