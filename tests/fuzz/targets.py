@@ -62,7 +62,9 @@ class Choices:
         return items[self.below(len(items))]
 
     def damaged_json(self, document):
-        document = copy.deepcopy(document)
+        document = json.loads(
+            json.dumps(document)
+        )  # a deep copy would keep parts shared, and damage multiply
         for _ in range(1 + self.below(3)):
             if found := list(_places(document)):
                 (holder, key), (donor, donor_key) = self.of(found), self.of(found)
