@@ -53,6 +53,7 @@ class Code:
         self._numbers = itertools.count()
         self._allocations: list[str] = []
         self._lines: list[str] = []
+        self._computed: dict[str, str] = {}  # from an instruction that has surely run by now to its result
         self._parameters: list[Value | Pointer] = [
             Pointer(self, f"%p{i}", kind[:-1]) if kind.endswith("*") else Value(self, f"%p{i}", kind)
             for i, kind in enumerate(parameters)
@@ -73,8 +74,13 @@ class Code:
         self._lines.append(instruction)
 
     def assign(self, instruction: str) -> str:
+        # LLVM would merge repeats too, but in a loop its time and memory grow with their number squared.
+        if instruction in self._computed:
+            return self._computed[instruction]
         ref = f"%v{next(self._numbers)}"
         self._lines.append(f"{ref} = {instruction}")
+        if not instruction.startswith(("load", "call")):
+            self._computed[instruction] = ref
         return ref
 
     def constant(self, number: float, dtype: str = "int64", lanes: int = 0) -> Value:
@@ -177,29 +183,41 @@ class Code:
         self._jump(test, test)
         index = counter.value
         self._branch(index < stop, body, done)
-        yield index
+        with self._scope():
+            yield index
         self._jump(test, done)
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
         body, done = self._labels(2)
         self._branch(condition, body, done)
-        yield
+        with self._scope():
+            yield
         self._jump(done, done)
 
     def either(self, condition: Value) -> Iterator[bool]:
         """An if-else: yields True to emit one branch, and then False for the other."""
         yes, no, done = self._labels(3)
         self._branch(condition, yes, no)
-        yield True
+        with self._scope():
+            yield True
         self._jump(done, no)
-        yield False
+        with self._scope():
+            yield False
         self._jump(done, done)
 
     def finish(self, result: Value | None = None) -> None:
         """Return early. At its end, a function returns 0 or nothing."""
         self.emit("ret void" if result is None else f"ret {result}")
         self.emit(f"{self._labels(1)[0]}:")
+
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        """Around code that may not run, whose results are therefore of no use after it."""
+        known = len(self._computed)
+        yield
+        while len(self._computed) > known:
+            self._computed.popitem()
 
     def _labels(self, count: int) -> list[str]:
         return [f"b{next(self._numbers)}" for _ in range(count)]
