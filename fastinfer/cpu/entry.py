@@ -11,13 +11,14 @@ or test that failed; `sizes` returns -1 for sizes that no memory holds.
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 from fastinfer.cpu import work
-from fastinfer.cpu.plan import Plan
+from fastinfer.cpu.plan import Form, Plan
 from fastinfer.cpu.tuned.frame import SHARE_BITS
 from fastinfer.cpu.vector import Code, Module, Pointer, Value
 from fastinfer.graph import dims
@@ -27,6 +28,8 @@ from fastinfer.graph.places import Buffer, Place
 from fastinfer.graph.program import Kernel, Launch, Repeat, Test
 
 FIRST_SHAPE = 3  # among what `sizes` finds
+_RUN_PARAMETERS = ["uint8*"] * 3 + ["int64*"] * 4
+_MOST_STEPS = 256  # in one function, since LLVM's time grows with the square of a function's length
 
 
 @dataclass(frozen=True)
@@ -76,8 +79,19 @@ def _overflows(code: Code, plan: Plan) -> Value:
 
 def emit_run(module: Module, plan: Plan, callees: Mapping[Kernel, Callee], timed: bool) -> None:
     """With `timed`, each launch adds its clock ticks to its counter, and the time after all counters."""
-    code = module.function("run", ["uint8*"] * 3 + ["int64*"] * 4, "int32")
-    _Run(code, plan, callees, timed).emit()
+    code = module.function("run", _RUN_PARAMETERS, "int32")
+    _read_symbols(code, plan, code.pointers[5])
+    run = _Run(plan, callees, timed)
+    rows, position = code.value(BATCH), code.variable(code.constant(0))
+    for form, constant_offsets in zip(plan.forms, plan.constant_offsets(), strict=True):
+        if plan.block_rows is None:
+            _Block(run, form, constant_offsets, code, code.constant(0)).emit(form.program.steps)
+            return
+        most = code.value(form.most_rows)
+        with code.until(position, rows - (form.fewest_rows - 1)) as first_row:
+            code.symbols[str(BATCH)] = taken = most.at_most(rows - first_row)
+            _Block(run, form, constant_offsets, code, first_row).emit(form.program.steps)
+            position.value = first_row + taken
 
 
 def _read_symbols(code: Code, plan: Plan, symbols: Pointer) -> None:
@@ -85,37 +99,34 @@ def _read_symbols(code: Code, plan: Plan, symbols: Pointer) -> None:
 
 
 class _Run:
-    def __init__(self, code: Code, plan: Plan, callees: Mapping[Kernel, Callee], timed: bool) -> None:
-        self.code, self.plan, self.callees, self.timed = code, plan, callees, timed
-        self.weights, self.state, self.scratch, self.inputs, self.outputs, symbols, self.context = (
-            code.pointers
-        )
-        _read_symbols(code, plan, symbols)
-        longest = [len(x.places) + len(callees[x.kernel].integers) for x in plan.launches()]
-        self.arguments = code.local_array("int64", max(longest, default=1))
+    """What the blocks of a model have in common."""
+
+    def __init__(self, plan: Plan, callees: Mapping[Kernel, Callee], timed: bool) -> None:
+        self.plan, self.callees, self.timed = plan, callees, timed
+        counts = [len(x.places) + len(callees[x.kernel].integers) for x in plan.launches()]
+        self.launch_count, self.most_arguments = len(counts), max(counts, default=1)
         self.state_offsets = plan.offsets("state")
-        self.tests = self.launches = 0
-        # Of the block that is being emitted:
-        self.form, self.first_row = plan.general, code.constant(0)
-        self.constant_offsets: list[int] = []
-        self.slots: list[Pointer] = []
+        self.test_numbers, self.launch_numbers = itertools.count(1), itertools.count()
 
-    def emit(self) -> None:
-        code, plan, rows = self.code, self.plan, self.code.value(BATCH)
-        position = code.variable(code.constant(0))
-        for self.form, self.constant_offsets in zip(plan.forms, plan.constant_offsets(), strict=True):
-            if plan.block_rows is None:
-                self._block()
-                return
-            most = code.value(self.form.most_rows)
-            with code.until(position, rows - (self.form.fewest_rows - 1)) as self.first_row:
-                code.symbols[str(BATCH)] = taken = most.at_most(rows - self.first_row)
-                self._block()
-                position.value = self.first_row + taken
 
-    def _block(self) -> None:
-        self.slots = [self.scratch + start for start in starts(self.form.memory.slot_bytes)[:-1]]
-        for step in self.form.program.steps:
+class _Block:
+    """Writes the steps for one block of rows into a function that has the parameters of `run`."""
+
+    def __init__(
+        self, run: _Run, form: Form, constant_offsets: list[int], code: Code, first_row: Value
+    ) -> None:
+        self.run, self.form, self.constant_offsets = run, form, constant_offsets
+        self.code, self.first_row = code, first_row
+        self.weights, self.state, scratch, self.inputs, self.outputs, _, self.context = code.pointers
+        self.arguments = code.local_array("int64", run.most_arguments)
+        self.slots = [scratch + start for start in starts(form.memory.slot_bytes)[:-1]]
+
+    def emit(self, steps: Sequence[Launch | Test | Repeat]) -> None:
+        if len(steps) > _MOST_STEPS:
+            for first in range(0, len(steps), _MOST_STEPS):
+                self._call_part(steps[first : first + _MOST_STEPS])
+            return
+        for step in steps:
             if isinstance(step, Repeat):
                 for time in self.code.loop(0, step.loop.count):
                     self.code.symbols[str(step.loop.step)] = self.code.value(time)
@@ -124,29 +135,39 @@ class _Run:
             else:
                 self._leaf(step)
 
+    def _call_part(self, steps: Sequence[Launch | Test | Repeat]) -> None:
+        code, module = self.code, self.code.module
+        name = f"part.{len(module.functions)}"
+        part = module.function(name, [*_RUN_PARAMETERS, "int64", "int64"], "int32", private=True)
+        _read_symbols(part, self.run.plan, part.pointers[5])
+        first_row, part.symbols[str(BATCH)] = part.scalars
+        _Block(self.run, self.form, self.constant_offsets, part, first_row).emit(steps)
+        status = code.result_of(name, [*code.pointers, self.first_row, code.value(BATCH)], "int32")
+        with code.when(status.differs(0)):
+            code.finish(status)
+
     def _leaf(self, step: Launch | Test) -> None:
         if isinstance(step, Test):
             self._test(step)
-        elif not self.timed:
+        elif not self.run.timed:
             self._launch(step)
         else:
             started = self.code.external("llvm.readcyclecounter", [], "int64")
             self._launch(step)
             now = self.code.external("llvm.readcyclecounter", [], "int64")
             counters = (self.context + 1).load_pointer("int64")
-            (counters + self.launches).store((counters + self.launches).load() + now - started)
-            (counters + len(self.plan.launches())).store(now)
-            self.launches += 1
+            own = counters + next(self.run.launch_numbers)
+            own.store(own.load() + now - started)
+            (counters + self.run.launch_count).store(now)
 
     def _test(self, test: Test) -> None:
-        self.tests += 1
-        (flags,) = test.places
+        number, (flags,) = next(self.run.test_numbers), test.places
         for i in self.code.loop(0, flags.layout.shape[0]):
             with self.code.when((self._address(flags) + i * flags.layout.strides[0]).load()):
-                self.code.finish(self.code.constant(self.tests, "int32"))
+                self.code.finish(self.code.constant(number, "int32"))
 
     def _launch(self, launch: Launch) -> None:
-        code, callee = self.code, self.callees[launch.kernel]
+        code, callee = self.code, self.run.callees[launch.kernel]
         for i, place in enumerate(launch.places):
             (self.arguments + i).store_pointer(self._address(place))
         for i, integer in enumerate(callee.integers, len(launch.places)):
@@ -174,9 +195,9 @@ class _Run:
             case "weights":
                 return self.weights + self.constant_offsets[buffer.index]
             case "state":
-                return self.state + self.state_offsets[buffer.index]
+                return self.state + self.run.state_offsets[buffer.index]
         pointers = self.inputs if buffer.space == "inputs" else self.outputs
         whole = (pointers + buffer.index).load_pointer("uint8")
-        if self.plan.block_rows is None:
+        if self.run.plan.block_rows is None:
             return whole
         return whole + self.first_row * (buffer.nbytes // self.form.program.graph.outputs[0].shape[0])
