@@ -89,7 +89,12 @@ def _blocks(results: Results) -> Iterator[str]:
         "These widths fill no vector and no register tile.",
     )
     yield from _shortfalls(results, [*latency, *threaded])
-    yield from _part("Several threads", tables.summary(threaded), "The peak is that of all the cores used.")
+    yield from _part(
+        "Several threads",
+        tables.summary(threaded),
+        "The peak is that of all the cores used. When they split one input, they exchange data after each\n"
+        "layer, and gain less if they share no level-3 cache. A virtual machine's cores may or may not.",
+    )
     yield from _part("Scaling, start-up and memory", tables.checks(results.checks))
     yield from _batch_sizes(ordered(results, "sweep"))
     yield from _part("Every engine", tables.every_engine(latency), "Medians, in µs.")
