@@ -197,3 +197,27 @@ def test_files_with_pruning_wrappers(file_format):
     model = fastinfer.load(folder / f"model.{file_format}")
     assert_close(model.predict(x), want)
     assert_close(pickle.loads(pickle.dumps(model)).predict(x), want)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments"), [("Dense", [5]), ("EinsumDense", ["ab,bc->ac", 5]), ("Embedding", [9, 5])]
+)
+def test_quantized_lora_is_refused_until_it_is_saved(keras3, kind, arguments, tmp_path):
+    layer = getattr(keras3.layers, kind)(*arguments, name="tuned")
+    model = keras3.Sequential([keras3.Input((8,)), keras3.Sequential([layer])])
+    model.quantize("int8")
+    layer.enable_lora(2)
+    for weight in layer.trainable_weights:
+        weight.assign(normal(*weight.shape))
+    with pytest.raises(fastinfer.UnsupportedError, match=r"LoRA.*tuned"):
+        fastinfer.from_keras(model)
+    path, x = save(model, tmp_path, "keras"), np.arange(24, dtype="float32").reshape(3, 8) * 5 % 9
+    assert_close(fastinfer.load(path).predict(x), keras_result(keras3.saving.load_model(path), x))
+
+
+def test_lora_beside_a_quantized_layer_is_not_refused(keras3):
+    model = keras3.Sequential([keras3.Input((160,)), keras3.layers.Dense(4), keras3.layers.Dense(3)])
+    model.layers[0].quantize("int8")
+    model.layers[1].enable_lora(2)
+    model.layers[1].lora_kernel_b.assign(normal(2, 3))
+    most_rows_agree(fastinfer.from_keras(model).predict(ROWS), keras_result(model, ROWS))

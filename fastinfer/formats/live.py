@@ -19,12 +19,25 @@ def saved_from_keras(keras_model: Any) -> SavedModel:
     class_name = type(keras_model).__name__
     if class_name not in ("Sequential", "Functional"):
         raise no_graph_error(class_name)
+    _refuse_quantized_lora(keras_model)
 
     import tempfile  # takes milliseconds, which loading a file should not pay
 
     with tempfile.TemporaryDirectory() as folder, open_model(_save(keras_model, Path(folder))) as saved:
         saved.detach()
     return saved
+
+
+def _refuse_quantized_lora(keras_model: Any) -> None:
+    """Saving merges LoRA into the quantized weights and rounds them again, which changes the results."""
+    paths = [getattr(weight, "path", "").rpartition("/") for weight in keras_model.weights]
+    with_lora = {layer for layer, _, name in paths if name.startswith("lora_")}
+    quantized = {layer for layer, _, name in paths if name.endswith("_scale")}
+    if both := sorted(with_lora & quantized):
+        raise UnsupportedError(
+            f"These layers are quantized and have LoRA that is not merged: {', '.join(both)}. "
+            "Save the model as .keras, which merges it with some rounding, and load that file."
+        )
 
 
 def _save(keras_model: Any, folder: Path) -> Path:
