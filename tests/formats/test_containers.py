@@ -141,7 +141,7 @@ ACCIDENTS = {
     "ONNX": b"\x08\x08\x12\x07tf2onnx",
     "SavedModel": zipped({"model/saved_model.pb": b""}),
     "pickle": pickle.dumps({}, protocol=4),
-    "gzip": gzip.compress(JSON),
+    "gzip": gzip.compress(JSON, mtime=0),
     "YAML": b"backend: tensorflow\nclass_name: Model\n",
     "no config.json": zipped({"data.pkl": b""}),
     "model.weights.h5 is missing": zipped({"config.json": JSON}),
