@@ -1,11 +1,10 @@
 /* Conversions between the common dtypes, which cost a few nanoseconds for a row where NumPy's cost hundreds. */
 #include "fastinfer.h"
 
-/* Each source type: its name, kind, C type, and the type that it passes through. Keras's predict rounds
-   float64 to float32 first, even for a float64 model. */
+/* Each source type: its name, kind, C type, and the type that it passes through. */
 #define EACH_SOURCE(X, ...)                         \
     X(f32, 'f', float, float, __VA_ARGS__)          \
-    X(f64, 'f', double, float, __VA_ARGS__)         \
+    X(f64, 'f', double, double, __VA_ARGS__)        \
     X(i64, 'i', int64_t, int64_t, __VA_ARGS__)      \
     X(i32, 'i', int32_t, int32_t, __VA_ARGS__)      \
     X(i16, 'i', int16_t, int16_t, __VA_ARGS__)      \

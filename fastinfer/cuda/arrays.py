@@ -24,30 +24,31 @@ def adopted(name: str, item: Any, dtype: str, tuning: Tuning) -> Any:
         raise InputError(
             f"input {name!r}: expected an array of real numbers, but got {array.dtype}{array.shape}"
         )
-    if array.dtype == dtype != "float64" and array.flags["C_CONTIGUOUS"]:
+    if array.dtype == dtype and array.flags["C_CONTIGUOUS"]:
         return array
     dense = empty(array.shape, dtype)
     if array.size:
         blocks = min(-(-array.size // tuning.threads), tuning.most_blocks)
-        _compiled_converter(array.ndim, array.dtype.kind == "f")[blocks, tuning.threads](array, flat(dense))
+        _compiled_converter(array.ndim, array.dtype.name)[blocks, tuning.threads](array, flat(dense))
         cuda.synchronize()
     return dense
 
 
-def converter(rank: int, is_float: bool) -> Callable[..., None]:
-    """Like Keras, it rounds floats to float32 on the way."""
-    unravel, rounded = unraveller(device_function, rank), np.float32 if is_float else np.int64
+def converter(rank: int, dtype: str) -> Callable[..., None]:
+    """A kernel that copies an array of `dtype` to a flat one of any dtype."""
+    unravel = unraveller(device_function, rank)
+    widened = np.promote_types(dtype, "float32" if "float" in dtype else "uint8").type  # loses nothing
 
     def kernel(source: Any, result: Any) -> None:
         for number in range(cuda.grid(1), source.size, cuda.gridsize(1)):
-            result[number] = rounded(source[unravel(number, source.shape[:rank])])
+            result[number] = widened(source[unravel(number, source.shape[:rank])])
 
     return kernel
 
 
 @cache
-def _compiled_converter(rank: int, is_float: bool) -> Any:
-    return cuda.jit(converter(rank, is_float))
+def _compiled_converter(rank: int, dtype: str) -> Any:
+    return cuda.jit(converter(rank, dtype))
 
 
 def empty(shape: Sequence[int], dtype: str) -> Any:

@@ -109,8 +109,7 @@ class Engine(ABC):
 
 
 def converted(x: Array, dtype: str) -> Array:
-    """Dense and of `dtype`. Like Keras, it rounds floats to float32 on the way."""
+    """`x` as a dense array of `dtype`."""
+    is_bfloat16 = x.dtype.kind == "V"
     with np.errstate(all="ignore"):
-        return np.require(
-            x.astype("float32", copy=False) if x.dtype.kind in "fV" else x, dtype, ["C", "A", "E"]
-        )
+        return np.require(x.astype("float32") if is_bfloat16 else x, dtype, ["C", "A", "E"])

@@ -111,8 +111,6 @@ def _input_converter(x: Tensor, message: str) -> Any:
         )
         if not is_real or given.ndim != x.rank:
             raise TypingError(message)
-        if given.dtype == types.float64:  # as in `predict`
-            return lambda given: np.asarray(np.ascontiguousarray(given.astype(np.float32)), dtype)
         if given.dtype != numba.from_dtype(np.dtype(dtype)):
             return lambda given: np.ascontiguousarray(given.astype(dtype))
         return (lambda given: given) if given.layout == "C" else lambda given: np.ascontiguousarray(given)

@@ -221,7 +221,7 @@ cdef inline bint read_elements(np.ndarray x, const Port *port, fi_operand *opera
     operand.data, operand.convert = x.data, NULL
     operand.row_elements = row_elements(<int64_t *>np.PyArray_DIMS(x), port.rank)
     operand.row_bytes = operand.row_elements * itemsize
-    if kind == port.kind and itemsize == port.itemsize and not (kind == b"f" and itemsize == 8):
+    if kind == port.kind and itemsize == port.itemsize:
         return True
     operand.convert = fi_find_converter(kind, itemsize, port.kind, port.itemsize)
     operand.converted_row_bytes = operand.row_elements * port.itemsize

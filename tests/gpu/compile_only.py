@@ -22,7 +22,7 @@ PTXAS = next(file.locate() for file in metadata.files("nvidia-cuda-nvcc") if fil
 
 
 def kernels(names):
-    yield "convert", arrays.converter(2, True), "void(float32[:, :], int32[::1])"
+    yield "convert", arrays.converter(2, "float32"), "void(float32[:, :], int32[::1])"
     for sketch in sketches.SKETCHES:
         if sketch.__name__ in names or not names:
             s = Sketch()
