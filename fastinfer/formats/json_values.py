@@ -86,6 +86,8 @@ def decode(value: Any, tensor: Callable[[Any], Any] | None = None) -> Any:
             return slice(*(decode(bounds.get(key), tensor) for key in ("start", "stop", "step")))
         case {"class_name": "__bytes__", "config": {"value": str(text)}}:
             return text
+        case {"class_name": "__bytes__", "value": str(text)}:  # HDF5's spelling, which Keras reads as bytes
+            return text.encode(errors="replace")
         case {"class_name": "__numpy__" | "__tensor__", "config": {"value": items, "dtype": str(dtype)}}:
             return _array(decode(items), dtype)
         case {"type": "ndarray", "value": list(items)}:  # the spelling of early Keras 2

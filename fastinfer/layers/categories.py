@@ -10,12 +10,11 @@ from fastinfer.layers.registry import layer, refuse
 _OLD_MODE_NAMES = {"binary": "multi_hot", "tf-idf": "tf_idf"}
 
 refuse("DenseFeatures", because="feature columns are not implemented")
-refuse("HashedCrossing", because="TensorFlow's hash of crossed features is not implemented")
 
 
 def output_mode(call: LayerCall) -> str:
     """The layer's `output_mode`, by its present name."""
-    call.choice("sparse", [False], False)
+    call.setting("sparse", False)  # it changes how Keras stores the result, and none of its values
     modes = ["int", "one_hot", "multi_hot", "count", "tf_idf", *_OLD_MODE_NAMES]
     mode: str = call.choice("output_mode", modes, "int")
     return _OLD_MODE_NAMES.get(mode, mode)
@@ -24,6 +23,12 @@ def output_mode(call: LayerCall) -> str:
 def declared_dtype(call: LayerCall) -> str:
     """The dtype of a layer's results, for those layers whose own may be an integer."""
     return call.policy if call.policy in DTYPES else "float32"
+
+
+def result_dtype(call: LayerCall) -> str:
+    """As `declared_dtype`, for the layers whose ids stay integers even if their own dtype is a float."""
+    dtype = declared_dtype(call)
+    return "int64" if output_mode(call) == "int" and dtype.startswith("float") else dtype
 
 
 def one_hot(ids: Tensor, depth: dims.Dim) -> Tensor:
@@ -53,7 +58,7 @@ def _encode_categories(
     return encode(ids, mode, depth, dtype, weights)
 
 
-@layer("CategoryEncoding", note="not sparse")
+@layer("CategoryEncoding")
 def category_encoding(call: LayerCall, x: Tensor, count_weights: Tensor | None = None) -> Tensor:
     depth, mode, ids = call.setting("num_tokens"), output_mode(call), ops.cast(x, "int64")
     message = f"a category is outside 0 to {depth - 1}"
@@ -67,7 +72,7 @@ def category_encoding(call: LayerCall, x: Tensor, count_weights: Tensor | None =
 @layer(
     "Discretization",
     ignores=["epsilon", "num_bins"],
-    note="not sparse; in Keras 2, with `bin_boundaries` given rather than adapted",
+    note="in Keras 2, with `bin_boundaries` given rather than adapted",
 )
 def discretization(call: LayerCall, x: Tensor) -> Tensor:
     if call.setting("bin_boundaries", None) is None:
@@ -75,5 +80,6 @@ def discretization(call: LayerCall, x: Tensor) -> Tensor:
     boundaries, mode = ops.constant(call.setting("bin_boundaries"), "float32"), output_mode(call)
     x = x if x.is_float else ops.cast(x, "float32")
     bins = ops.search(ops.cast(boundaries, x.dtype), x)
-    dtype = "int32" if mode == "int" and call.writer.version >= (3, 12) else declared_dtype(call)
+    dtype = result_dtype(call) if call.writer.generation < 3 else declared_dtype(call)
+    dtype = "int32" if mode == "int" and call.writer.version >= (3, 12) else dtype
     return _encode_categories(call, bins, len(call.setting("bin_boundaries")) + 1, dtype)

@@ -7,7 +7,7 @@ bits before its high bits can reach the low ones.
 from __future__ import annotations
 
 _MASK = (1 << 64) - 1
-_K0, _K1, _K2 = 0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F
+K0, K1, K2 = 0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F
 
 
 def fingerprint(data: bytes) -> int:
@@ -35,23 +35,23 @@ def _combine(u: int, v: int, factor: int) -> int:
 
 
 def _up_to_16(data: bytes) -> int:
-    size, factor = len(data), _K2 + 2 * len(data)
+    size, factor = len(data), K2 + 2 * len(data)
     if size >= 8:
-        a, b = _word(data, 0) + _K2, _word(data, -8)
+        a, b = _word(data, 0) + K2, _word(data, -8)
         return _combine(_rotate(b, 37) * factor + a, (_rotate(a, 25) + b) * factor, factor)
     if size >= 4:
         return _combine(size + (_word(data, 0, 4) << 3), _word(data, -4, 4), factor)
     if size:
-        return _mix((data[0] + (data[size // 2] << 8)) * _K2 ^ (size + (data[-1] << 2)) * _K0) * _K2
-    return _K2
+        return _mix((data[0] + (data[size // 2] << 8)) * K2 ^ (size + (data[-1] << 2)) * K0) * K2
+    return K2
 
 
 def _up_to_64(data: bytes) -> int:
-    factor, is_short = _K2 + 2 * len(data), len(data) <= 32
-    a, b = _word(data, 0) * (_K1 if is_short else _K2), _word(data, 8)
-    c, d = _word(data, -8) * factor, _word(data, -16) * _K2
+    factor, is_short = K2 + 2 * len(data), len(data) <= 32
+    a, b = _word(data, 0) * (K1 if is_short else K2), _word(data, 8)
+    c, d = _word(data, -8) * factor, _word(data, -16) * K2
     y = _rotate(a + b, 43) + _rotate(c, 30) + d
-    z = _combine(y, a + _rotate(b + _K2, 18) + c, factor)
+    z = _combine(y, a + _rotate(b + K2, 18) + c, factor)
     if is_short:
         return z
     e, f = _word(data, 16) * factor, _word(data, 24)
@@ -60,15 +60,15 @@ def _up_to_64(data: bytes) -> int:
 
 
 def _long(data: bytes) -> int:
-    y = 81 * _K1 + 113
-    state = [81 * _K2 + _word(data, 0), y, _mix(y * _K2 + 113) * _K2, 0, 0, 0, 0]  # x, y, z, v0, v1, w0, w1
+    y = 81 * K1 + 113
+    state = [81 * K2 + _word(data, 0), y, _mix(y * K2 + 113) * K2, 0, 0, 0, 0]  # x, y, z, v0, v1, w0, w1
     for start in range(0, len(data) - 64, 64):
-        state = _absorb(state, data[start : start + 64], _K1, 1)
+        state = _absorb(state, data[start : start + 64], K1, 1)
     x, y, z, v0, v1, w0, w1 = state
-    factor = _K1 + ((z & 0xFF) << 1)
+    factor = K1 + ((z & 0xFF) << 1)
     w0 += (len(data) - 1) & 63
     x, y, z, v0, v1, w0, w1 = _absorb([x, y, z, v0 + w0, v1, v0 + 2 * w0, w1], data[-64:], factor, 9)
-    return _combine(_combine(v0, w0, factor) + _mix(y) * _K0 + z, _combine(v1, w1, factor) + x, factor)
+    return _combine(_combine(v0, w0, factor) + _mix(y) * K0 + z, _combine(v1, w1, factor) + x, factor)
 
 
 def _absorb(state: list[int], block: bytes, factor: int, weight: int) -> list[int]:

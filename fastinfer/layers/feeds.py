@@ -71,6 +71,15 @@ class Feeds:
         sizes = [dims.symbol(f"text{len(self.tensors)}") if size is None else size for size in shape]
         return self._add(name, tuple(sizes), dtype, read)
 
+    def numbered(self, text: Text, number: Callable[[bytes], int]) -> Tensor:
+        """A new input that holds the number of each string."""
+
+        def read(given: Sequence[Any]) -> NDArray[np.int64]:
+            tokens = text.read(given)
+            return np.fromiter(map(number, tokens.flat), np.int64, tokens.size).reshape(tokens.shape)
+
+        return self.computed(text.name, text.shape, "int64", read)
+
     def prepare(self) -> Callable[[Sequence[Any]], list[NDArray[Any]]] | None:
         readers = tuple(self.readers)
         return (lambda given: [read(given) for read in readers]) if self.needs_python else None

@@ -15,7 +15,7 @@ from fastinfer.layers.budget import require_parts
 from fastinfer.layers.call import LayerCall
 from fastinfer.layers.lookups import require_text, string_ids
 from fastinfer.layers.registry import layer
-from fastinfer.layers.vocabulary import LOOKUP_IGNORES, Vocabulary, read_vocabulary, weigh
+from fastinfer.layers.vocabulary import LOOKUP_IGNORES, Vocabulary, as_bytes, read_vocabulary, weigh
 
 _PUNCTUATION = string.punctuation.encode()
 
@@ -51,7 +51,7 @@ def _objection(vectorization: Layer) -> str | None:
 def text_vectorization(call: LayerCall, inputs: Any) -> Tensor:
     text = require_text(call, inputs)
     call.choice("ragged", [False], False)
-    vocabulary = read_vocabulary(call, str.encode, mask="", unknown="[UNK]", buckets=1)
+    vocabulary = read_vocabulary(call, as_bytes, mask="", unknown="[UNK]", buckets=1)
     if vocabulary.mode == "one_hot" or len(text.shape) not in ((1, 2) if call.setting("split") else (2,)):
         raise call.unsupported("only a batch of texts or of token lists is implemented, and not one_hot")
     tokenize, number = _tokenizer(call), string_ids(call, vocabulary)

@@ -168,10 +168,7 @@ def shout(text):
 @pytest.mark.parametrize(
     ("make", "dtype", "reason"),
     [
-        (lambda layers: layers.Hashing(4, salt=3), "string", "salt"),
-        (lambda layers: lambda x: layers.Hashing(4)(x + 1), "int64", "model input"),
         (lambda layers: layers.StringLookup(vocabulary=["a"], invert=True), "int64", "invert"),
-        (lambda layers: layers.CategoryEncoding(3, sparse=True), "int64", "sparse"),
         (lambda layers: layers.TextVectorization(vocabulary=["a"], standardize=shout), "string", "function"),
         (lambda layers: layers.Flatten(), "string", "gets strings"),
     ],
