@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -28,7 +29,7 @@ class RealKeras:
         try:
             self._keras = importlib.import_module(package)
             if path.suffix.lower() == ".json":
-                self._model = self._keras.models.model_from_json(path.read_text("utf-8-sig"))
+                self._model = self._keras.models.model_from_json(json.dumps(json.loads(path.read_bytes())))
             else:
                 self._model = self._keras.models.load_model(str(path), compile=False)
             if weights:

@@ -2,15 +2,28 @@
 
 from __future__ import annotations
 
+import asyncio
 import zlib
-from typing import Any
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from fastinfer.errors import InputError
+from fastinfer.serve.documents import LARGE_BYTES
 from fastinfer.serve.settings import Limits
 from fastinfer.serve.status import Code, Refusal
 
 SMALL_BYTES = 64 << 10  # such a body may be awaited whole, without being counted
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_READER = ThreadPoolExecutor(1, "requests")  # more would only share the GIL, and add up their memory
+
+T = TypeVar("T")
+
+
+def off_loop(work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+    """Runs work on a large request, while the event loop goes on answering others."""
+    return asyncio.get_running_loop().run_in_executor(_READER, work, *arguments)
 
 
 class Receiver:
@@ -37,17 +50,38 @@ class Receiver:
             raise InputError("the body is cut off, or has trailers that no Trailer header announces")
         return b"".join(chunks)
 
-    def decoded(self, body: bytes, encoding: str) -> bytes:
+    @contextmanager
+    def holding(self, body: bytes) -> Iterator[None]:
+        """Counts a body that waits to be read as one that is still arriving."""
+        self._arriving += len(body)
+        try:
+            self._require_room(len(body))
+            yield
+        finally:
+            self._arriving -= len(body)
+
+    def decoded_if_small(self, body: bytes, encoding: str | None) -> bytes | None:
+        if len(body) > LARGE_BYTES:
+            return None
+        return self._decoded(body, encoding, min(LARGE_BYTES, self._limits.body_bytes)) if encoding else body
+
+    def decoded(self, body: bytes, encoding: str | None) -> bytes:
+        if (inflated := self._decoded(body, encoding or "identity", self._limits.body_bytes)) is None:
+            raise Refusal(Code.TOO_LARGE, f"the body has more than {self._limits.body_bytes} bytes")
+        return inflated
+
+    def _decoded(self, body: bytes, encoding: str, most_bytes: int) -> bytes | None:
         if encoding.lower() == "identity":
             return body
         if encoding.lower() not in ("gzip", "x-gzip", "deflate"):
             raise InputError(f"the Content-Encoding must be gzip or deflate, not {encoding}")
         inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
         try:
-            inflated = inflater.decompress(body, self._limits.body_bytes + 1)
+            inflated = inflater.decompress(body, most_bytes + 1)
         except zlib.error as error:
             raise InputError(f"the body cannot be decompressed: {error}") from None
-        self._require_room(len(inflated))
+        if len(inflated) > most_bytes:
+            return None
         if not inflater.eof or inflater.unused_data:
             raise InputError("the body must be one whole compressed stream")
         return inflated

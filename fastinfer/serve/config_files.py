@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,8 @@ def read_tls(path: Path) -> Tls:
 
 
 def _parse(path: Path, message: str) -> Any:
-    try:
-        return text_format.Parse(path.read_text(encoding="utf-8"), MESSAGES[message]())
+    data = path.read_bytes()
+    try:  # JSON's rule serves any text: a byte-order mark or zero bytes say which UTF it is
+        return text_format.Parse(data.decode(json.detect_encoding(data)), MESSAGES[message]())
     except (text_format.ParseError, UnicodeDecodeError) as error:
         raise InputError(f"{path}: {error}") from None

@@ -12,7 +12,7 @@ from granian.rsgi import ProtocolClosed  # type: ignore[attr-defined]
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
 from fastinfer.serve import open_inference, tf_rest
-from fastinfer.serve.bodies import SMALL_BYTES, Receiver
+from fastinfer.serve.bodies import SMALL_BYTES, Receiver, off_loop
 from fastinfer.serve.departures import while_connected
 from fastinfer.serve.metrics import Metrics
 from fastinfer.serve.open_inference import JSON_LENGTH_HEADER
@@ -64,17 +64,17 @@ class Application:
             else:
                 body = await self._receiver.receive(protocol, stated, bool(header("trailer")))
             servable = self._repository.find(route.model, route.version, route.label)
-            if encoding := header("content-encoding"):
-                body = self._receiver.decoded(body, encoding)
-            if route.action == "infer":
-                arrays, form = open_inference.read_request(body, header(JSON_LENGTH_HEADER), servable)
+            if (small := self._receiver.decoded_if_small(body, header("content-encoding"))) is None:
+                protocol.response_bytes(200, *await self._large(body, header, route, servable, protocol))
+            elif route.action == "infer":
+                arrays, form = open_inference.read_request(small, header(JSON_LENGTH_HEADER), servable)
                 results = servable.try_inline(arrays) or await _queued(servable, arrays, protocol, task)
                 answer, json_length = open_inference.write_reply(results, form, servable)
                 protocol.response_bytes(200, self._infer_headers(json_length), answer)
-            elif servable.shortcut and (reply := servable.shortcut.answer(body)):
+            elif servable.shortcut and (reply := servable.shortcut.answer(small)):
                 protocol.response_bytes(200, self._json, reply)
             else:
-                arrays, by_rows = tf_rest.read_request(body, servable.signature)
+                arrays, by_rows = tf_rest.read_request(small, servable)
                 results = servable.try_inline(arrays) or await _queued(servable, arrays, protocol, task)
                 protocol.response_bytes(
                     200, self._json, tf_rest.write_reply(results, servable.signature, by_rows)
@@ -87,6 +87,27 @@ class Application:
             self._started.pop(task, None)
         if servable is not None:
             self._metrics.record(servable.name, "REST", status, start)
+
+    async def _large(
+        self, body: bytes, header: Any, route: Route, servable: Servable, protocol: Any
+    ) -> tuple[Headers, bytes]:
+        """The reply to a large request. It is read and written on a thread."""
+        encoding, json_length = header("content-encoding"), header(JSON_LENGTH_HEADER)
+
+        def read() -> tuple[list[Array], Any]:
+            whole = self._receiver.decoded(body, encoding)
+            if route.action == "infer":
+                return open_inference.read_request(whole, json_length, servable)
+            return tf_rest.read_request(whole, servable)
+
+        with self._receiver.holding(body):
+            arrays, form = await off_loop(read)
+        task = asyncio.current_task()
+        results = servable.try_inline(arrays) or await _queued(servable, arrays, protocol, task)
+        if route.action != "infer":
+            return self._json, await off_loop(tf_rest.write_reply, results, servable.signature, form)
+        answer, length = await off_loop(open_inference.write_reply, results, form, servable)
+        return self._infer_headers(length), answer
 
     def end_overdue(self) -> None:
         oldest = perf_counter() - self._settings.limits.request_seconds

@@ -25,6 +25,9 @@ _SCHEMA = {
         uint32_val=16:uint32*""",
     "ModelSpec": "name=1:string version=2:Int64Value signature_name=3:string version_label=4:string",
     "PredictRequest": "model_spec=1:ModelSpec inputs=2:Tensor{} output_filter=3:string*",
+    # The same request without its values, which may take 16 times their room once they are parsed.
+    "TensorOutline": "tensor_shape=2:Shape",
+    "PredictOutline": "model_spec=1:ModelSpec inputs=2:TensorOutline{}",
     "PredictResponse": "outputs=1:ReplyTensor{} model_spec=2:ModelSpec",
     "TensorInfo": "name=1:string dtype=2:int32 tensor_shape=3:Shape",
     "SignatureDef": "inputs=1:TensorInfo{} outputs=2:TensorInfo{} method_name=3:string",

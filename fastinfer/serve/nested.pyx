@@ -79,6 +79,46 @@ cdef char *fill(value, int rank, char *to, int kind, str name) except NULL:
     raise InputError(f"input {name!r} must hold {wanted}, but holds {found or str(value).lower()}")
 
 
+def cuts_of(bytes text, Py_ssize_t start, Py_ssize_t end, Py_ssize_t piece_bytes):
+    """Where to cut the list or object that opens at `start`, and how many items it has.
+
+    The cuts are the offsets of its brackets and of some of its commas. Two of them are more than `piece_bytes`
+    apart only around a single item. If it does not close before `end`, `start` is the only one.
+    """
+    cdef list cuts = [start]
+    cdef const char *data = text
+    cdef Py_ssize_t items = 0, cut = start, before = start, at = start
+    with nogil:
+        while at < end and (at == start or data[at] == b","):
+            before, at = at, end_of_item(data, at + 1, end)
+            items += 1
+            if at - cut > piece_bytes and before > cut:
+                cut = before
+                with gil:
+                    cuts.append(cut)
+    return ([*cuts, at] if at < end else [start]), items
+
+
+cdef Py_ssize_t end_of_item(const char *data, Py_ssize_t at, Py_ssize_t end) noexcept nogil:
+    """The offset of the comma or bracket after the item, or at least `end` if there is none."""
+    cdef Py_ssize_t depth = 0
+    cdef char c
+    while at < end:
+        c = data[at]
+        if c == b'"':
+            at += 1
+            while at < end and data[at] != b'"':
+                at += 2 if data[at] == b"\\" else 1
+        elif c == b"[" or c == b"{":
+            depth += 1
+        elif c == b"]" or c == b"}":
+            depth -= 1
+        if depth < 0 or (depth == 0 and c == b","):
+            break
+        at += 1
+    return at
+
+
 cdef class Shortcut:
     """Answers the usual request to a small float32 model with no Python frame, which halves what it costs."""
 

@@ -12,9 +12,10 @@ from fastinfer._version import __version__
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
 from fastinfer.layers import Port
+from fastinfer.serve.documents import LongList, parse_object
 from fastinfer.serve.dtypes import DTYPES
 from fastinfer.serve.servable import Servable
-from fastinfer.serve.tensors import checked_size, from_bytes, from_json, parse_object, strings, to_json
+from fastinfer.serve.tensors import checked_size, from_bytes, from_json, strings, to_json
 
 JSON_LENGTH_HEADER = "inference-header-content-length"
 SERVER_METADATA = to_json({"name": "fastinfer", "version": __version__, "extensions": ["binary_tensor_data"]})
@@ -60,9 +61,13 @@ def _read_anew(text: bytes, binary: memoryview, servable: Servable) -> tuple[lis
     signature, request, body_bytes = servable.signature, parse_object(text), len(text) + len(binary)
     if "instances" in request and "inputs" not in request:
         raise InputError("'instances' belongs to /v1/models/NAME:predict. This route takes 'inputs'")
-    entries = _objects(request, "inputs")
+    entries = _objects(request, "inputs", len(signature.inputs))
     names = [_member(entry, "name", str) for entry in entries]
     signature.require_inputs(names)
+    for entry in entries:
+        match entry:
+            case {"shape": [int(rows), *_]}:
+                servable.require_rows(rows)
     arrays, places = {}, {}
     for name, entry in zip(names, entries, strict=True):
         size = _member(_parameters(entry), "binary_data_size", int, None)
@@ -82,7 +87,7 @@ def _read_anew(text: bytes, binary: memoryview, servable: Servable) -> tuple[lis
     all_binary = _member(_parameters(request), "binary_data_output", bool, False)
     outputs = dict.fromkeys(signature.outputs, all_binary)
     if request.get("outputs"):
-        wanted = _objects(request, "outputs")
+        wanted = _objects(request, "outputs", len(signature.outputs))
         signature.require_outputs([_member(entry, "name", str) for entry in wanted])
         outputs = {x["name"]: _member(_parameters(x), "binary_data", bool, all_binary) for x in wanted}
     identity = _member(request, "id", str, None)
@@ -102,7 +107,13 @@ def _read_input(entry: dict[str, Any], data: memoryview | None, port: Port, most
     size = checked_size(shape, port, most_bytes)
     if data is not None and port.dtype != "string":
         return from_bytes(data, port, shape)
-    array = from_json(_member(entry, "data", list), port) if data is None else _read_strings(data, port)
+    if data is not None:
+        array = _read_strings(data, port, size)
+    else:
+        listed = entry["data"] if type(entry["data"]) is LongList else _member(entry, "data", list)
+        if type(listed) is LongList and len(listed) not in (size, *shape[:1]):
+            raise InputError(f"input {port.name!r}: its shape is {shape}, but it has {len(listed)} items")
+        array = from_json(listed, port)
     if array.shape not in ((size,), tuple(shape)):
         raise InputError(
             f"input {port.name!r}: its shape is {shape}, but that of its data {list(array.shape)}"
@@ -110,10 +121,12 @@ def _read_input(entry: dict[str, Any], data: memoryview | None, port: Port, most
     return array.reshape(shape)
 
 
-def _read_strings(data: memoryview, port: Port) -> Array:
+def _read_strings(data: memoryview, port: Port, most: int) -> Array:
     """Each follows its length, in four bytes."""
     items, end = [], 0
     while end < len(data):
+        if len(items) == most:
+            raise InputError(f"input {port.name!r}: its data has more than the {most} strings of its shape")
         start = end + 4
         end = start + int.from_bytes(data[end:start], "little")
         if end > len(data):
@@ -143,8 +156,12 @@ def _member(holder: dict[str, Any], key: str, kind: type, default: object = ...)
     return value
 
 
-def _objects(request: dict[str, Any], key: str) -> list[dict[str, Any]]:
+def _objects(request: dict[str, Any], key: str, most: int) -> list[dict[str, Any]]:
     entries = [] if request.get(key) is None else request[key]
+    if type(entries) is LongList:
+        if len(entries) > most:
+            raise InputError(f"the request has {len(entries)} {key}, and the model {most}")
+        entries = list(entries)
     if type(entries) is not list or set(map(type, entries)) - {dict}:
         members = "'name', 'datatype', 'shape' and 'data'" if key == "inputs" else "'name'"
         raise InputError(f"{key!r} must be a list of objects, each with {members}")

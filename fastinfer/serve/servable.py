@@ -50,6 +50,11 @@ class Servable:
         self.shortcut = self._shortcut(model) if pipeline.rows_are_independent else None
         self.forms: dict[bytes, Any] = {}  # of `open_inference`; here, they go with the version
 
+    def require_rows(self, rows: int) -> None:
+        """For readers to call as soon as they know the number, before they make anything of that size."""
+        if rows > self.limits.rows:
+            raise Refusal(Code.TOO_LARGE, f"the request has {rows} rows, more than {self.limits.rows}")
+
     def try_inline(self, arrays: list[Array]) -> list[Array] | None:
         """The results, if they are quick. If not, the request has been checked, and is for `queue`."""
         rows, size = arrays[0].shape[:1], 0
@@ -60,8 +65,7 @@ class Servable:
                 raise InputError(
                     f"all inputs must have the same number of rows, but their shapes are {shapes}"
                 )
-        if rows[0] > self.limits.rows:
-            raise Refusal(Code.TOO_LARGE, f"the request has {rows[0]} rows, more than {self.limits.rows}")
+        self.require_rows(rows[0])
         if (sum(map(self._padded_size, arrays)) if self._has_text else size) > self._most_elements:
             raise Refusal(Code.TOO_LARGE, f"the results would exceed {self.limits.held_bytes} bytes")
         elements = elements_in(arrays) if self._has_text else size

@@ -6,7 +6,6 @@ import base64
 import json
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import orjson
@@ -14,31 +13,12 @@ import orjson
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
 from fastinfer.layers import Port
+from fastinfer.serve.documents import LongList
 from fastinfer.serve.nested import to_array
 from fastinfer.serve.status import Code, Refusal
 
 _DIRECT = {name: np.dtype(name) for name in ("float32", "float64", "int64", "bool")}
 _MOST_AXES = 32
-
-
-def parse_object(text: bytes) -> dict[str, Any]:
-    try:
-        parsed = orjson.loads(text)
-    except orjson.JSONDecodeError as error:
-        parsed = _parse_leniently(text, error)
-    if type(parsed) is not dict:
-        raise InputError("the request must be a JSON object")
-    return parsed
-
-
-def _parse_leniently(text: bytes, error: Exception) -> Any:
-    """The protocol has bare NaN and Infinity, which orjson refuses."""
-    try:
-        if b"NaN" in text or b"Infinity" in text:
-            return json.loads(text)
-    except (ValueError, RecursionError) as second_error:
-        error = second_error
-    raise InputError(f"JSON Parse error: {error}")
 
 
 def to_json(reply: object) -> bytes:
@@ -49,6 +29,10 @@ def to_json(reply: object) -> bytes:
 
 
 def from_json(value: object, port: Port) -> Array:
+    if type(value) is LongList:
+        return joined([from_json(piece, port) for piece in value.pieces()], port)
+    if type(value) is list and len(value) == 1 and type(value[0]) is LongList:
+        return from_json(value[0], port)[None]
     if (dtype := _DIRECT.get(port.dtype)) is not None:
         return to_array(value, dtype, port.name)
     if port.dtype == "string":
@@ -57,6 +41,14 @@ def from_json(value: object, port: Port) -> Array:
     if port.dtype == "float16":
         return to_array(value, _DIRECT["float32"], port.name)
     return narrowed(to_array(value, _DIRECT["int64"], port.name), port)
+
+
+def joined(parts: Sequence[Array], port: Port) -> Array:
+    if len({part.shape[1:] for part in parts}) > 1:
+        raise InputError(f"input {port.name!r} is ragged: its lists must have equal lengths and depths")
+    if parts[0].ndim > _MOST_AXES:
+        raise InputError(f"input {port.name!r} is nested more than {_MOST_AXES} deep")
+    return np.concatenate(parts)
 
 
 def _text(item: object, port: Port) -> bytes:

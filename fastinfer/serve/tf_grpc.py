@@ -14,10 +14,13 @@ from google.protobuf.message import DecodeError
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
 from fastinfer.layers import Port
+from fastinfer.serve.bodies import off_loop
+from fastinfer.serve.documents import LARGE_BYTES
 from fastinfer.serve.dtypes import DTYPES
 from fastinfer.serve.messages import MESSAGES
 from fastinfer.serve.metrics import Metrics
 from fastinfer.serve.repository import Repository
+from fastinfer.serve.servable import Servable
 from fastinfer.serve.settings import Settings
 from fastinfer.serve.signature import DEFAULT
 from fastinfer.serve.status import Code, Refusal, as_refusal
@@ -25,6 +28,7 @@ from fastinfer.serve.tensors import checked_size, from_bytes, narrowed, strings
 
 _MOST_CALLS = 1024  # at once
 _UNKNOWN_ERROR = 2
+_PIECE_VALUES = 1 << 16  # of a list, made into Python's objects at a time
 
 
 def make_server(repository: Repository, metrics: Metrics, settings: Settings) -> Any:
@@ -79,16 +83,21 @@ class Services:
         self._repository, self._metrics, self._raw_replies = repository, metrics, settings.grpc.raw_replies
 
     async def predict(self, data: bytes) -> Any:
-        start, request = time.perf_counter(), _parsed("PredictRequest", data)
+        start, is_large = time.perf_counter(), len(data) > LARGE_BYTES
+        request = (
+            await off_loop(_parsed, "PredictOutline", data) if is_large else _parsed("PredictRequest", data)
+        )
         servable = self._repository.find(*_address(request.model_spec))
-        signature, most_bytes = servable.signature, servable.limits.body_bytes
+        signature = servable.signature
         try:
             signature.require_name(request.model_spec.signature_name)
             signature.require_inputs(request.inputs)
-            signature.require_outputs(request.output_filter)
-            arrays = [
-                _read(request.inputs[name], port, most_bytes) for name, port in signature.inputs.items()
-            ]
+            for name in signature.inputs:
+                if sizes := request.inputs[name].tensor_shape.dim:
+                    servable.require_rows(sizes[0].size)
+            if is_large:
+                request = await off_loop(_parsed, "PredictRequest", data)
+            arrays = await off_loop(_inputs, request, servable) if is_large else _inputs(request, servable)
             results = await servable.predict(arrays)
         except asyncio.CancelledError:  # the client has gone, or its deadline has passed
             self._metrics.record(servable.name, "GRPC", Code.CANCELLED.grpc, start)
@@ -144,6 +153,12 @@ def _address(spec: Any) -> tuple[str, int | None, str | None]:
     return spec.name, spec.version.value if spec.HasField("version") else None, spec.version_label or None
 
 
+def _inputs(request: Any, servable: Servable) -> list[Array]:
+    signature, most_bytes = servable.signature, servable.limits.body_bytes
+    signature.require_outputs(request.output_filter)
+    return [_read(request.inputs[name], port, most_bytes) for name, port in signature.inputs.items()]
+
+
 def _read(tensor: Any, port: Port, most_bytes: int) -> Array:
     names = DTYPES[port.dtype]
     if tensor.dtype != names.number:
@@ -157,25 +172,30 @@ def _read(tensor: Any, port: Port, most_bytes: int) -> Array:
         raise InputError(f"input {port.name!r}: expected shape {port.shape}, but got {tuple(shape)}")
     if tensor.tensor_content and port.dtype != "string":
         return from_bytes(tensor.tensor_content, port, shape)
-    listed: list[Any] = getattr(tensor, names.field)[:]
+    listed = getattr(tensor, names.field)
     if len(listed) > size or tensor.tensor_content:
         raise InputError(f"input {port.name!r}: its shape {shape} needs up to {size} values in {names.field}")
     # A short list stands for one that repeats its last value, and an empty one for zeros.
     if size and not listed:
         listed = [b""] if port.dtype == "string" else [0]
-    if port.dtype == "string":
-        if size and (size - len(listed)) * (len(listed[-1]) + 1) > most_bytes:
-            raise Refusal(Code.TOO_LARGE, f"input {port.name!r} would exceed {most_bytes} bytes")
-        values = strings(listed, [len(listed)])
-    elif port.dtype == "float16":
-        values = np.array(listed, "int32").astype("uint16").view("float16")
-    elif names.field == "int_val":
-        values = narrowed(np.array(listed, "int32"), port)
-    else:
-        values = np.array(listed, port.dtype)
+    if port.dtype == "string" and size and (size - len(listed)) * (len(listed[-1]) + 1) > most_bytes:
+        raise Refusal(Code.TOO_LARGE, f"input {port.name!r} would exceed {most_bytes} bytes")
+    values = _values(listed[:_PIECE_VALUES], port)
+    if rest := range(_PIECE_VALUES, len(listed), _PIECE_VALUES):
+        values = np.concatenate([values, *(_values(listed[i : i + _PIECE_VALUES], port) for i in rest)])
     if len(values) < size:
         values = np.concatenate([values, values[-1:].repeat(size - len(values))])
     return values.reshape(shape)
+
+
+def _values(listed: list[Any], port: Port) -> Array:
+    if port.dtype == "string":
+        return strings(listed, [len(listed)])
+    if port.dtype == "float16":
+        return np.array(listed, "int32").astype("uint16").view("float16")
+    if DTYPES[port.dtype].field == "int_val":
+        return narrowed(np.array(listed, "int32"), port)
+    return np.array(listed, port.dtype)
 
 
 def _write(y: Array, dtype: str, tensor: Any, is_raw: bool) -> None:

@@ -7,41 +7,55 @@ from typing import Any
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
 from fastinfer.layers import Port
+from fastinfer.serve.documents import LongList, parse_object
 from fastinfer.serve.dtypes import DTYPES
 from fastinfer.serve.repository import Status
 from fastinfer.serve.servable import Servable
 from fastinfer.serve.signature import Signature
-from fastinfer.serve.tensors import from_json, is_base64, parse_object, to_json
+from fastinfer.serve.tensors import from_json, is_base64, joined, to_json
 
 
-def read_request(body: bytes, signature: Signature) -> tuple[list[Array], bool]:
+def read_request(body: bytes, servable: Servable) -> tuple[list[Array], bool]:
     """The inputs, and whether they came row by row."""
-    request = parse_object(body)
+    request, signature = parse_object(body), servable.signature
     if "signature_name" in request:
         signature.require_name(request["signature_name"])
     if "instances" not in request:
         if "inputs" not in request:
             raise InputError("Missing 'inputs' or 'instances' key")
-        return _read_columns(request["inputs"], signature), False
+        return _read_columns(request["inputs"], servable), False
     if "inputs" in request:
         raise InputError("Both 'inputs' and 'instances' keys exist: give only one")
     rows = request["instances"]
+    if type(rows) is LongList:
+        servable.require_rows(len(rows))
+        columns = zip(*(_read_rows(piece, signature) for piece in rows.pieces()), strict=True)
+        return list(map(joined, columns, signature.inputs.values())), True
     if type(rows) is not list or not rows:
         raise InputError("Expecting 'instances' to be a list with at least one row")
+    servable.require_rows(len(rows))
+    return _read_rows(rows, signature), True
+
+
+def _read_rows(rows: list[Any], signature: Signature) -> list[Array]:
     if type(rows[0]) is not dict or is_base64(rows[0]):
-        return _read_only_input(rows, signature), True
+        return _read_only_input(rows, signature)
     for row in rows:
         if type(row) is not dict:
             raise InputError("'instances' must not mix objects with other values")
         if row.keys() != signature.inputs.keys():
             signature.require_inputs(row)
-    return [from_json([row[name] for row in rows], port) for name, port in signature.inputs.items()], True
+    return [from_json([row[name] for row in rows], port) for name, port in signature.inputs.items()]
 
 
-def _read_columns(columns: Any, signature: Signature) -> list[Array]:
+def _read_columns(columns: Any, servable: Servable) -> list[Array]:
+    signature, is_named = servable.signature, type(columns) is dict and not is_base64(columns)
+    for column in map(columns.get, signature.inputs) if is_named else [columns]:
+        if isinstance(column, list | LongList):
+            servable.require_rows(len(column))
     if type(columns) is list and columns and type(columns[0]) is dict and "datatype" in columns[0]:
         raise InputError("inputs with a 'datatype' belong to /v2/models/NAME/infer")
-    if type(columns) is not dict or is_base64(columns):
+    if not is_named:
         return _read_only_input(columns, signature)
     if missing := [name for name in signature.inputs if name not in columns]:
         raise InputError(f"Missing named input: {missing[0]} in 'inputs' object")
