@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -60,9 +59,16 @@ class CpuEngine(Engine):
         outputs = [(x.dtype, [0] * x.rank) for x in self.graph.outputs]
         threads = self._threads if ticks is None else 1
         state = self._state if ticks is None else self._state.copy()
-        seed = int.from_bytes(os.urandom(8)) if self.options.seed is None else self.options.seed
         return Executable(
-            library, inputs, outputs, len(symbols), self.packed_weights, state, threads, seed, ticks
+            library,
+            inputs,
+            outputs,
+            len(symbols),
+            self.packed_weights,
+            state,
+            threads,
+            self.options.seed,
+            ticks,
         )
 
     def _run_independent(self, arrays: Sequence[Array], advance: Advance) -> list[Array]:

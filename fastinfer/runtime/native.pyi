@@ -19,7 +19,7 @@ class Executable:
         weights: NDArray[Any],
         state: NDArray[Any],
         threads: int,
-        seed: int,
+        seed: int | None,
         ticks: NDArray[Any] | None = None,
     ) -> None: ...
     def run(

@@ -9,6 +9,10 @@ from cpython.list cimport PyList_New, PyList_SET_ITEM
 from cpython.object cimport PyObject, PyTypeObject
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
+from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
+from posix.unistd cimport getpid
+
+import os
 
 import numpy
 
@@ -20,6 +24,9 @@ np.import_array()
 
 cdef extern from "<alloca.h>":
     void *alloca(size_t)
+
+cdef extern from "<pthread.h>":
+    int pthread_atfork(void (*)() noexcept nogil, void (*)() noexcept nogil, void (*)() noexcept nogil)
 
 cdef extern from "numpy/arrayobject.h":
     PyTypeObject PyArray_Type
@@ -61,6 +68,19 @@ cdef enum:
     FOUND_WORK = 2
     FOUND_SHAPES = 3
 cdef int64_t WORK_BETWEEN_SIGNALS = 1LL << 34  # for each thread: about 0.2 seconds
+cdef uint64_t process_salt = 0  # sets the unseeded noise of a forked process apart from its relatives'
+
+
+cdef void change_salt() noexcept nogil:
+    """The clock is in it because process ids are used again."""
+    global process_salt
+    cdef timespec now
+    clock_gettime(CLOCK_REALTIME, &now)
+    process_salt = (process_salt + <uint64_t>getpid()) * 0xD1342543DE82EF95ULL
+    process_salt = (process_salt + <uint64_t>now.tv_sec * 1000000000ULL + now.tv_nsec) * 0xD1342543DE82EF95ULL
+
+
+pthread_atfork(NULL, NULL, change_salt)  # unlike Python's hook, it also sees a server that forks in C
 
 
 cdef struct Port:
@@ -79,12 +99,13 @@ cdef class Executable:
     cdef Port *ports  # the inputs, then the outputs
     cdef int found_count
     cdef uint64_t draws
+    cdef uint64_t salt_mask  # 0 with a seed
     cdef list workspaces  # of finished calls
     cdef list keep_alive
 
     def __init__(self, library, inputs, outputs, int symbol_count, np.ndarray weights, np.ndarray state,
-                 int threads, uint64_t seed, np.ndarray ticks=None):
-        """`inputs` and `outputs` are lists of a dtype and a shape."""
+                 int threads, seed, np.ndarray ticks=None):
+        """`inputs` and `outputs` are lists of a dtype and a shape. `seed` may be None."""
         cdef np.ndarray table = numpy.zeros((len(inputs) + len(outputs)) * sizeof(Port), numpy.uint8), shape
         cdef np.dtype dtype
         self.ports = <Port *>table.data
@@ -101,7 +122,8 @@ cdef class Executable:
         self.template.symbol_count = symbol_count
         self.template.threads = min(threads, FI_MOST_THREADS)
         self.template.ticks = NULL if ticks is None else <int64_t *>ticks.data
-        self.draws, self.workspaces = seed, []
+        self.draws, self.salt_mask = (int.from_bytes(os.urandom(8)), 2**64 - 1) if seed is None else (seed, 0)
+        self.workspaces = []
 
     def run(self, list arrays, advance):
         """The outputs, or the only one. None if the arrays do not fit; the status if a test in the model fails.
@@ -194,7 +216,7 @@ cdef class Executable:
     cdef inline int64_t draw(self) noexcept:
         """The model hashes it with each element's position, so it only has to differ widely between calls."""
         self.draws = self.draws * 6364136223846793005ULL + 1442695040888963407ULL
-        return self.draws >> 2
+        return (self.draws ^ (process_salt & self.salt_mask)) >> 2
 
 
 cdef inline bint is_plain(x) noexcept:
