@@ -72,3 +72,24 @@ def test_a_stateful_model_is_refused(keras3):
     )
     with pytest.raises(fastinfer.UnsupportedError, match="stateful"):
         fastinfer.from_keras(original).as_numba()
+
+
+def test_an_error_comes_out_of_a_parallel_loop(compiled):
+    f, (x, ids), (y, _) = compiled
+
+    @numba.njit(parallel=True)
+    def total(x, ids, results):
+        found = 0.0
+        for i in numba.prange(len(x)):
+            found += f(x[i : i + 1], ids[i : i + 1], results[i : i + 1])[0].sum()
+        return found
+
+    for row in (0, 20, 39):  # on the caller's thread and on others
+        wrong = ids.copy()
+        wrong[row] = 5
+        with pytest.raises(fastinfer.InputError, match="not in the range"):
+            total(x, wrong, y.copy())
+    for arguments, words in [((x, ids[:39], y.copy()), "input 1"), ((x, ids, y[:39].copy()), "result 0")]:
+        with pytest.raises(fastinfer.InputError, match=words):
+            total(*arguments)
+    assert total(x, ids, y.copy()) == pytest.approx(y.sum(), abs=1e-4)

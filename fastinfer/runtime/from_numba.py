@@ -14,6 +14,7 @@ from numba.extending import intrinsic, overload
 from fastinfer.cpu.entry import FIRST_SHAPE
 from fastinfer.errors import InputError
 from fastinfer.graph.tensor import Tensor
+from fastinfer.runtime import prange
 from fastinfer.runtime.cpu_engine import CpuEngine
 from fastinfer.runtime.native import EMBEDDED_ADDRESS
 
@@ -34,6 +35,7 @@ class _Address(int):
 
 def numba_function(engine: CpuEngine) -> Any:
     if engine not in _FUNCTIONS:
+        prange.pass_errors_on()
         namespace = _namespace(engine)
         exec(_source(engine), namespace)
         _FUNCTIONS[engine] = numba.njit(namespace["model"], nogil=True)
