@@ -47,7 +47,7 @@ def compile_kernel(kernel: Kernel) -> tuple[str, str]:
             raise
         raise UnsupportedError(
             f"the kernel {op.core.function.__name__} did not compile. It must take its operands and then its "
-            f"result, and may neither make arrays nor raise errors: {error}"
+            f"result, and may not make arrays: {error}"
         ) from error
 
 

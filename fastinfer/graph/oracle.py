@@ -111,10 +111,11 @@ class Oracle:
             case p.UserKernel(function, has_rows):
                 result = np.zeros(shape, tensor.dtype)
                 for i, row in enumerate(result):
-                    function(
-                        *(y[i] if is_batch else y for y, is_batch in zip(operands, has_rows, strict=True)),
-                        row,
-                    )
+                    rows = (y[i] if is_batch else y for y, is_batch in zip(operands, has_rows, strict=True))
+                    try:
+                        function(*rows, row[:-1])
+                    except Exception:
+                        row[-1] = 1
                 return result
             case p.Fused(core, arity, formula):
                 if core is not None:

@@ -192,10 +192,15 @@ class Search(Primitive):
 
 @dataclass(frozen=True)
 class UserKernel(Primitive):
-    """`function(*rows, result)` for each row of the batch. Operands that have no rows are passed whole."""
+    """`function(*rows, result)` for each row of the batch. Operands that have no rows are passed whole.
+
+    The function does not see the last slice of axis 1. That holds ones if it raised an error, or else zeros.
+    """
 
     function: Callable[..., None]
     has_rows: tuple[bool, ...]
+    checks_bounds: bool = False
+    error_model: str | None = None  # Numba's. With None, only integers cannot be divided by zero
 
 
 @dataclass(frozen=True)

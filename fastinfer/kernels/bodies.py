@@ -13,6 +13,7 @@ from typing import Any
 
 from fastinfer.graph import primitives as p
 from fastinfer.graph.oracle import neutral
+from fastinfer.kernels import user_functions
 
 Function = Callable[..., Any]
 Jit = Callable[[Function], Function]
@@ -261,12 +262,13 @@ def rank(op: p.Rank, kit: Toolkit) -> Function:
 
 
 def user_kernel(op: p.UserKernel, kit: Toolkit) -> Function:
-    function, operands = kit.jit(op.function), _row_picker(kit.jit, op.has_rows)
+    fails, operands = user_functions.fails(op), _row_picker(kit.jit, op.has_rows)
 
     def body(row: Index, arrays: Any) -> None:
         result = arrays[-1][row]
         result[:] = 0
-        function(*operands(row, arrays), result)
+        if fails(operands(row, arrays) + (result[:-1],)):
+            result[-1] = 1
 
     return body
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from fastinfer.formats import flatten, map_structure
 from fastinfer.graph import dims, ops
-from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim, Symbolic
 from fastinfer.graph.tensor import DTYPES, Tensor
 from fastinfer.layers.call import LayerCall
 from fastinfer.layers.code.applying import KERAS_3, apply
+from fastinfer.layers.code.kernel_options import kernel_primitive
 
 _CALL: ContextVar[LayerCall] = ContextVar("call")
 
@@ -133,8 +133,6 @@ def run_kernel(
         hasattr(function, "py_func") and all(isinstance(x, Tensor) for x in operands) and dtype in DTYPES
     ):
         raise call.unsupported("a kernel is a numba.njit function of tensors, with a result of a plain dtype")
-    if getattr(function, "locals", None):
-        raise call.unsupported("a kernel cannot have the option locals: cast those values in its body")
     has_rows = tuple(x.shape[:1] == (dims.BATCH,) for x in operands)
     if not (any(has_rows) and shape) or not all(
         x.rank > is_batch for x, is_batch in zip(operands, has_rows, strict=True)
@@ -144,4 +142,9 @@ def run_kernel(
         )
     if any(x.loop for x in operands):
         raise call.unsupported("a kernel cannot run within a recurrent layer")
-    return Tensor(p.UserKernel(function.py_func, has_rows), tuple(operands), (dims.BATCH, *shape), dtype)
+    arrays = [(x.dtype, x.rank - is_batch) for x, is_batch in zip(operands, has_rows, strict=True)]
+    op = kernel_primitive(call, function, has_rows, [*arrays, (dtype, len(shape))])
+    flagged = Tensor(op, tuple(operands), (dims.BATCH, shape[0] + 1, *shape[1:]), dtype)
+    result, flags = ops.slice_axis(flagged, 1, 0, shape[0]), ops.slice_axis(flagged, 1, shape[0], None)
+    causes = "an index was out of bounds, it divided by zero, or it raised an error"
+    return ops.check(result, ops.cast(flags, "bool"), f"the kernel {op.function.__name__} failed: {causes}")
