@@ -21,9 +21,6 @@ Taps = tuple[Tensor, Tensor]  # the input positions and their weights, both [out
 _MAX_UNROLLED_TAPS = 12  # up to here, one elementwise kernel sums the gathered pixels
 _CUBIC_TABLE_SIZE = 1024  # the plain bicubic resize looks its weights up, at this many steps to a pixel
 
-_floor = partial(ops.elementwise, "floor")
-_ceil = partial(ops.elementwise, "ceil")
-
 
 def _triangle(d: Tensor) -> Tensor:
     return ops.maximum(1 - d, 0)
@@ -32,6 +29,11 @@ def _triangle(d: Tensor) -> Tensor:
 def _keys_cubic(d: Tensor) -> Tensor:
     outer = ops.where(d < 2, ((2.5 - 0.5 * d) * d - 4) * d + 2, 0)
     return ops.where(d < 1, (1.5 * d - 2.5) * d * d + 1, outer)
+
+
+def _sharp_cubic(d: Tensor) -> Tensor:
+    outer = ((3.75 - 0.75 * d) * d - 6) * d + 3
+    return ops.where(d < 1, (1.25 * d - 2.25) * d * d + 1, outer)
 
 
 def _mitchell_cubic(d: Tensor) -> Tensor:
@@ -45,7 +47,7 @@ def _gaussian(d: Tensor) -> Tensor:
 
 def _lanczos(radius: int, d: Tensor) -> Tensor:
     angle = d * math.pi
-    wave = radius * ops.elementwise("sin", angle) * ops.elementwise("sin", angle / radius) / (angle * angle)
+    wave = radius * ops.sin(angle) * ops.sin(angle / radius) / (angle * angle)
     return ops.where(d <= 1e-3, 1, ops.where(d <= radius, wave, 0))
 
 
@@ -63,33 +65,49 @@ METHODS = ("nearest", "area", *_FILTERS)
 
 
 def resize(
-    x: Tensor, sizes: Sequence[Dim], method: str, antialias: bool = False, centred: bool = True
+    x: Tensor,
+    sizes: Sequence[Dim],
+    method: str,
+    antialias: bool = False,
+    centred: bool = True,
+    align_corners: bool = False,
+    filtered: bool = False,
 ) -> Tensor:
-    """Resize x[batch, *space, channels]. Unless `centred`, bilinear samples at the pixels' corners."""
+    """Resize x[batch, *space, channels].
+
+    Unless `centred`, it samples at the pixels' corners, as TensorFlow 1 did. With `align_corners`, the last
+    pixels of both images then lie on each other, as the first do. `filtered` gives "bilinear" and "bicubic"
+    the exact weights that they have with `antialias`.
+    """
     for axis, size in enumerate(sizes, 1):
         length = x.shape[axis]
+        x = ops.require(x, size, ">=", 1, "an image cannot be resized to nothing")
         if size == length and method not in _BLURRING:
             continue
+        ends = dims.minimum(size - 1, 1) if align_corners else 0  # one pixel has no two corners to align
+        ratio = _ratio(length - ends, size - ends)
         if method == "nearest":
-            x = ops.gather(x, ops.cast((_counting(size) + 0.5) * _ratio(length, size), "int32"), axis)
+            positions = (_counting(size) + 0.5 if centred else _counting(size)) * ratio
+            x = ops.gather(x, ops.cast(positions + 0.5 if align_corners else positions, "int32"), axis)
         elif method == "area":
-            x = _blend(x, axis, _overlaps(length, size))
-        elif method in ("bilinear", "bicubic") and not antialias:
-            x = _blend(x, axis, _neighbours(length, size, method, centred))
+            x = _blend(x, axis, _overlaps(size, ratio, dims.ceil_div(length - ends, size - ends) + 1))
+        elif method in ("bilinear", "bicubic") and not (antialias or filtered):
+            x = _blend(x, axis, _neighbours(length, size, ratio, method, centred))
         else:
             x = _blend(x, axis, _filtered(length, size, method, antialias))
     return x
 
 
-def _neighbours(length: Dim, size: Dim, method: str, centred: bool) -> Taps:
+def _neighbours(length: Dim, size: Dim, ratio: Tensor, method: str, centred: bool) -> Taps:
     weigh, width = _FILTERS[method]
-    steps, ratio = _column(size), _ratio(length, size)
-    centres = (steps + 0.5) * ratio - 0.5 if centred else steps * ratio
-    left = _floor(centres)
+    centres = (_column(size) + 0.5) * ratio - 0.5 if centred else _column(size) * ratio
+    left = ops.floor(centres)
     fraction = centres - left
     if method == "bicubic":
-        fraction = ops.elementwise("rint", fraction * _CUBIC_TABLE_SIZE) / _CUBIC_TABLE_SIZE
+        fraction = ops.rint(fraction * _CUBIC_TABLE_SIZE) / _CUBIC_TABLE_SIZE
     offsets = _counting(width) - (width // 2 - 1)
+    if method == "bicubic" and not centred:  # another filter, and the edge's pixels stand for those beyond
+        return left + offsets, _sharp_cubic(abs(offsets - fraction))
     return _normalized(left + offsets, weigh(abs(offsets - fraction)), length)
 
 
@@ -100,14 +118,13 @@ def _filtered(length: Dim, size: Dim, method: str, antialias: bool) -> Taps:
     stretch = ops.maximum(ratio, 1) if antialias else ops.constant(1, "float32")
     count = dims.maximum(dims.ceil_div(width * length, size), width) if antialias else width
     centres = (_column(size) + 0.5) * ratio
-    positions = _ceil(centres - width / 2 * stretch - 0.5) + _counting(count + 1)
+    positions = ops.ceil(centres - width / 2 * stretch - 0.5) + _counting(count + 1)
     return _normalized(positions, weigh(abs((positions + 0.5 - centres) * (1 / stretch))), length)
 
 
-def _overlaps(length: Dim, size: Dim) -> Taps:
-    steps, ratio = _column(size), _ratio(length, size)
-    start, stop = steps * ratio, (steps + 1) * ratio
-    positions = _floor(start) + _counting(dims.ceil_div(length, size) + 1)
+def _overlaps(size: Dim, ratio: Tensor, taps: Dim) -> Taps:
+    start, stop = _column(size) * ratio, (_column(size) + 1) * ratio
+    positions = ops.floor(start) + _counting(taps)
     covered = ops.minimum(positions + 1, stop) - ops.maximum(positions, start)
     return positions, ops.maximum(covered, 0) / ratio
 

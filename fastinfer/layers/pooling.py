@@ -52,16 +52,21 @@ def global_average_pooling(call: LayerCall, x: Tensor, mask: Tensor | None = Non
 @layer(*in_ranks("AdaptiveMaxPooling{}"), *in_ranks("AdaptiveAveragePooling{}"))
 def adaptive_pooling(call: LayerCall, x: Tensor) -> Tensor:
     space, kind = Space.of(call), _kind(call)
-    if kind == "max" and not x.is_float:
-        return ops.cast(adaptive_pooling(call, ops.cast(x, "float64")), x.dtype)
-    x, counts = space.enter(x if x.is_float else call.floats(x)), space.sizes("output_size")
+    x = x if x.is_float or kind == "max" else call.floats(x)
+    return space.leave(pool_adaptively(kind, space.enter(x), space.sizes("output_size")))
+
+
+def pool_adaptively(kind: Kind, x: Tensor, counts: list[int]) -> Tensor:
+    """Pools x[batch, *space, channels] to `counts` positions."""
+    if not x.is_float:
+        return ops.cast(pool_adaptively(kind, ops.cast(x, "float64"), counts), x.dtype)
     window = [length // count for length, count in zip(x.shape[1:-1], counts, strict=True)]
     even = [taps for taps in window if isinstance(taps, int)]
     if [taps * count for taps, count in zip(even, counts, strict=False)] == list(x.shape[1:-1]):
-        return space.leave(ops.pool(kind, x, even, even, "valid"))
+        return ops.pool(kind, x, even, even, "valid")
     for axis, count in enumerate(counts, 1):
         x = _pool_unevenly(kind, x, axis, count)
-    return space.leave(x)
+    return x
 
 
 def _kind(call: LayerCall) -> Kind:

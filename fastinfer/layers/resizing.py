@@ -23,7 +23,7 @@ def upsampling(call: LayerCall, x: Tensor) -> Tensor:
     method = call.choice("interpolation", ("nearest",) if only_repeats else METHODS, "nearest")
     if method != "nearest":
         # Multi-backend Keras kept TensorFlow 1's way of resizing to the end.
-        y = resize(x, sizes, method, centred=not call.writer.standalone)
+        y = resize(x, sizes, method, centred=not (call.writer.standalone and method == "bilinear"))
         return space.leave(y if call.writer.generation >= 3 else ops.cast(y, "float32"))
     batch, *lengths, channels = x.shape
     x = ops.reshape(x, (batch, *(size for length in lengths for size in (length, 1)), channels))
@@ -38,12 +38,20 @@ def resizing(call: LayerCall, x: Tensor) -> Tensor:
     call.choice("fill_mode", ("constant",), "constant")
     fill = call.number("fill_value", 0)
     if call.setting("crop_to_aspect_ratio", False):
-        x = _middle(x, _inner_box(x, target))
+        x = cropped_to_aspect_ratio(x, target)
     if call.setting("pad_to_aspect_ratio", False):
-        margins = [dims.maximum(want - have, 0) // 2 for have, want in _at_aspect_ratio(x.shape[1:3], target)]
-        x = pad_space(x, [(margin, margin) for margin in margins], fill)
+        x = padded_to_aspect_ratio(x, target, fill)
     method = call.choice("interpolation", METHODS, "bilinear")
     return space.leave(resize(x, target, method, call.setting("antialias", False)))
+
+
+def cropped_to_aspect_ratio(x: Tensor, target: Sequence[int]) -> Tensor:
+    return _middle(x, _inner_box(x, target))
+
+
+def padded_to_aspect_ratio(x: Tensor, target: Sequence[int], fill: float) -> Tensor:
+    margins = [dims.maximum(want - have, 0) // 2 for have, want in _at_aspect_ratio(x.shape[1:3], target)]
+    return pad_space(x, [(margin, margin) for margin in margins], fill)
 
 
 @layer("CenterCrop", ignores=("bounding_box_format",))
@@ -69,7 +77,7 @@ def random_crop(call: LayerCall, x: Tensor) -> Tensor:
         cover = [dims.maximum(*pair) for pair in _at_aspect_ratio(target, x.shape[1:3])]
         x = _middle(resize(x, cover, "bilinear"), target)
     elif version < (3, 6):
-        x = resize(_middle(x, _inner_box(x, target)), target, "bilinear")
+        x = resize(cropped_to_aspect_ratio(x, target), target, "bilinear")
     elif version < (3, 8):  # a box of the target's size, from the corner of the box that it used to resize
         for axis, (size, inner) in enumerate(zip(target, _inner_box(x, target), strict=True), 1):
             start = (x.shape[axis] - inner) // 2

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
+from fastinfer.layers import fourier
 from fastinfer.layers.budget import require_table
 from fastinfer.layers.call import LayerCall
 from fastinfer.layers.registry import layer
@@ -16,7 +17,6 @@ from fastinfer.layers.spatial import Space, cut
 
 _EPSILON = 1e-7  # Keras's default, which no file records
 _MAX_FFT_LENGTH = 8192  # the waves then take 268 MB
-_WINDOW_LEVELS = {"hann": 0.5, "hamming": 0.54}  # the a of a - (1 - a) cos
 
 
 @layer("STFTSpectrogram", ignores=("periodic", "scaling", "window"))
@@ -63,9 +63,11 @@ def mel_spectrogram(call: LayerCall, x: Tensor) -> Tensor:
     fft_length, bands = call.setting("fft_length"), call.setting("num_mel_bins")
     if x.rank != 2 or max(fft_length, bands) > _MAX_FFT_LENGTH:
         raise call.unsupported(f"it takes a batch of signals, and at most {_MAX_FFT_LENGTH} points or bands")
-    signals = ops.expand_dims(_mirrored(call.floats(x), fft_length // 2), 2)
-    waves = ops.constant(_windowed_waves(call, fft_length), call.dtype)
-    power = _power(ops.conv(signals, waves, [call.setting("sequence_stride")], [1]))
+    window = _window(call, fft_length)
+    margin = fft_length // 2
+    signals = ops.mirror_pad(call.floats(x), 1, margin, margin)
+    spectrum = fourier.stft(signals, window, call.setting("sequence_stride"), fft_length)
+    power = spectrum.real * spectrum.real + spectrum.imag * spectrum.imag
     if (exponent := call.number("mag_exp")) != 2:
         power = ops.elementwise("power", power, exponent / 2)
     y = ops.matmul(power, ops.constant(_mel_bands(call, fft_length // 2 + 1, bands), call.dtype))
@@ -77,25 +79,13 @@ def mel_spectrogram(call: LayerCall, x: Tensor) -> Tensor:
     return ops.move_axis(y, 1, 2)
 
 
-def _mirrored(x: Tensor, margin: int) -> Tensor:
-    x = ops.require(x, x.shape[1], ">=", margin + 1, "the signal is shorter than half a frame")
-    head, tail = cut(x, 1, 1, margin), cut(x, 1, x.shape[1] - 1 - margin, margin)
-    return ops.concat([ops.flip(head, 1), x, ops.flip(tail, 1)], 1)
-
-
-def _windowed_waves(call: LayerCall, fft_length: int) -> NDArray[np.float64]:
-    """[fft_length, 1, cosines and then sines]"""
-    name, length = call.choice("window", (*_WINDOW_LEVELS, None)), call.setting("sequence_length")
-    window = np.ones(fft_length)
-    if name is not None:
-        if not 1 < length <= fft_length:
-            raise call.malformed(f"a window of {length} does not fit a transform of {fft_length}")
-        period = length - length % 2  # TensorFlow's periodic window is symmetric at odd lengths
-        level, spare = _WINDOW_LEVELS[name], fft_length - length
-        window = level - (1 - level) * np.cos(2 * np.pi / period * np.arange(length))
-        window = np.pad(window, (spare // 2, spare - spare // 2))
-    angles = 2 * np.pi / fft_length * np.outer(np.arange(fft_length), np.arange(fft_length // 2 + 1))
-    return np.expand_dims(np.hstack([np.cos(angles), np.sin(angles)]) * window[:, None], 1)
+def _window(call: LayerCall, fft_length: int) -> Tensor:
+    name, length = call.choice("window", (*fourier.WINDOWS, None)), call.setting("sequence_length")
+    if name is None:
+        return ops.full([fft_length], 1, call.dtype)
+    if not 1 < length <= fft_length:
+        raise call.malformed(f"a window of {length} does not fit a transform of {fft_length}")
+    return fourier.centred(fourier.window(name, length, call.dtype), fft_length)
 
 
 def _mel_bands(call: LayerCall, bins: int, bands: int) -> NDArray[np.float64]:

@@ -20,7 +20,9 @@ from fastinfer.layers.spatial import Space, cut, in_ranks, pad_space
 
 
 @dataclass(frozen=True)
-class _Axis:
+class Axis:
+    """The geometry of a transposed convolution along one spatial axis."""
+
     length: Dim  # of the input
     stride: int
     span: int  # of the dilated window
@@ -44,20 +46,28 @@ def transposed_convolution(call: LayerCall, x: Tensor) -> Tensor:
     else:
         kernel = ops.move_axis(read_kernel(space, "kernel", filters, channels), -1, -2)
     axes = _geometry(space, x)
+    y = phases(x, flipped_for_theano(space, kernel), axes, space.sizes("dilation_rate", 1))
+    if call.setting("use_bias", True):
+        y = y + ops.concat([call.weight("bias", (filters,))] * math.prod(axis.stride for axis in axes), 0)
+    return finish(call, y, lambda y: space.leave(interleaved(y, axes)))
+
+
+def phases(x: Tensor, kernel: Tensor, axes: list[Axis], dilations: list[int]) -> Tensor:
+    """The result before `interleaved`. `kernel` is [*window, channels, filters]."""
     strides = [axis.stride for axis in axes]
     require_parts(math.prod(strides))
-    y = ops.conv(
-        pad_space(x, [axis.padding for axis in axes]),
-        _by_phase(flipped_for_theano(space, kernel), strides),
-        [1] * space.rank,
-        space.sizes("dilation_rate", 1),
-    )
-    if call.setting("use_bias", True):
-        y = y + ops.concat([call.weight("bias", (filters,))] * math.prod(strides), 0)
-    return finish(call, y, lambda y: space.leave(_interleaved(y, axes)))
+    padded = pad_space(x, [axis.padding for axis in axes])
+    return ops.conv(padded, _by_phase(kernel, strides), [1] * len(axes), dilations)
 
 
-def _geometry(space: Space, x: Tensor) -> list[_Axis]:
+def keras_tail(span: int, stride: int, is_same: bool, output_padding: int | None) -> int:
+    """The `Axis.tail` that Keras's settings stand for."""
+    if output_padding is None:
+        return stride if is_same else max(span, stride)
+    return (span % 2 if is_same else span) + output_padding
+
+
+def _geometry(space: Space, x: Tensor) -> list[Axis]:
     is_same = space.call.choice("padding", ("valid", "same"), "valid") == "same"
     extras = space.call.setting("output_padding", None)
     extras = extras if isinstance(extras, list | tuple) else [extras] * space.rank
@@ -69,14 +79,12 @@ def _geometry(space: Space, x: Tensor) -> list[_Axis]:
         length, span = x.shape[i + 1], (taps - 1) * dilation + 1
         if space.call.writer.generation == 1:
             tail = _declared_length(space, i) - (length - 1) * stride
-        elif extra is None:
-            tail = stride if is_same else max(span, stride)
         else:
-            tail = (span % 2 if is_same else span) + extra
+            tail = keras_tail(span, stride, is_same, extra)
         if not isinstance(tail, int) or (is_same and space.is_theano and span % 2 == 0):
             raise space.call.unsupported("the Keras that wrote it gives it no definite output size")
         start = 0 if not is_same else span // 2 if space.is_theano else max(span - tail, 0) // 2
-        axes.append(_Axis(length, stride, span, start, tail))
+        axes.append(Axis(length, stride, span, start, tail))
     return axes
 
 
@@ -100,7 +108,7 @@ def _by_phase(kernel: Tensor, strides: list[int]) -> Tensor:
     return ops.reshape(kernel, (*counts, channels, -1))
 
 
-def _interleaved(y: Tensor, axes: list[_Axis]) -> Tensor:
+def interleaved(y: Tensor, axes: list[Axis]) -> Tensor:
     """From [batch, *space, phases * filters] to the cropped [batch, *(space * strides), filters]."""
     rank, strides = len(axes), [axis.stride for axis in axes]
     batch, *counts, depth = y.shape

@@ -2,14 +2,11 @@
 
 import numpy as np
 import pytest
+from operation_models import MATRIX, Inputs, as_kernel_layers
 from reference import assert_matches_keras, normal, predictor, save
 
 from fastinfer.errors import InputError, ModelFileError, UnsupportedError
 
-MATRIX = normal(6, 3, seed=5)
-
-# Each row maps a library `o` and the inputs `t` to tensors. t.x and t.y are floats [batch, steps, 6], with
-# `steps` left open; t.v is floats [batch, 6]; t.i is int32 [batch, 4], from 0 to 5.
 SAME_IN_BOTH = {
     "operators": lambda o, t: [t.x + t.y, 1 - t.x, t.x * 2, 3 / t.y, -t.x, abs(t.x), t.x**2, abs(t.x) ** t.y],
     "whole_division": lambda o, t: [t.x // 0.37, t.x % 0.37, (t.i - 3) // 2, (t.i - 3) % 4, t.i**3, t.i / 4],
@@ -199,20 +196,6 @@ TENSORFLOW_FUNCTIONS = {
 }
 
 
-class Inputs:
-    def __init__(self, keras):
-        self.x, self.y = keras.Input((None, 6)), keras.Input((None, 6))
-        self.v, self.i = keras.Input((6,)), keras.Input((4,), dtype="int32")
-
-    def model(self, keras, outputs):
-        return keras.Model([self.x, self.y, self.v, self.i], outputs)
-
-
-def samples(batch, steps):
-    ids = np.random.default_rng(batch).integers(0, 6, (batch, 4)).astype("int32")
-    return [normal(batch, steps, 6), normal(batch, steps, 6, seed=1), normal(batch, 6, seed=2), ids]
-
-
 def groups(rows):
     """Several rows share a model, because each model costs a compilation."""
     names = list(rows)
@@ -224,8 +207,8 @@ def groups(rows):
 
 def assert_rows_match(keras, library, rows, formats):
     inputs = Inputs(keras)
-    model = inputs.model(keras, [y for row in rows for y in row(library, inputs)])
-    assert_matches_keras(model, samples(3, 5), samples(2, 8), formats=formats)
+    model = inputs.model([y for row in rows for y in row(library, inputs)])
+    assert_matches_keras(model, *inputs.samples(), formats=formats)
 
 
 @pytest.fixture
@@ -250,27 +233,6 @@ def test_tensorflow_functions(keras2, tf, rows):
     assert_rows_match(keras2, tf, rows, ["h5"])
 
 
-def as_kernel_layers(keras2, tf, row, inputs):
-    """The row's results, with a TensorFlowOpLayer for each kernel, as TensorFlow up to 2.3 made them."""
-    from tf_keras.src.engine.base_layer import TensorFlowOpLayer
-
-    with tf.Graph().as_default() as graph:
-        stand_ins = Inputs.__new__(Inputs)
-        known = {}
-        for name, x in vars(inputs).items():
-            setattr(stand_ins, name, tf.compat.v1.placeholder(x.dtype, x.shape))
-            known[getattr(stand_ins, name).name] = x
-        results = row(tf, stand_ins)
-    for op in graph.get_operations():
-        if fed := [known[x.name] for x in op.inputs if x.name in known]:
-            constants = {i: tf.get_static_value(x) for i, x in enumerate(op.inputs) if x.name not in known}
-            node = op.node_def
-            node.name = f"{op.type}_{keras2.backend.get_uid('kernel')}"
-            made = TensorFlowOpLayer(node.SerializeToString(), constants=constants, name=node.name)(fed)
-            known.update(zip([y.name for y in op.outputs], tf.nest.flatten(made), strict=True))
-    return [known[y.name] for y in results]
-
-
 # TensorFlow builds these from kernels that are refused, or from constants that only its optimiser finds.
 NO_KERNEL_ROWS = ("tf_gelu", "repeating")
 KERNEL_ROWS = {
@@ -282,7 +244,7 @@ KERNEL_ROWS = {
 
 @groups(KERNEL_ROWS)
 def test_tensorflow_kernels(keras2, tf, rows):
-    wrapped = [lambda _, t, row=row: as_kernel_layers(keras2, tf, row, t) for row in rows]
+    wrapped = [lambda _, t, row=row: as_kernel_layers(row, t) for row in rows]
     assert_rows_match(keras2, tf, wrapped, ["h5"])
 
 
@@ -311,9 +273,9 @@ def test_operations_that_return_their_operand_keep_its_mask(keras):
 @pytest.mark.parametrize("index", [6, -7])
 def test_an_index_out_of_range_is_an_input_error(keras3, tmp_path, index):
     inputs = Inputs(keras3)
-    model = inputs.model(keras3, keras3.ops.take_along_axis(inputs.v, inputs.i, axis=1))
-    given = samples(3, 5)
-    given[3][2, 1] = index
+    model = inputs.model(keras3.ops.take_along_axis(inputs.v, inputs.i, axis=1))
+    given = inputs.samples()[0]
+    given[1][2, 1] = index
     with pytest.raises(InputError, match="out of range"):
         predictor(save(model, tmp_path, "keras"))(given)
 
@@ -324,12 +286,11 @@ def test_an_index_out_of_range_is_an_input_error(keras3, tmp_path, index):
         (lambda tf, t: tf.reshape(t.v, t.i[0, :2]), "depends on the values"),
         (lambda tf, t: tf.where(t.v > 0), "depends on values"),
         (lambda tf, t: tf.matmul(t.v, MATRIX, a_is_sparse=True), "a_is_sparse"),
-        (lambda tf, t: tf.linalg.normalize(t.v)[0], r"tf\.linalg\.normalize"),
     ],
 )
 def test_refused_uses(keras2, tf, tmp_path, row, reason):
     inputs = Inputs(keras2)
-    path = save(inputs.model(keras2, row(tf, inputs)), tmp_path, "h5")
+    path = save(inputs.model(row(tf, inputs)), tmp_path, "h5")
     with pytest.raises(UnsupportedError, match=reason):
         predictor(path)
 
@@ -337,7 +298,7 @@ def test_refused_uses(keras2, tf, tmp_path, row, reason):
 @pytest.mark.parametrize("row", [lambda tf, t: t.i == 2, EINSUM["einsum"]], ids=["==", "einsum"])
 def test_operands_that_keras_2_does_not_save_are_reported(keras2, tf, tmp_path, row):
     inputs = Inputs(keras2)
-    path = save(inputs.model(keras2, row(tf, inputs)), tmp_path, "h5")
+    path = save(inputs.model(row(tf, inputs)), tmp_path, "h5")
     with pytest.raises(ModelFileError, match="operands out of the file"):
         predictor(path)
 

@@ -10,6 +10,7 @@ from fastinfer.graph.ops.layout import (
     expand_dims,
     flip,
     full,
+    mirror_pad,
     move_axis,
     normal_axis,
     pad,
@@ -23,30 +24,36 @@ from fastinfer.graph.ops.linear import byte_matmul, einsum, matmul
 from fastinfer.graph.ops.loops import final, scan
 from fastinfer.graph.ops.reductions import cumsum, mean, rank, reduce, softmax, standardize
 from fastinfer.graph.ops.scalar import (
+    ceil,
     clip,
+    cos,
     equal,
     erf,
     exp,
     expm1,
+    floor,
     log,
     log1p,
     maximum,
     minimum,
     not_equal,
+    power,
+    rint,
     sigmoid,
+    sin,
     sqrt,
     tanh,
     uniform,
     where,
 )
-from fastinfer.graph.ops.windows import conv, pool
+from fastinfer.graph.ops.windows import conv, frames, patches, pool
 from fastinfer.graph.tensor import cast, constant, elementwise, require
 
 __all__ = [
-    "arange", "broadcast_to", "byte_matmul", "cast", "check", "clip", "concat", "constant", "conv", "cumsum",
-    "einsum", "elementwise", "equal", "erf", "exp", "expand_dims", "expm1", "final", "flip", "full", "gather",
-    "index", "log", "log1p", "matmul", "maximum", "mean", "minimum", "move_axis", "normal_axis", "not_equal",
-    "pad", "pool", "rank", "reduce", "require", "reshape", "scan", "search", "sigmoid", "slice_axis",
-    "softmax", "sqrt", "squeeze", "stack", "standardize", "take_along", "tanh", "transpose", "uniform",
-    "where",
+    "arange", "broadcast_to", "byte_matmul", "cast", "ceil", "check", "clip", "concat", "constant", "conv",
+    "cos", "cumsum", "einsum", "elementwise", "equal", "erf", "exp", "expand_dims", "expm1", "final", "flip",
+    "floor", "frames", "full", "gather", "index", "log", "log1p", "matmul", "maximum", "mean", "minimum",
+    "mirror_pad", "move_axis", "normal_axis", "not_equal", "pad", "patches", "pool", "power", "rank",
+    "reduce", "require", "reshape", "rint", "scan", "search", "sigmoid", "sin", "slice_axis", "softmax",
+    "sqrt", "squeeze", "stack", "standardize", "take_along", "tanh", "transpose", "uniform", "where",
 ]  # fmt: skip

@@ -133,3 +133,22 @@ def pad(x: Tensor, widths: Sequence[tuple[Dim, Dim]], value: float = 0) -> Tenso
     shape: Shape = tuple(before + dim + after for dim, (before, after) in zip(x.shape, widths, strict=True))
     op = p.Pad(tuple(before for before, _ in widths), value)
     return x if shape == x.shape else Tensor(op, (x,), shape, x.dtype)
+
+
+def mirror_pad(x: Tensor, axis: int, before: Dim, after: Dim, repeats_edge: bool = False) -> Tensor:
+    """Pads one axis with its own reflection."""
+    axis, edge = normal_axis(axis, x.rank), int(not repeats_edge)
+    if before == 0 and after == 0:
+        return x
+    length = x.shape[axis]
+    x = require(
+        require(x, before, ">=", 0, "the padding is negative"), after, ">=", 0, "the padding is negative"
+    )
+    x = require(x, length, ">=", dims.maximum(before, after) + edge, "the padding is too wide to mirror")
+
+    def backwards(first: Dim, count: Dim) -> Tensor:
+        moves = [(i, -1, count) if i == axis else (i, 1, size) for i, size in enumerate(x.shape)]
+        return view(x, [first if i == axis else 0 for i in range(x.rank)], moves)
+
+    parts = (backwards(before - 1 + edge, before), x, backwards(length - 1 - edge, after))
+    return concat([part for part in parts if part.shape[axis] != 0], axis)

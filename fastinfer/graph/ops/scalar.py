@@ -9,16 +9,22 @@ from fastinfer.graph.ops.indexing import arange
 from fastinfer.graph.ops.layout import reshape
 from fastinfer.graph.tensor import Operand, Tensor, cast, elementwise
 
+ceil = partial(elementwise, "ceil")
+cos = partial(elementwise, "cos")
 equal = partial(elementwise, "equal")
 erf = partial(elementwise, "erf")
 exp = partial(elementwise, "exp")
 expm1 = partial(elementwise, "expm1")
+floor = partial(elementwise, "floor")
 log = partial(elementwise, "log")
 log1p = partial(elementwise, "log1p")
 maximum = partial(elementwise, "maximum")
 minimum = partial(elementwise, "minimum")
 not_equal = partial(elementwise, "not_equal")
+power = partial(elementwise, "power")
+rint = partial(elementwise, "rint")
 sigmoid = partial(elementwise, "sigmoid")
+sin = partial(elementwise, "sin")
 sqrt = partial(elementwise, "sqrt")
 tanh = partial(elementwise, "tanh")
 where = partial(elementwise, "where")

@@ -9,7 +9,7 @@ from typing import Literal
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim
-from fastinfer.graph.ops.layout import full, pad, view
+from fastinfer.graph.ops.layout import full, normal_axis, pad, view
 from fastinfer.graph.ops.reductions import reduce
 from fastinfer.graph.tensor import ShapeError, Tensor, require
 
@@ -54,6 +54,32 @@ def pool(
     if padding == "valid":
         return over_windows("sum", x, 0) / math.prod(window)
     return over_windows("sum", x, 0) / over_windows("sum", full((1, *x.shape[1:-1], 1), 1, x.dtype), 0)
+
+
+def patches(
+    x: Tensor,
+    window: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    padding: str,
+    fill: float = 0,
+) -> Tensor:
+    """Every position of a window: [batch, *positions, *window, channels]."""
+    x, space = _padded(x, window, strides, dilations, padding, fill)
+    axes = range(1, x.rank - 1)
+    positions, taps = zip(axes, strides, space, strict=True), zip(axes, dilations, window, strict=True)
+    return view(x, [0] * x.rank, [(0, 1, x.shape[0]), *positions, *taps, (x.rank - 1, 1, x.shape[-1])])
+
+
+def frames(x: Tensor, axis: int, length: int, step: int) -> Tensor:
+    """`x` with `axis` replaced by two: the windows that fit into it whole, and their elements."""
+    if min(length, step) < 1:
+        raise ShapeError(f"frames cannot have the length {length} and the step {step}")
+    axis = normal_axis(axis, x.rank)
+    moves: list[tuple[int | None, int, Dim]] = [(i, 1, size) for i, size in enumerate(x.shape)]
+    count = dims.maximum((x.shape[axis] - length) // step + 1, 0)
+    moves[axis : axis + 1] = [(axis, step, count), (axis, 1, length)]
+    return view(x, [0] * x.rank, moves)
 
 
 def _padded(

@@ -14,6 +14,7 @@ from fastinfer.graph import ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.call import LayerCall, Masked
+from fastinfer.layers.fourier import COMPLEX_DTYPES, Complex
 from fastinfer.layers.operations.operands import (
     floating,
     promoted,
@@ -192,6 +193,19 @@ def where(call: LayerCall, condition: Any, x: Any = None, y: Any = None) -> Tens
     return ops.where(tensor(condition), *promoted(call, x, y))
 
 
+@operation("tf.compat.v1.where raw_ops.Select", t="x", e="y")
+def where_by_rows(call: LayerCall, condition: Tensor, x: Any = None, y: Any = None) -> Tensor:
+    """TensorFlow 1's `where`, in which a vector chooses whole rows."""
+    if condition.rank == 1 and x is not None:
+        condition = ops.reshape(condition, (*condition.shape, *[1] * (tensor(x).rank - 1)))
+    return where(call, condition, x, y)
+
+
+@operation("identity_n")
+def identity_n(call: LayerCall, operands: list[Any]) -> list[Tensor]:
+    return [tensor(x) for x in operands]
+
+
 @operation("nan_to_num")
 def nan_to_num(
     call: LayerCall, x: Tensor, nan: float = 0, posinf: float | None = None, neginf: float | None = None
@@ -205,7 +219,32 @@ def nan_to_num(
 
 
 @operation("cast convert_to_tensor array", DstT="dtype")
-def cast(call: LayerCall, x: Any, dtype: str | None = None) -> Tensor | Masked:
+def cast(
+    call: LayerCall, x: Any, dtype: str | None = None, dtype_hint: str | None = None
+) -> Tensor | Masked | Complex:
+    """The hint is for constants alone."""
+    if dtype in COMPLEX_DTYPES:
+        return Complex.of(tensor(x, COMPLEX_DTYPES[dtype]))
+    if dtype_hint and not isinstance(x, Tensor):
+        raise call.unsupported("a dtype_hint for a constant is not implemented")
     x, half = tensor(x), call.half
     y = ops.cast(x, result_dtype(call, dtype, x.dtype))
     return untouched(call, x) if y is x and half == call.half else y
+
+
+@operation("saturate_cast")
+def saturate_cast(call: LayerCall, x: Tensor, dtype: str) -> Tensor:
+    """A cast that stops at the ends of the dtype's range."""
+    target = result_dtype(call, dtype, dtype)
+    if target == "bool" or x.dtype == "bool":
+        return ops.cast(x, target)
+    ranges = [
+        np.finfo(each) if each.startswith("float") else np.iinfo(each)
+        for each in (x.dtype, dtype if dtype == "float16" else target)
+    ]
+    number = float if x.is_float else int
+    low, high = max(number(each.min) for each in ranges), min(number(each.max) for each in ranges)
+    if x.is_float and not target.startswith("float") and int(np.array(high, x.dtype)) > int(ranges[1].max):
+        high = float(np.nextafter(np.array(high, x.dtype), np.array(0, x.dtype)))  # it was rounded up
+    is_narrower = low > number(ranges[0].min) or high < number(ranges[0].max)
+    return ops.cast(ops.clip(x, low, high) if is_narrower else x, target)

@@ -95,7 +95,7 @@ def ravel(call: LayerCall, x: Tensor) -> Tensor:
     return ops.reshape(x, [-1])
 
 
-@operation("batch_flatten")
+@operation("batch_flatten tf.keras.backend.batch_flatten")
 def batch_flatten(call: LayerCall, x: Tensor) -> Tensor:
     return ops.reshape(x, [x.shape[0], -1])
 
@@ -119,13 +119,15 @@ def squeeze(call: LayerCall, x: Tensor, axis: Any = None) -> Tensor:
 
 
 @operation("transpose", perm="axes")
-def transpose(call: LayerCall, x: Any, axes: Any = None) -> Tensor:
+def transpose(call: LayerCall, x: Any, axes: Any = None, conjugate: bool = False) -> Tensor:
     x = tensor(x)
     return ops.transpose(x, range(x.rank)[::-1] if axes is None else as_integers(call, axes))
 
 
 @operation("swapaxes matrix_transpose")
-def swapaxes(call: LayerCall, x: Tensor, axis1: int = -2, axis2: int = -1) -> Tensor | Masked:
+def swapaxes(
+    call: LayerCall, x: Tensor, axis1: int = -2, axis2: int = -1, conjugate: bool = False
+) -> Tensor | Masked:
     order = list(range(x.rank))
     order[axis1], order[axis2] = order[axis2], order[axis1]
     is_idle = call.writer.generation >= 3 and order == sorted(order)
@@ -208,6 +210,15 @@ def flip(call: LayerCall, x: Tensor, axis: Any = None) -> Tensor:
     return x
 
 
+@operation("rot90")
+def rotate(call: LayerCall, x: Tensor, k: Any = 1, axes: Any = (0, 1)) -> Tensor:
+    first, second = (ops.normal_axis(axis, x.rank) for axis in axes)
+    order = [{first: second, second: first}.get(axis, axis) for axis in range(x.rank)]
+    for _ in range(as_integers(call, k) % 4):
+        x = ops.transpose(ops.flip(x, second), order)
+    return x
+
+
 @operation("roll")
 def roll(call: LayerCall, x: Tensor, shift: Any, axis: Any = None) -> Tensor:
     if axis is None:
@@ -237,18 +248,8 @@ def pad(
         return ops.pad(x, widths, float(constant_values))
     if mode.lower() not in ("reflect", "symmetric"):
         raise call.unsupported(f"mode={mode!r} is not implemented")
-    edge = int(mode.lower() == "reflect")  # which does not repeat the outermost element
     for axis, (before, after) in enumerate(widths):
-        x = ops.require(
-            x,
-            x.shape[axis],
-            ">=",
-            dims.maximum(before, after) + edge * bool(before or after),
-            "the padding is too wide to mirror",
-        )
-        head = _with_size(ops.slice_axis(x, axis, edge, edge + before), axis, before)
-        tail = _with_size(ops.slice_axis(ops.flip(x, axis), axis, edge, edge + after), axis, after)
-        x = ops.concat([part for part in (ops.flip(head, axis), x, tail) if part.shape[axis] != 0], axis)
+        x = ops.mirror_pad(x, axis, before, after, repeats_edge=mode.lower() == "symmetric")
     return x
 
 

@@ -1,4 +1,4 @@
-"""Activations and normalisations, called as functions."""
+"""Activations and attention, called as functions."""
 
 from __future__ import annotations
 
@@ -9,17 +9,23 @@ from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers import activations
 from fastinfer.layers.call import LayerCall
-from fastinfer.layers.normalization import KERAS_EPSILON, unit_length
-from fastinfer.layers.operations.operands import axes_of, floating, promoted
+from fastinfer.layers.operations.layout import repeat
+from fastinfer.layers.operations.operands import axes_of, floating, promoted, tensor
 from fastinfer.layers.operations.table import operation
+
+_PRIMITIVES = ("sigmoid", "tanh")  # which have no settings, and no signature to say so
+_MASKED_SCORE = -0.7 * 3.38953e38  # finite, so a query that may see nothing attends to all keys alike
 
 
 def _register(name: str) -> None:
-    def implementation(call: LayerCall, x: Any, **settings: Any) -> Tensor:
-        return activations.as_written_by(call.writer, name)(floating(call, x), **settings)
+    def implementation(call: LayerCall, x: Any, *given: Any, **settings: Any) -> Tensor:
+        return activations.as_written_by(call.writer, name)(floating(call, x), *given, **settings)
 
     # The table reads the settings that an operation takes from its signature.
-    implementation.__signature__ = inspect.signature(activations.ACTIVATIONS[name])  # type: ignore[attr-defined]
+    parameters = list(inspect.signature(implementation).parameters.values())[:2]
+    if name not in _PRIMITIVES:
+        parameters += list(inspect.signature(activations.ACTIVATIONS[name]).parameters.values())[1:]
+    implementation.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     renames = {"alpha": "negative_slope"} if name == "leaky_relu" else {}
     operation(name, dim="axis", **renames)(implementation)
 
@@ -56,18 +62,28 @@ def bias_add(call: LayerCall, value: Any, bias: Any, data_format: str = "NHWC") 
     return x + (ops.reshape(y, (-1, *[1] * (x.rank - 2))) if data_format.startswith("NC") else y)
 
 
-@operation("l2_normalize", dim="axis")
-def l2_normalize(call: LayerCall, x: Tensor, axis: Any = None, epsilon: float = 1e-12) -> Tensor:
-    return unit_length(x, axes_of(call, x, axis), epsilon)
-
-
-@operation("normalize")
-def normalize(
-    call: LayerCall, x: Tensor, axis: Any = None, order: int = 2, epsilon: float = KERAS_EPSILON
+@operation("dot_product_attention")
+def dot_product_attention(
+    call: LayerCall,
+    query: Any,
+    key: Any,
+    value: Any,
+    bias: Any = None,
+    mask: Tensor | None = None,
+    scale: Any = None,
+    is_causal: bool = False,
 ) -> Tensor:
-    x, axes = floating(call, x), axes_of(call, x, axis)
-    if order == 2:
-        return unit_length(x, axes, epsilon**2)
-    if order != 1 or len(axes) != 1:
-        raise call.unsupported(f"order={order} over {len(axes)} axes is not implemented")
-    return x / ops.maximum(ops.reduce("sum", abs(x), axes, keepdims=True), epsilon)
+    """The operands are [batch, steps, heads, features]. Several heads of the query may share a key."""
+    query, key, value = (ops.move_axis(x, 1, 2) for x in promoted(call, query, key, value))
+    if key.shape[1] not in (1, query.shape[1]):
+        key, value = (repeat(call, x, query.shape[1] // key.shape[1], 1) for x in (key, value))
+    scale = 1 / ops.sqrt(ops.cast(key.shape[-1], "float32")) if scale is None else scale
+    scores = ops.matmul(query, ops.move_axis(key, -1, -2)) * tensor(scale, query.dtype)
+    if bias is not None:
+        scores = scores + tensor(bias, query.dtype)
+    if mask is not None:
+        scores = ops.where(mask, scores, _MASKED_SCORE)
+    if is_causal:
+        is_past = ops.arange(key.shape[2]) <= ops.expand_dims(ops.arange(query.shape[2]), 1)
+        scores = ops.where(is_past, scores, _MASKED_SCORE)
+    return ops.move_axis(ops.matmul(ops.softmax(scores), value), 2, 1)

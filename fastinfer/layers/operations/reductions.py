@@ -8,10 +8,12 @@ from typing import Any
 
 from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
+from fastinfer.layers.budget import require_parts
 from fastinfer.layers.call import LayerCall
 from fastinfer.layers.operations.operands import along, axes_of, floating, result_dtype, tensor
 from fastinfer.layers.operations.sizes import as_sizes
 from fastinfer.layers.operations.table import operation
+from fastinfer.layers.spatial import cut
 
 _Axes = list[int]
 
@@ -133,6 +135,16 @@ def cumsum(
     if exclusive:
         x = ops.slice_axis(ops.pad(x, [(int(i == axis), 0) for i in range(x.rank)]), axis, None, -1)
     return ops.flip(ops.cumsum(x, axis), axis) if reverse else ops.cumsum(x, axis)
+
+
+@operation("diff")
+def difference(call: LayerCall, x: Tensor, n: int = 1, axis: int = -1) -> Tensor:
+    require_parts(n)
+    for _ in range(n):
+        later = ops.slice_axis(x, axis, 1, None)
+        earlier = cut(x, ops.normal_axis(axis, x.rank), 0, later.shape[axis])
+        x = ops.not_equal(later, earlier) if x.dtype == "bool" else later - earlier
+    return x
 
 
 @operation("top_k top_k_v2")

@@ -65,6 +65,14 @@ def as_integers(call: LayerCall, operand: Any) -> Any:
     return sizes
 
 
+def known_values(x: Tensor) -> Any:
+    """The values of a small tensor as nested lists, or None unless the config alone settles them."""
+    values = _replay(x)
+    return (
+        None if values is None or any(isinstance(each, Symbolic) for each in values.flat) else values.tolist()
+    )
+
+
 def simplified(x: Any) -> Any:
     """A tensor of sizes, rebuilt so that it depends only on those in it. Anything else is kept."""
     if not isinstance(x, Tensor) or x.dtype not in _SIZE_DTYPES or (values := _replay(x)) is None:
