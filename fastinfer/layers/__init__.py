@@ -15,6 +15,7 @@ from fastinfer.layers import (  # noqa: F401  (importing them fills the registry
     dropout,
     einsum_dense,
     embedding,
+    feature_columns,
     hashing,
     locally_connected,
     lookups,

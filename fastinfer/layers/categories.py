@@ -5,11 +5,9 @@ from __future__ import annotations
 from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import DTYPES, Tensor
 from fastinfer.layers.call import LayerCall
-from fastinfer.layers.registry import layer, refuse
+from fastinfer.layers.registry import layer
 
 _OLD_MODE_NAMES = {"binary": "multi_hot", "tf-idf": "tf_idf"}
-
-refuse("DenseFeatures", because="feature columns are not implemented")
 
 
 def output_mode(call: LayerCall) -> str:
@@ -38,14 +36,18 @@ def one_hot(ids: Tensor, depth: dims.Dim) -> Tensor:
 
 
 def encode(ids: Tensor, mode: str, depth: int, dtype: str, weights: Tensor | None = None) -> Tensor:
+    """Ids in one of Keras's output modes. The rewrite `gather_encodings` keeps wide ones small in memory."""
     if mode == "int":
         return ops.cast(ids, dtype)
     if mode == "one_hot":
         is_column = ids.rank > 1 and ids.shape[-1] == 1
         return ops.cast(one_hot(ops.squeeze(ids, -1) if is_column else ids, depth), dtype)
-    hits = ops.cast(one_hot(ids, depth), dtype)
-    if weights is not None:
-        hits = hits * ops.expand_dims(ops.cast(weights, dtype), -1)
+    hits = one_hot(ids, depth)
+    hits = (
+        ops.cast(hits, dtype)
+        if weights is None
+        else ops.where(hits, ops.expand_dims(ops.cast(weights, dtype), -1), 0)
+    )
     return ops.reduce("max" if mode == "multi_hot" else "sum", hits, [min(1, ids.rank - 1)])
 
 
