@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
+from fastinfer.formats import OtherLayout
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers import quantized
 from fastinfer.layers.call import LayerCall, Masked
 from fastinfer.layers.registry import layer
 
-_IGNORED_KEYS = ("input_length", "lora_alpha", "lora_rank")  # a .keras file holds LoRA already merged
+_IGNORED_KEYS = ("input_length", "lora_alpha", "lora_rank")  # LoRA is merged, in the file or on loading
 
 
 @layer("Embedding", ignores=_IGNORED_KEYS, note="an id outside the table is an InputError")
@@ -40,7 +43,25 @@ def reversible_embedding(call: LayerCall, x: Tensor, reverse: bool = False) -> M
 
 
 def _table(call: LayerCall) -> Tensor:
-    return call.weight("embeddings", (call.setting("input_dim"), call.setting("output_dim")))
+    rows, columns = call.setting("input_dim"), call.setting("output_dim")
+    table = call.weight("embeddings", (rows, columns))
+    if call.setting("lora_rank", None) and call.layer.class_name == "Embedding":
+        _accept_unmerged_lora(call, rows, columns)
+    return table
+
+
+def _accept_unmerged_lora(call: LayerCall, rows: int, columns: int) -> None:
+    """A .keras file holds table + scale * A @ B, but an HDF5 file the three apart."""
+    rank = call.setting("lora_rank")
+    scale = (call.setting("lora_alpha", None) or rank) / rank
+    shapes = {"table": (rows, columns), "a": (rows, rank), "b": (rank, columns)}
+    order = ["a", "b", "table"] if call.layer.trainable else list(shapes)  # LoRA freezes the table
+
+    def merge(arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
+        named = dict(zip(order, arrays, strict=True))
+        return [named["table"] + scale * (named["a"] @ named["b"])]
+
+    call.accept(OtherLayout([shapes[name] for name in order], merge))
 
 
 def _look_up(call: LayerCall, table: Tensor, ids: Tensor) -> Masked:

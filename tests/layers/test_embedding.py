@@ -55,3 +55,12 @@ def test_masking_needs_every_feature_to_match(keras):
     x[0, 1] = x[1, 2, :2] = -1.5
     x[1, 3] = 0
     assert_matches_keras(keras.Model(inputs, [masked, keras.layers.GRU(2)(masked)]), x)
+
+
+def test_an_embedding_with_lora(keras3):
+    ids, layers = keras3.Input((3,), dtype="int32"), [keras3.layers.Embedding(5, 2) for _ in range(2)]
+    model = keras3.Model(ids, [layer(ids) for layer in layers])
+    for layer in layers:
+        layer.enable_lora(2, lora_alpha=3)
+    layers[1].trainable = False
+    assert_matches_keras(model, np.array([[0, 4, 2]], "int32"))
