@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -18,8 +20,11 @@ from fastinfer.runtime.arguments import arrays_for
 from fastinfer.runtime.batches import batches, joined
 from fastinfer.runtime.cpu_engine import CpuEngine
 from fastinfer.runtime.engine import Engine
+from fastinfer.runtime.foreign import as_array
 from fastinfer.runtime.native import Executable
 from fastinfer.runtime.progress import Advance, unwatched
+
+_PART_ROWS, _PART_CHARACTERS = 1024, 1 << 20  # of text that is encoded at a time
 
 
 @dataclass(frozen=True)
@@ -71,8 +76,11 @@ class Pipeline:
         """Those that are on a GPU stay there, unless Python has to see the inputs or to round the results."""
         ports = flatten([self.lowered.inputs, self.lowered.outputs])
         if self.lowered.prepare or any("float16" in port.dtype for port in ports):
-            return arrays_for(self.lowered.inputs, x)
+            return self.host_arrays_for(x)
         return arrays_for(self.lowered.inputs, x, self.engine.adopt)
+
+    def host_arrays_for(self, x: Any) -> list[Array]:
+        return arrays_for(self.lowered.inputs, x, _on_host)
 
     def encode(self, arrays: list[Array]) -> list[Array]:
         """The graph's inputs: text as numbers, and halves rounded as Keras rounds them."""
@@ -81,12 +89,28 @@ class Pipeline:
         return self.lowered.prepare(arrays) if self.lowered.prepare else arrays
 
     def run(self, arrays: list[Array], batch_size: int | None, advance: Advance = unwatched) -> list[Array]:
-        if self.lowered.pads_to_longest and len(arrays[0]):
+        if not self.lowered.prepare or len(arrays[0]) <= 1:
+            results = self.engine.run(self.encode(arrays), batch_size, advance)
+        elif self.rows_are_independent:
+            results = self._run_in_parts(arrays, advance)
+        elif self.lowered.pads_to_longest or not self.engine.graph.updates:
             parts = batches(arrays, batch_size)
             results = joined([self.engine.run(self.encode(batch), None, advance) for batch in parts])
-        else:
+        else:  # bad text must be refused before any batch has changed the state
             results = self.engine.run(self.encode(arrays), batch_size, advance)
         return [_narrowed(y, port) for y, port in zip(results, flatten(self.lowered.outputs), strict=True)]
+
+    def _run_in_parts(self, arrays: list[Array], advance: Advance) -> list[Array]:
+        """Text grows as it becomes numbers, so only a part of it is encoded at a time."""
+        rows, results = len(arrays[0]), list[Array]()
+        for part in _parts(arrays):
+            outputs = self.engine.run(self.encode([x[part] for x in arrays]), None, advance)
+            if part.stop - part.start == rows:
+                return outputs
+            results = results or [np.empty((rows, *y.shape[1:]), y.dtype) for y in outputs]
+            for whole, y in zip(results, outputs, strict=True):
+                whole[part] = y
+        return results
 
     def structured(self, results: Sequence[Array]) -> Any:
         """The results of `run` as Keras returns them."""
@@ -108,9 +132,30 @@ class Pipeline:
         return self.engine.executable, input_keys, sorted(outputs) if isinstance(outputs, dict) else None
 
 
+def _on_host(port: Port, item: Any) -> Array:
+    """NumPy's own strings would pad each text of a list to the length of the longest."""
+    if port.dtype == "string" and isinstance(item, list | tuple):
+        with suppress(ValueError):  # `as_array` has the message
+            return np.array(item, object)
+    return as_array(port.name, item)
+
+
+def _parts(arrays: list[Array]) -> Iterator[slice]:
+    """Runs of rows that stay small if each is padded to the longest."""
+    texts, first = [x for x in arrays if x.dtype.kind in "OSTU"], 0
+    while first < len(arrays[0]):
+        count = min(_PART_ROWS, len(arrays[0]) - first)
+        for x in texts:
+            lengths = list(map(length_hint, x[first : first + count].flat))
+            if lengths and max(lengths) * len(lengths) > _PART_CHARACTERS:
+                longest = np.maximum.accumulate(np.reshape(lengths, (count, -1)).sum(axis=1))
+                count = max(int(np.sum(longest * np.arange(1, count + 1) <= _PART_CHARACTERS)), 1)
+        yield slice(first, first := first + count)
+
+
 def _samples(lowered: Lowered, given: Any) -> list[Array]:
     try:
-        samples = [x.copy() for x in arrays_for(lowered.inputs, given)]
+        samples = [x.copy() for x in arrays_for(lowered.inputs, given, _on_host)]
     except InputError as error:
         raise InputError(f"calibration: {error}") from None
     if not len(samples[0]):

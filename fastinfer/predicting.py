@@ -9,7 +9,6 @@ from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
 from fastinfer.options import positive_or_none
 from fastinfer.pipeline import Pipeline
-from fastinfer.runtime.arguments import arrays_for
 from fastinfer.runtime.batches import DEFAULT_BATCH_SIZE, joined
 from fastinfer.runtime.datasets import Dataset, as_dataset, overlapped
 from fastinfer.runtime.foreign import dense_parts
@@ -25,7 +24,7 @@ def predict(pipeline_for: PipelineFor, x: Any, batch_size: Any, verbose: object,
         return _predict_dataset(pipeline_for, dataset, verbose)
     pipeline = pipeline_for(x)
     if steps is None and (sparse := dense_parts(x, batch_size or DEFAULT_BATCH_SIZE)):
-        rows, parts = sparse[0], (arrays_for(pipeline.lowered.inputs, part) for part in sparse[1])
+        rows, parts = sparse[0], (pipeline.host_arrays_for(part) for part in sparse[1])
     else:
         arrays = pipeline.arrays_for(x)
         if steps is not None:
@@ -45,7 +44,7 @@ def _predict_dataset(pipeline_for: PipelineFor, dataset: Dataset, verbose: objec
         for number, x in enumerate(dataset.inputs(), 1):
             pipeline = pipeline or pipeline_for(x)
             try:
-                arrays = arrays_for(pipeline.lowered.inputs, x)
+                arrays = pipeline.host_arrays_for(x)
             except InputError as error:
                 form = "Each item must be a batch, as x, (x,) or (x, y)"
                 raise InputError(f"batch {number} of the dataset: {error}. {form}") from None

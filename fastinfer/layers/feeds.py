@@ -71,6 +71,10 @@ class Feeds:
         sizes = [dims.symbol(f"text{len(self.tensors)}") if size is None else size for size in shape]
         return self._add(name, tuple(sizes), dtype, read)
 
+    def open_size(self) -> dims.Symbolic:
+        """A size of the next computed input that the values decide, but no result depends on."""
+        return dims.symbol(f"padded{len(self.tensors)}")
+
     def numbered(self, text: Text, number: Callable[[bytes], int]) -> Tensor:
         """A new input that holds the number of each string."""
 

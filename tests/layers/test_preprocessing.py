@@ -74,9 +74,10 @@ def test_string_lookup(keras):
     assert_matches_keras(model, WORDS, WORDS.astype(str), as_bytes, formats=["keras"])
 
 
-def test_given_vocabularies_in_hdf5(keras3):
-    *layers, _ = lookups(keras3.layers.StringLookup, ["fig", "Äpfel", "plum"], "")  # but for tf_idf
-    assert_matches_keras(side_by_side(keras3, (3,), layers, "string"), WORDS, formats=["h5"])
+def test_given_vocabularies_in_hdf5(keras, tmp_path):
+    layers = lookups(keras.layers.StringLookup, ["fig", "Äpfel", "plum"], "")
+    model = side_by_side(keras, (3,), layers, "string")
+    assert_close(predictor(save(model, tmp_path, "h5"))(WORDS), keras_result(model, WORDS))
 
 
 def test_adapted_lookups_beside_a_numeric_input(keras, tmp_path):
@@ -125,6 +126,19 @@ def test_texts_are_padded_batch_by_batch(keras, tmp_path):
         assert_close(predictor(path)(texts, batch_size=batch_size), want)
     with pytest.raises(InputError, match="different shapes"):
         predictor(path, outputs=["ids"])(texts)
+
+
+def test_a_batch_without_tokens_is_an_input_error(keras3, tmp_path):
+    model = side_by_side(keras3, (1,), [keras3.layers.TextVectorization(vocabulary=["a"])], "string")
+    with pytest.raises(InputError, match="no text of the batch has a token"):
+        predictor(save(model, tmp_path, "keras"))([[""], ["?"]])
+
+
+def test_whole_strings_as_tokens(keras):
+    modes = ("int", "count")
+    layers = [keras.layers.TextVectorization(vocabulary=["fig"], split=None, output_mode=x) for x in modes]
+    assert_matches_keras(side_by_side(keras, (3,), layers, "string"), WORDS, formats=["keras"])
+    assert_matches_keras(side_by_side(keras, (), layers[:1], "string"), WORDS[1], formats=["keras"])
 
 
 def test_hashing(keras):

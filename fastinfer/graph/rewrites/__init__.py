@@ -7,6 +7,7 @@ from collections.abc import Callable
 from fastinfer import debug
 from fastinfer.graph.graph import Graph
 from fastinfer.graph.rewrites.dead_units import drop_dead_units
+from fastinfer.graph.rewrites.encodings import gather_encodings
 from fastinfer.graph.rewrites.fold import fold_affine_after, fold_affine_before
 from fastinfer.graph.rewrites.fuse import fuse, one_kernel_each
 from fastinfer.graph.rewrites.guards import Guards
@@ -18,6 +19,7 @@ __all__ = ["REWRITES", "Guards", "optimize"]
 Rewrite = Callable[[Graph, Guards], Graph]
 
 REWRITES: list[Rewrite] = [
+    gather_encodings,
     simplify,
     share_equal,
     fold_affine_after,
