@@ -18,6 +18,7 @@ from fastinfer.cpu.tuned.depthwise import Depthwise
 from fastinfer.cpu.tuned.expand_depthwise import ExpandDepthwise
 from fastinfer.cpu.tuned.matmul import Tile, Tiled, choose_tile
 from fastinfer.cpu.tuned.winograd import FromPoints, ToPoints, filter_transform
+from fastinfer.cpu.tuned.winograd_guard import Energies, weighting
 from fastinfer.cpu.vector.bytes import moves_signs, spare_registers, wants_unsigned
 from fastinfer.cpu.winograd_choice import choose_tile_sizes
 from fastinfer.cpu.words import bfloat16_words, byte_words, offset_correction
@@ -177,7 +178,10 @@ class _Packer:
         both_ways = ops.constant(np.kron(filter_transform(size), filter_transform(size)), x.dtype)
         matrices = ops.reshape(ops.matmul(both_ways, ops.reshape(kernel, (9, -1))), (-1, channels, filters))
         core, panels = self._tiled(matrices, where, 1, False)
-        return FromPoints(size), (_kernel(core, [points, panels], (side * side, *where, filters)), *bias)
+        products = _kernel(core, [points, panels], (side * side, *where, filters))
+        weights = recipe(weighting, [kernel, *(y for y in bias if y.is_static)], (channels + 1,), x.dtype)
+        energies = _kernel(Energies(), [x, weights], x.shape[:-1])
+        return FromPoints(size), (energies, products, x, weights, kernel, *bias)
 
     def _for_pairs(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Where the CPU is to multiply pairs of bfloat16, `x` in those, and both with an even depth.

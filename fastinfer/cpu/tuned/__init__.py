@@ -14,6 +14,7 @@ from fastinfer.cpu.tuned.reduce import reduce
 from fastinfer.cpu.tuned.rowwise import softmax, standardize
 from fastinfer.cpu.tuned.sparse import Sparse, ToTiles, sparse, to_tiles
 from fastinfer.cpu.tuned.winograd import FromPoints, ToPoints, from_points, to_points
+from fastinfer.cpu.tuned.winograd_guard import Energies, energies
 from fastinfer.graph import primitives as p
 
 # By the type of the kernel's core. Any other runs as its plain Numba kernel.
@@ -29,6 +30,7 @@ EMITTERS: dict[type, Callable[[Frame, Any], None]] = {
     Sparse: sparse,
     Depthwise: depthwise,
     ExpandDepthwise: expand_depthwise,
+    Energies: energies,
     ToPoints: to_points,
     FromPoints: from_points,
 }

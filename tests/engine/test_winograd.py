@@ -1,0 +1,66 @@
+"""Extreme pixels leave the results outside their windows as exact as a direct convolution does."""
+
+import numpy as np
+import pytest
+from native import Sketch, assert_equal_within, every_isa
+
+from fastinfer.cpu.tuned.winograd import FromPoints
+from fastinfer.graph import ops, oracle
+
+LOWEST = float(np.finfo("float32").min)
+NO_DATA = (-999, -9999, 1e6, 1e20, LOWEST, np.inf, np.nan)
+
+
+def convolution(backend, sizes, channels, filters, units=1.0, bias=0.1):
+    """The compiled layer, its exact result for an input, and the size of its tiles."""
+    s = Sketch()
+    kernel = s.rng.normal(0, (9 * channels) ** -0.5, (3, 3, channels, filters)) / np.reshape(units, (-1, 1))
+    y = ops.conv(s.input(*sizes, channels), s.weight(*kernel.shape, value=kernel), (1, 1), (1, 1), "same")
+    y = y + s.weight(filters, value=s.rng.normal(0, bias, filters)) if bias else y
+    compiled = s.compile(backend, y)
+    (size,) = [
+        x.kernel.op.core.size for x in compiled.plan.launches() if isinstance(x.kernel.op.core, FromPoints)
+    ]
+    return compiled, lambda x: oracle.run(s.graph(y), s.weights, [x])[0], size
+
+
+@every_isa
+@pytest.mark.parametrize(
+    ("sizes", "shape", "channels", "tile"), [(("h", "w"), (22, 17), 37, 4), ((6, 6), (6, 6), 96, 2)]
+)
+def test_no_data_stays_within_its_windows(backend, sizes, shape, channels, tile):
+    units = np.where(np.arange(channels) == 1, 3000.0, 1.0)  # as of an elevation among reflectances
+    compiled, direct, size = convolution(backend, sizes, channels, channels + 2, units)
+    assert size == tile
+    clean = (np.random.default_rng(0).random((3, *shape, channels)) * units).astype("float32")
+    clean[:, -3:, :] = 0
+    (unharmed,) = compiled.run([clean])
+    for value in NO_DATA:
+        for place in (np.s_[1, 2:4, 1:4], np.s_[1, 3, 3, 5], np.s_[1, -1, -1, 0]):
+            x = clean.copy()
+            x[place] = value
+            (got,), want = compiled.run([x]), direct(x)
+            outside = (want == direct(clean)).all(-1)
+            np.testing.assert_allclose(got[outside], want[outside], rtol=0, atol=1e-5)
+            if value != LOWEST:  # whether a sum overflows depends on its order
+                assert_equal_within(got[~outside], want[~outside], 1e-5)
+            np.testing.assert_array_equal(got[[0, 2]], unharmed[[0, 2]])
+            np.testing.assert_array_equal(compiled.run([x], parts=3)[0], got)
+
+
+@every_isa
+def test_ordinary_images_of_any_scale_keep_to_the_fast_way(backend):
+    compiled, direct, _ = convolution(backend, (24, 24), 32, 32, bias=0)
+    x = np.maximum(np.random.default_rng(0).normal(-1, 1, (1, 24, 24, 32)), 0).astype("float32")
+    x[:, :9], x[:, :, 14:] = 0, 0
+    (got,) = compiled.run([x])
+    assert not got[:, :8].any() and not got[:, :, 15:].any()
+    for scale in (2.0**-110, 2.0**-60, 2.0**60):
+        np.testing.assert_allclose(compiled.run([x * scale])[0] / scale, direct(x), rtol=0, atol=1e-5)
+    # Only the direct way reads the filters as they are, so it would now give NaN.
+    constants, offsets = compiled.plan.constants, compiled.plan.offsets("weights")
+    (filters,) = [i for i, each in enumerate(constants) if each.shape == (3, 3, 32, 32)]
+    compiled.weights[offsets[filters] : offsets[filters + 1]] = 0xFF
+    np.testing.assert_array_equal(compiled.run([x])[0], got)
+    x[0, 12, 5] = -9999
+    assert 0 < np.isnan(compiled.run([x])[0]).mean() < 0.1
