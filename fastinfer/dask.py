@@ -7,7 +7,6 @@ out again when a worker is lost.
 from __future__ import annotations
 
 import hashlib
-import math
 import os
 import pickle
 import threading
@@ -22,9 +21,11 @@ from fastinfer import pickling
 from fastinfer.errors import InputError, UnsupportedError
 from fastinfer.formats import flatten
 from fastinfer.graph.oracle import Array
+from fastinfer.layers import Port
 from fastinfer.model import Model
-from fastinfer.runtime.arguments import match_inputs
+from fastinfer.runtime.arguments import holds_numbers, match_inputs
 from fastinfer.runtime.foreign import as_array
+from fastinfer.scoring.parts import row_size
 from fastinfer.scoring.results import flat_columns, output_names
 
 try:
@@ -32,6 +33,7 @@ try:
     import dask.array as da
     import dask.dataframe as dd
     import pandas as pd
+    import pyarrow as pa
 except ImportError as error:
     raise ImportError("fastinfer.dask needs Dask: pip install 'fastinfer[dask]'") from error
 
@@ -75,7 +77,10 @@ def predict_parquet(
     files, folder = fsspec.core.url_to_fs(os.fspath(destination))
     if files.exists(folder) and files.ls(folder):
         raise InputError(f"{os.fspath(destination)} is not empty, and its files would mix with the results")
-    scored = predict(model, dd.read_parquet(os.fspath(source)), columns=columns, keep=keep)
+    # As NumPy's integers, a column with a null would turn into floats, and its ids would lose digits.
+    nullable = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
+    frame = dd.read_parquet(os.fspath(source), arrow_to_pandas={"types_mapper": nullable.get})
+    scored = predict(model, frame, columns=columns, keep=keep)
     scored.to_parquet(os.fspath(destination), write_index=scored.index.name is not None)
 
 
@@ -134,9 +139,9 @@ def _predict_frame(model: Model, frame: Any, columns: Columns, keep: list[str]) 
     needed = list(dict.fromkeys([*keep, *(name for names in chosen for name in names)]))
     if missing := [name for name in needed if name not in frame.columns]:
         raise InputError(f"the DataFrame lacks the columns {missing}")
-    task = _FrameTask(chosen, [port.shape[1:] for port in model.inputs], keep, output_names(model, keep))
+    task = _FrameTask(chosen, model.inputs, keep, output_names(model, keep))
     for port, names in zip(model.inputs, chosen, strict=True):
-        known = math.prod(size or 1 for size in port.shape[1:])
+        known = row_size(port)
         if len(names) != known and (port.shape[1:].count(None) != 1 or len(names) % known):
             raise InputError(f"input {port.name!r} has the shape {port.shape}, but gets {len(names)} columns")
     frame = frame[needed]
@@ -149,6 +154,8 @@ def _columns_of_inputs(
     model: Model, present: list[str], columns: Columns, keep: list[str]
 ) -> list[list[str]]:
     names = model.input_names
+    if isinstance(columns, Mapping) and (unknown := [key for key in columns if key not in names]):
+        raise InputError(f"columns has the keys {unknown}, but the model's inputs are {names}")
     if isinstance(columns, Mapping) or (columns is None and set(names) <= set(present)):
         return [_names((columns or {}).get(name, name)) for name in names]
     if len(names) > 1:
@@ -163,23 +170,40 @@ def _names(names: Sequence[str]) -> list[str]:
 @dataclass(frozen=True)
 class _FrameTask:
     columns: list[list[str]]  # of each input
-    shapes: list[tuple[int | None, ...]]  # of one row of each input
+    ports: list[Port]
     keep: list[str]
     output_names: list[str]
 
     def inputs(self, frame: Any) -> list[Array]:
         arrays = []
-        for names, shape in zip(self.columns, self.shapes, strict=True):
-            open_size = len(names) // math.prod(size or 1 for size in shape)
-            flat = as_array(str(names[0]), frame[names])
-            arrays.append(flat.reshape(len(frame), *(size or open_size for size in shape)))
+        for names, port in zip(self.columns, self.ports, strict=True):
+            if "int" in port.dtype:  # one at a time, or a column of floats would round the ids in the others
+                flat = np.stack([_integers(frame[name], port) for name in names], axis=1)
+            else:
+                flat = as_array(str(names[0]), frame[names])
+            open_size = len(names) // row_size(port)
+            arrays.append(flat.reshape(len(frame), *(size or open_size for size in port.shape[1:])))
         return arrays
 
     def table(self, frame: Any, results: list[Array]) -> Any:
         columns = {name: frame[name].array for name in self.keep}
         for name, y in zip(self.output_names, results, strict=True):
-            columns |= flat_columns(name, y)
+            flat = flat_columns(name, y)
+            if taken := sorted(flat.keys() & columns.keys()):
+                raise InputError(f"the results would replace the columns {taken}: rename those")
+            columns |= flat
         return pd.DataFrame(columns, index=frame.index)
+
+
+def _integers(column: Any, port: Port) -> Array:
+    if column.isna().any():
+        raise InputError(f"input {port.name!r} takes integers, but column {column.name!r} has missing values")
+    values, limits = as_array(port.name, column.infer_objects().to_numpy()), np.iinfo(port.dtype)
+    if len(values) and not (
+        holds_numbers(values) and limits.min <= values.min().item() <= values.max().item() <= limits.max
+    ):
+        raise InputError(f"input {port.name!r}: column {column.name!r} holds values that are no {port.dtype}")
+    return values.astype(port.dtype)
 
 
 def _predict_partition(frame: Any, parcel: _Parcel, task: _FrameTask) -> Any:

@@ -1,6 +1,7 @@
 """Scoring on a real cluster of processes."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import fastinfer
 
 distributed = pytest.importorskip("distributed")
 da, dd, pd = (pytest.importorskip(name) for name in ("dask.array", "dask.dataframe", "pandas"))
+pa, pq = (pytest.importorskip(name) for name in ("pyarrow", "pyarrow.parquet"))
 scoring = pytest.importorskip("fastinfer.dask")
 
 PIXELS = np.random.default_rng(0).integers(0, 17, (1200, 64)).astype("float32")
@@ -64,6 +66,23 @@ def test_a_folder_of_parquet_files(client, digits, tmp_path):
     assert_close(table.to_numpy(), digits.predict(PIXELS))
     with pytest.raises(fastinfer.InputError, match="not empty"):
         scoring.predict_parquet(digits, tmp_path / "in", tmp_path / "out", keep=["id"])
+
+
+def test_ids_and_times_keep_their_digits(keras3, tmp_path):
+    ids, t = keras3.Input((2,), dtype="int64", name="ids"), keras3.Input((1,), dtype="float64", name="t")
+    same = [keras3.layers.Identity(name="i")(ids), keras3.layers.Identity(name="s", dtype="float64")(t)]
+    model, large = fastinfer.from_keras(keras3.Model([ids, t], same)), 2**62 + 1
+    table = {"a": [large, 1], "b": [2.0, 3.0], "t": [1.7e9 + 0.5, 1], "key": [large, None]}
+    pq.write_table(pa.table(table), tmp_path / "in.parquet")
+    with pytest.importorskip("dask").config.set(scheduler="sync"):
+        run = partial(scoring.predict_parquet, model, tmp_path / "in.parquet")
+        run(tmp_path / "out", columns={"ids": ["a", "b"]}, keep=["key"])
+        with pytest.raises(fastinfer.InputError, match="'key' has missing values"):
+            run(tmp_path / "other", columns={"ids": ["a", "key"]})
+        with pytest.raises(fastinfer.InputError, match="columns has the keys"):
+            run(tmp_path / "other", columns={"ids": ["a", "b"], "time": ["b"]})
+    want = {"key": table["key"], "i_0": table["a"], "i_1": [2, 3], "s": table["t"]}
+    assert pq.read_table(tmp_path / "out").to_pydict() == want
 
 
 def test_mistakes_show_before_any_work(digits, keras3):

@@ -1,11 +1,13 @@
 """`fastinfer predict`: files as people save them give the clean file's result, or say what is wrong."""
 
+import cProfile
 import csv
 import gzip
 import io
 import json
 import subprocess
 import sys
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -13,7 +15,10 @@ from reference import assert_close, normal, randomize, save
 
 import fastinfer
 from fastinfer.cli import main
+from fastinfer.layers import Port
 from fastinfer.scoring import results
+from fastinfer.scoring.parts import Request
+from fastinfer.scoring.sources import read_parts
 
 pd = pytest.importorskip("pandas")
 json_records = pytest.importorskip("fastinfer.scoring.json_records")
@@ -35,11 +40,20 @@ def models(tmp_path_factory):
         layers.TextVectorization(output_mode="count"),
     )
     vectorize.adapt(["red green", "blue"])
+
+    def echo(shape, dtype):
+        x = keras.Input(shape, name="x", dtype=dtype)
+        return keras.Model(x, layers.Identity(name="y", dtype=dtype if "float" in dtype else None)(x))
+
     originals = {
         "echo": keras.Model(x, layers.Identity(name="y")(x)),
         "mixing": keras.Model(x, x - keras.ops.mean(x, axis=0)),
         "two": keras.Model([x, ids], [layers.Dense(1, name="p")(x), layers.Embedding(9, 2, name="q")(ids)]),
         "text": keras.Model(text, vectorize(text)),
+        "one": echo((1,), "float32"),
+        "ids": echo((None,), "int64"),
+        "small ids": echo((1,), "int32"),
+        "times": echo((1,), "float64"),
     }
     return {name: save(randomize(x), tmp_path_factory.mktemp(name), "keras") for name, x in originals.items()}
 
@@ -86,7 +100,12 @@ SAME_TABLE = {
     "titles": "Report, 2024\nExported by hand\n\n" + CLEAN,
     "a padded title": "Report;;\n;;\n" + GERMAN,
     "a comment and no header": "# three rows, no names\n" + BARE,
-    "empty rows": "\n" + CLEAN.replace("\n", "\n\n  \n,,\n,\n"),
+    "empty rows": "\n" + CLEAN.replace("\n", "\n\n  \n") + ",,\n,\n",
+    "a code page": CLEAN.replace("a,", "größe,").encode("cp1252"),
+    "thousands in a code page": GERMAN.replace("1234", "1\xa0234").encode("cp1252"),
+    "spaces": CLEAN.replace(",", " "),
+    "aligned": "".join("".join(f"{x:>9}" for x in line.split(",")) + "\n" for line in CLEAN.split()),
+    "all quoted": '"' + CLEAN.replace(",", '","').replace("\n", '"\n"')[:-1],
     "margins": "".join(f",{line},\n" for line in CLEAN.split()),
     "spaces and a typographic minus": CLEAN.replace(",", " , ").replace(" -", " \u2212"),
     "savetxt": "# a b c\n" + "".join(" ".join(f"{x:.18e}" for x in row) + "\n" for row in X),
@@ -132,7 +151,15 @@ def test_variants_of_json(score, name, characters, monkeypatch):
         ("NA,2,3\n4,5,6\n", "row 1, column '1': the value is missing", "--missing nan", [np.nan, 2, 3]),
         ("a,b,c,d\n1,2,3,4\n", "gives it 4 values", "--columns d,A:b", [4, 1, 2]),
         (",0,1,2\n0,4,5,6\n", "gives it 4 values", "--columns 0:2", [4, 5, 6]),
-        ("größe,b,c\n1,2,3\n".encode("cp1252"), "--encoding", "--encoding cp1252", [1, 2, 3]),
+        ("a,b,c\n\u22121,2,3\n".encode("cp932"), "--encoding", "--encoding cp932 --columns b,b,c", [2, 2, 3]),
+        ("a,b,c\n,,\n1,2,3\n", "row 2, column 'a': the value is missing", "--missing 7", [7, 7, 7]),
+        ("400,410,420\n1,7,3\n", "may be a header", "--header", [1, 7, 3]),
+        ("400,411,470\n0.1,0.7,0.3\n", "may be a header", "--header", [0.1, 0.7, 0.3]),
+        ("2021,2019,2024\n1,7,3\n", "may be a header", "--header", [1, 7, 3]),
+        ("800.5,417.2,633.1\n1,7,3\n2,6,5\n", "may be a header", "--header", [1, 7, 3]),
+        ("sample,4,7,9\ns1,5,8,9\n", "may be a header", "--header --columns 4:9", [5, 8, 9]),
+        (",4,7,9\n0,5,8,9\n", "may be a header", "--header --columns 4:9", [5, 8, 9]),
+        ("x1,x10,x2\n1,10,2\n", "out of order", "--columns x1,x2,x10", [1, 2, 10]),
         ("9,9\n1,2,3\n4,5,6\n", "row 1 has 2 cells", "--skip-rows 1", [1, 2, 3]),
     ],
 )
@@ -218,6 +245,148 @@ def test_a_row_of_totals_is_no_sample(score):
     table = "id,a,b,c\nu,1,2,3\nv,1,0,1\nTotal,2,2,{}\n"
     assert "row 4, column 'id': this row holds the totals" in score(table.format(4), "--keep", "id")
     assert "Total,2.0,2.0,5.0" in score(table.format(5), "--keep", "id")
+
+
+def test_a_first_row_like_the_others_is_data(score):
+    for content in ("s1,1,2,4\ns2,7,5,6\n", "red,1,2,4\nred,7,5,6\n", ",1,2,4\n,7,5,6\n"):
+        assert values(score(content, "--columns", "2:4")).tolist() == [[1, 2, 4], [7, 5, 6]]
+
+
+def test_a_header_that_lacks_names_costs_no_row(score):
+    for header in (",,c", "b,c"):
+        assert "row 1 or row 2 may be the header" in score(f"{header}\n{BARE}", "--header")
+
+
+def test_names_match_in_any_case(score):
+    assert values(score("ID,X\n7,1.5\n", model="one")).tolist() == [[1.5]]
+    assert values(score('{"ID": 7, "X": 1.5}\n', model="one", name="in.jsonl")).tolist() == [[1.5]]
+    assert values(score("X,Y,Z\n1,2,3\n")).tolist() == [[1, 2, 3]]
+    assert score("IDS,X\n1,2\n", "--columns", "x=x,x,x", model="two").startswith("p,q_0_0")
+
+
+def test_one_column_with_decimal_commas(score):
+    assert values(score("size\n1,5\n2\n3,25\n", model="one")).tolist() == [[1.5], [2], [3.25]]
+    assert "decimal comma" in score("1,5\n3,25\n", model="one")
+    assert values(score("1,5\n3,25\n", "--decimal", ",", model="one")).tolist() == [[1.5], [3.25]]
+    assert values(score("1,5\n3,25\n", "--columns", "2", model="one")).tolist() == [[5], [25]]
+    assert values(score("1 500\n3 250\n", model="one")).tolist() == [[1500], [3250]]
+
+
+def test_a_code_page_matters_only_for_text_that_is_used(score):
+    content = "text,größe,b,c\nx,1,2,3\ngrün,4,5,6\n".encode("cp1252")
+    assert values(score(content, "--columns", "b,b,c")).tolist() == [[2, 2, 3], [5, 5, 6]]
+    assert "row 3, column 'text': the text is not UTF-8" in score(content, model="text")
+    assert "row 3, column 'text': the text is not UTF-8" in score(content, "--keep", "text")
+    assert "--encoding" in score(content, "--columns", "größe:c")
+    assert "grün,4.0" in score(content, "--keep", "text", "--encoding", "cp1252")
+
+
+@pytest.fixture(params=[1, 2, 1000])
+def read(request, tmp_path):
+    """The input array of a file, read in parts of several sizes."""
+
+    def run(content, name="in.csv", shape=(None, 3), dtype="float32", **options):
+        if content is not None:
+            (tmp_path / name).write_text(content, newline="")
+        wanted = Request([Port("x", shape, dtype)], request.param, **options)
+        with read_parts(tmp_path / name, None, wanted) as parts:
+            arrays = [part.inputs[0] for part in parts]
+        assert {len(x) for x in arrays[:-1]} <= {request.param}
+        return np.concatenate(arrays).tolist()
+
+    return run
+
+
+def with_notes(notes, delimiter=","):
+    rows = [["a", "b", "c", "note"], *([str(i), "2", "3", notes.get(i, "ok")] for i in range(300))]
+    return "".join(delimiter.join(row) + "\n" for row in rows)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    "notes",
+    [
+        {0: '"call'},
+        {250: '"call'},
+        {299: '"call'},
+        {10: '"call', 280: '"back"'},
+        {10: '"call', 280: 'disk 5"'},
+        {250: '"', 251: '"'},
+    ],
+    ids=str,
+)
+def test_a_stray_quote_never_joins_rows(read, notes, delimiter):
+    with pytest.raises(fastinfer.InputError, match=f"row {min(notes) + 2} opens a quote"):
+        read(with_notes(notes, delimiter), columns=["a:c"])
+
+
+def test_quoted_cells_may_hold_anything(read):
+    notes = {1: '"two\nlines"', 2: 'disk 5"', 3: '"a, b"', 250: '"a\r\n\r\nb,c,d,e\n"', 251: '"""x"""'}
+    assert read(with_notes(notes), columns=["a:c"]) == [[i, 2, 3] for i in range(300)]
+    assert len(read(with_notes({5: '"a\n7,8,9,b"'}), columns=["a:c"], is_multiline=True)) == 300
+
+
+def test_every_record_has_a_row(read):
+    a, gap = [1, 2, 3], [9, 9, 9]
+    assert read("a,b,c\n,,\n1,2,3\n\nNA,,\n , ,\n1,2,3\n,,\n", missing=9) == [gap, a, gap, gap, a, gap]
+    assert read(",,\n1,2,3\n", missing=9) == [gap, a]
+    assert read('x\n\n1\n""\n\n2\n', shape=(None, 1), missing=9) == [[9], [1], [9], [9], [2]]
+    assert read("x\na\n\nb\n\n", shape=(None, 1), dtype="string") == [[b"a"], [b""], [b"b"]]
+    row = dict(zip("abc", a, strict=True))
+    assert read(lines([row, {}, None, row]) + "\n", "in.jsonl", missing=9) == [a, gap, gap, a]
+    assert read(lines([[None] * 3, [None] * 3, a]), "in.jsonl", missing=9) == [gap, gap, a]
+    with pytest.raises(fastinfer.InputError, match="row 3, column 'x': the value is missing"):
+        read("x\n1\n\n2\n", shape=(None, 1))
+    with pytest.raises(fastinfer.InputError, match="row 2 has"):
+        read(lines([a, [1, 2]]), "in.jsonl", missing=9)
+
+
+ID = 2**62 + 1
+
+
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [("-1", -1), ("null", ID + 2), ("NaN", ID + 2), (f"{ID}.0", ID), ("5.0", 5), ("1e3", 1000)],
+)
+def test_ids_keep_their_digits_whatever_their_neighbours(read, cell, value):
+    cells, options = [ID, cell, ID, cell, cell, ID], {"shape": (None, 1), "dtype": "int64", "missing": ID + 2}
+    for name, form in [("in.csv", "{}"), ("in.jsonl", '{{"x": {}}}'), ("in.jsonl", '{{"x": [{}]}}')]:
+        content = "x\n" * (name == "in.csv") + "".join(form.format(x) + "\n" for x in cells)
+        assert read(content, name, **options) == [[ID if x is ID else value] for x in cells]
+
+
+def test_ids_in_parquet_keep_their_digits(read, tmp_path):
+    columns = {"a": pd.array([ID, None, 1], "Int64"), "b": [1.0, np.nan, 2], "c": [Decimal(ID), None, None]}
+    pd.DataFrame(columns).to_parquet(tmp_path / "in.parquet", row_group_size=1)
+    assert read(None, "in.parquet", dtype="int64", missing=0) == [[ID, 1, ID], [0, 0, 0], [1, 2, 0]]
+
+
+def test_the_command_keeps_integers_and_float64(score):
+    assert score(f"a,b\n{ID},-1\n,2.0\n", "--missing", ID, model="ids").split()[1:] == [f"{ID},-1", f"{ID},2"]
+    assert "row 3, column 'x': the number is out of range" in score(f"x\n1\n{2**31}\n", model="small ids")
+    assert "nan is no int32" in score("x\n1\nNA\n", "--missing", "nan", model="small ids")
+    assert "'0x10' is not a number" in score("x\n1\n0x10\n", model="small ids")
+    times = ["1700000000.125", "1700000001.0", "17000000001.0", "1e+300"]
+    for name in ("in.csv", "in.jsonl"):
+        got = score("\n".join(times), name=name, model="times").split()[1:]
+        assert list(map(float, got)) == list(map(float, times))
+
+
+def test_keys_in_different_orders_need_columns(score):
+    for rows in ([dict(reversed(RECORDS[0].items())), *RECORDS[1:]], [{"z": 1, "a": 2}, {"z": 1, "b": 2}]):
+        assert "different orders" in score(lines(rows), "--missing", 0, name="in.jsonl")
+    sparse = [{"z": 1, "a": 3}, {"z": 4, "m": 5, "a": 6}]
+    assert values(score(lines(sparse), "--missing", 0, name="in.jsonl")).tolist() == [[1, 0, 3], [4, 5, 6]]
+
+
+def test_a_wide_table_takes_no_call_for_each_column(tmp_path):
+    width = 20_000
+    (tmp_path / "in.csv").write_text((",".join(["1.5"] * width) + "\n") * 30)
+    with read_parts(tmp_path / "in.csv", None, Request([Port("x", (None, width), "float32")], 10)) as parts:
+        next(parts)
+        with cProfile.Profile() as profile:
+            assert [part.inputs[0].shape for part in parts] == [(10, width)] * 2
+    assert sum(entry.callcount for entry in profile.getstats()) < width
 
 
 def test_text_inputs(score, models):

@@ -3,6 +3,7 @@
 import argparse
 import codecs
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from fastinfer.cli.arguments import add_model, load_model, positive_int
@@ -31,14 +32,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     listing = "the model's input, by names or ranges FIRST:LAST. Repeat it for each input"
     add("--columns", action="append", default=[], metavar="[INPUT=]A,B", help=listing)
     add("--keep", action="extend", type=split_names, default=[], metavar="A,B", help="copied to the output")
-    add("--missing", type=float, metavar="X", help="the value of an empty cell, such as 0 or nan")
+    add("--missing", type=_number, metavar="X", help="the value of an empty cell, such as 0 or nan")
 
     add = parser.add_argument_group("text files, where these cannot be told from the content").add_argument
     add("--delimiter", type=_delimiter, metavar="C", help=r"between cells; \t for a tab")
     add("--decimal", choices=(".", ","), metavar="C", help="the decimal mark: . or ,")
     add("--header", action=argparse.BooleanOptionalAction, help="whether the first row names the columns")
     add("--skip-rows", type=positive_int, default=0, metavar="N", help="rows above the table")
+    add("--multiline", action="store_true", help="a quoted cell may hold lines that look like rows")
     add("--encoding", type=_encoding, metavar="NAME", help="default: UTF-8, or what a byte-order mark says")
+
+
+def _number(text: str) -> float:
+    """An integer keeps all its digits."""
+    with suppress(ValueError):
+        return int(text) if text.lstrip("-").isdecimal() and len(text) <= 20 else float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number")
 
 
 def _delimiter(text: str) -> str:
@@ -70,6 +79,7 @@ def run(options: argparse.Namespace) -> None:
         header=options.header,
         skip_rows=options.skip_rows,
         encoding=options.encoding,
+        is_multiline=options.multiline,
     )
     with replacing(options.output) as file, read_parts(options.input, options.input_format, request) as parts:
         write(file, _scored(model, parts, options))

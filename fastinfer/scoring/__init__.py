@@ -1,5 +1,5 @@
 """Files of rows in, files of results out, in bounded memory. Only tables need pyarrow.
 
-sources ──▶ arrays ─────────────────────────────────┐
-        └─▶ delimited, json_records, parquet ──▶ columns ──▶ Part ──predict──▶ writers
+sources ──▶ arrays ───────────────────────────────────────────────────────┐
+        └─▶ layout and delimited, json_records, parquet ──▶ Table ──▶ columns ──▶ Part ──predict──▶ writers
 """

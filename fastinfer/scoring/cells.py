@@ -1,10 +1,10 @@
-"""From the cells of one column to an array, or to an error that names the cell."""
+"""From the cells of a table to an array of an input's dtype, or to an error that names the cell."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from contextlib import suppress
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -12,102 +12,121 @@ import pyarrow.compute as pc
 
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
-from fastinfer.layers import Port
 from fastinfer.scoring import numbers
-from fastinfer.scoring.parts import Request
-from fastinfer.scoring.table import Table
-
-_NUMERIC = (
-    pa.types.is_floating,
-    pa.types.is_integer,
-    pa.types.is_boolean,
-    pa.types.is_decimal,
-    pa.types.is_null,
-)
-
-
-class _BadCell(Exception):
-    """Its arguments are an index into a flattened column, and the problem."""
-
-
-def is_list(column: pa.Array) -> bool:
-    return hasattr(column, "value_lengths")
-
-
-def _is_text(column: pa.Array) -> bool:
-    return bool(pa.types.is_string(column.type) or pa.types.is_large_string(column.type))
+from fastinfer.scoring.parts import ENCODING_ADVICE, Request, is_undecoded
+from fastinfer.scoring.table import Table, is_list, is_text
 
 
 class Cells:
-    """Turns columns into arrays, and remembers which decimal mark the file uses."""
+    """Those of some columns, row after row, with the lists in them opened."""
 
-    def __init__(self, request: Request) -> None:
-        self._request, self._mark = request, request.decimal or None
+    def __init__(self, table: Table, positions: Array, column: pa.Array) -> None:
+        self._table, self.positions = table, positions
+        self.shape, self.values = [len(table.row_numbers), len(positions)], getattr(column, "storage", column)
+        while is_list(self.values):
+            lengths = np.asarray(self.values.value_lengths().fill_null(0))
+            length = int(lengths[:1].sum())
+            self._refuse(lengths != length, f"the list does not have {length} items, as an earlier one does")
+            self.shape, self.values = [*self.shape, length], self.values.flatten()
+        if pa.types.is_dictionary(self.values.type):
+            self.values = self.values.dictionary_decode()
 
-    def learn_mark(self, columns: Iterable[pa.Array]) -> None:
-        """From the first part that shows one."""
-        if self._mark is None:
-            marked = (x.filter(pc.match_substring_regex(x, "[.,]")) for x in columns if _is_text(x))
-            self._mark = numbers.evident_mark(cell for column in marked for cell in column.to_pylist())
-            self._mark = self._mark or ("." if self._request.decimal == "" else None)
+    def evident_mark(self) -> str | None:
+        """The decimal mark of the first cell that is a number with only one."""
+        if not (is_text(self.values) and _may_hold(self.values, b".,")):
+            return None
+        marked = self.values.filter(pc.match_substring_regex(self.values, "[.,]"))
+        fitting = (numbers.marks_that_fit(_text(cell)) for cell in marked)
+        return next((marks[0] for marks in fitting if len(marks) == 1), None)
 
-    def array(self, table: Table, position: int, port: Port) -> Array:
-        column, shape = table.columns[position], [len(table.row_numbers)]
+    def strings(self) -> Array:
+        self._refuse(np.asarray(self.values.is_null()), "the text is missing")
+        column = self.values.cast(pa.string()) if pa.types.is_integer(self.values.type) else self.values
+        if not (is_text(column) or pa.types.is_binary(column.type)):
+            raise self._error(0, f"the model takes text here, not {column.type}")
+        self.require_decoded()
+        return np.asarray(column.cast(pa.large_binary())).reshape(self.shape)
 
-        def error(index: int, problem: str) -> InputError:
-            return table.error(position, index // max(math.prod(shape[1:]), 1), problem)
-
-        column = getattr(column, "storage", column)
-        while is_list(column):
-            lengths = np.asarray(column.value_lengths().fill_null(0))
-            if (other := np.flatnonzero(lengths != lengths[0])).size:
-                raise error(
-                    other[0], f"a list has {lengths[other[0]]} items, and an earlier one {lengths[0]}"
-                )
-            column, shape = column.flatten(), [*shape, int(lengths[0])]
-        if pa.types.is_dictionary(column.type):
-            column = column.dictionary_decode()
+    def require_decoded(self) -> None:
+        """A code page leaves numbers as they are, but which one it is cannot be told from the text."""
         try:
-            values = self._strings(column) if port.dtype == "string" else self._numbers(column, port)
-        except _BadCell as bad:
-            raise error(*bad.args) from None
-        return values.reshape(shape)
+            self.values.validate(full=True)
+        except pa.ArrowInvalid:
+            is_bad = np.array([is_undecoded(_text(cell)) for cell in self.values])
+            self._refuse(is_bad, f"the text is not UTF-8. {ENCODING_ADVICE}")
 
-    def _strings(self, column: pa.Array) -> Array:
-        if column.null_count:
-            raise _BadCell(pc.index(column.is_null(), True).as_py(), "the text is missing")
-        if not (_is_text(column) or pa.types.is_binary(column.type) or pa.types.is_integer(column.type)):
-            raise _BadCell(0, f"the model takes text here, not {column.type}")
-        column = column.cast(pa.string()) if pa.types.is_integer(column.type) else column
-        return np.asarray(column.cast(pa.large_binary()))
+    def numbers(self, dtype: str, mark: str | None, request: Request) -> Array:
+        """Integers never pass through a float, so that ids keep their digits."""
+        column, is_integer = self.values, "int" in dtype
+        if pa.types.is_decimal(column.type) or pa.types.is_null(column.type):
+            column = self._parsed(column.cast(pa.string()), is_integer, ".", is_certain=True)
+        elif is_text(column):
+            column = self._parsed(column, is_integer, mark, is_certain=bool(request.decimal))
+        elif not (pa.types.is_floating(column.type) or pa.types.is_integer(column.type)):
+            if not pa.types.is_boolean(column.type):
+                raise self._error(0, f"{column.type} is not a kind of number")
+            column = column.cast(pa.int8())
+        is_missing = np.asarray(column.is_null(nan_is_null=is_integer))
+        values = np.asarray(column.fill_null(0) if column.null_count else column)
+        if request.missing is None:
+            self._refuse(
+                is_missing, "the value is missing. Fill it in, or pass --missing with a number or nan"
+            )
+        if is_integer:
+            least, beyond = np.iinfo(dtype).min, np.iinfo(dtype).max + 1
+            values = np.where(is_missing, 0, values.astype("float64") if values.dtype.kind == "f" else values)
+            self._refuse((values < least) | (values >= beyond), f"the number is out of range for {dtype}")
+            if request.missing is not None and not least <= request.missing < beyond:
+                self._refuse(
+                    is_missing, f"the value is missing, and --missing {request.missing} is no {dtype}"
+                )
+        with np.errstate(over="ignore"):  # Keras rounds to float32 too
+            values = values.astype(dtype if is_integer or dtype == "float64" else "float32")
+            if is_missing.any():
+                values[is_missing] = request.missing
+        return values.reshape(self.shape)
 
-    def _numbers(self, column: pa.Array, port: Port) -> Array:
-        if _is_text(column):
-            column = self._parsed(column, "int" in port.dtype)
-        elif not any(test(column.type) for test in _NUMERIC):
-            raise _BadCell(0, f"{column.type} is not a kind of number")
-        if column.null_count and self._request.missing is None:
-            first = pc.index(column.is_null(), True).as_py()
-            raise _BadCell(first, "the value is missing. Fill it in, or pass --missing with a number or nan")
-        if column.null_count or pa.types.is_decimal(column.type):
-            column = column.cast(pa.float64(), safe=False).fill_null(self._request.missing or 0)
-        # Keras rounds to float32 too.
-        with np.errstate(over="ignore"):
-            return np.asarray(column) if "int" in port.dtype else np.asarray(column).astype("float32")
-
-    def _parsed(self, column: pa.Array, is_integer: bool) -> pa.Array:
-        """pyarrow takes the plain spellings, and Python the rest."""
-        if is_integer and pc.all(pc.ascii_is_decimal(column)).as_py():
+    def _parsed(self, column: pa.Array, is_integer: bool, mark: str | None, is_certain: bool) -> pa.Array:
+        """pyarrow takes the plain spellings, and Python first makes the others plain."""
+        kind = pa.int64() if is_integer else pa.float64()
+        # To pyarrow, 0x10 is an integer, and a point is the decimal mark.
+        if not _may_hold(column, b"xX" if is_integer else b"" if mark == "." else b"."):
             with suppress(pa.ArrowInvalid):
-                return column.cast(pa.int64())  # exact beyond 2**53
-        if self._mark == "." or not pc.any(pc.match_substring(column, ".")).as_py():
-            with suppress(pa.ArrowInvalid):
-                pointed = pc.replace_substring(column, ",", ".") if self._mark == "," else column
-                return pointed.cast(pa.float64())
-        values = []
-        for index, cell in enumerate(column.to_pylist()):
+                return (pc.replace_substring(column, ",", ".") if mark == "," else column).cast(kind)
+        column, fraction = pc.ascii_trim_whitespace(column), rf"([{mark}]\d+)?" if mark else ""
+        usual = pc.match_substring_regex(column, r"^-?\d{1,18}$" if is_integer else rf"^-?\d+{fraction}$")
+        is_odd, respelled = pc.invert(usual.fill_null(True)), []
+        for index in np.flatnonzero(is_odd):
             try:
-                values.append(numbers.parse(cell or "", self._mark, is_certain=bool(self._request.decimal)))
+                plain = numbers.plainly(_text(column[index]), mark, is_certain)
+                respelled.append(_whole(plain) if plain and is_integer else plain)
             except ValueError as error:
-                raise _BadCell(index, str(error)) from None
-        return pa.array(values, pa.float64())
+                raise self._error(int(index), str(error)) from None
+        column = pc.replace_with_mask(column, is_odd, pa.array(respelled, column.type))
+        return pc.replace_substring(column, ",", ".").cast(kind)
+
+    def _refuse(self, is_bad: Array, problem: str) -> None:
+        if is_bad.any():
+            raise self._error(int(is_bad.argmax()), problem)
+
+    def _error(self, index: int, problem: str) -> InputError:
+        row, column = divmod(index // max(math.prod(self.shape[2:]), 1), len(self.positions))
+        return self._table.error(self.positions[column], row, problem)
+
+
+def _may_hold(column: pa.Array, characters: bytes) -> bool:
+    text = bytes(column.buffers()[2] or b"")
+    return any(character in text for character in characters)
+
+
+def _text(cell: pa.Scalar) -> str:
+    return bytes(cell.as_buffer() or b"").decode(errors="surrogateescape")
+
+
+def _whole(plain: str) -> str | None:
+    """Keras drops the fraction too."""
+    if (number := Decimal(plain)).is_nan():
+        return None
+    if not -(2**63) <= number < 2**63:
+        raise ValueError(f"{plain[:40]} is out of range for int64")
+    return str(int(number))

@@ -5,40 +5,108 @@ from __future__ import annotations
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.json
 
 from fastinfer.errors import InputError
 from fastinfer.scoring.parts import Request
-from fastinfer.scoring.table import Table
+from fastinfer.scoring.table import Table, is_list
 
 _SPACE = re.compile(r"[\s\ufeff]*")
 _READ_CHARACTERS = 1 << 20
 _LONGEST_ROW = 1 << 28  # characters. A value that is still unfinished there is taken for a mistake
+_EXACT = 2**53  # a float holds every integer below this
 
 
 def read(path: Path, as_lines: bool, request: Request) -> Iterator[Table]:
+    """Python reads the first part. In JSON Lines, pyarrow reads those whose types are the same as before."""
+    is_exact = any("int" in port.dtype for port in request.ports)
+    decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=_float_or_text if is_exact else float)
     with path.open(encoding=request.encoding) as file:
-        stream = _Stream(file)
-        rows, names, first = _rows_of_lines(stream) if as_lines else _rows_of_document(stream), None, 1
-        while part := list(itertools.islice(rows, request.rows)):
-            table = _table(part, names, first)
-            names, first = table.names, first + len(part)
-            yield table
-    if names is None:
+        is_by_line = as_lines and _is_row(file.readline(), decoder)
+        file.seek(0)
+        items = (
+            (x for x in file if not x.isspace())
+            if is_by_line
+            else _rows(_Stream(file, decoder), as_lines, request)
+        )
+        array, names, first = None, None, 1
+        while part := list(itertools.islice(items, request.rows)):
+            numbers, orders = np.arange(first, first + len(part)), []
+            if not (is_by_line and array and (array := _parsed_as(array.type, part))):
+                rows = [_decoded(*x, decoder) for x in enumerate(part, first)] if is_by_line else part
+                orders = list(dict.fromkeys(tuple(row) for row in rows if isinstance(row, dict)))
+                names = names or list(
+                    dict.fromkeys(itertools.chain(max(orders, key=len, default=()), *orders))
+                )
+                array = _array(rows, names, first, request)
+            yield Table(*_columns(array, first), numbers, orders)
+            first += len(part)
+    if first == 1:
         raise InputError("the input has no rows")
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} appears twice")
+    return found
+
+
+def _float_or_text(text: str) -> float | str:
+    return number if abs(number := float(text)) < _EXACT else text
+
+
+def _is_row(line: str, decoder: json.JSONDecoder) -> bool:
+    with suppress(InputError):
+        return not _is_table(_decoded(1, line, decoder))
+    return False
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _decoded(number: int, line: str, decoder: json.JSONDecoder) -> Any:
+    try:
+        return decoder.decode(line.removeprefix("\ufeff"))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"row {number} is not valid JSON: {getattr(error, 'msg', error)}") from None
+
+
+def _parsed_as(kind: pa.DataType, lines: list[str]) -> pa.Array | None:
+    """None if they have other types, or if Python might read them otherwise."""
+    text = ('{"row":' + '}\n{"row":'.join(lines) + "}").encode()  # pyarrow reads only objects
+    with suppress(pa.ArrowException):
+        rows = pyarrow.json.read_json(
+            pa.py_buffer(text),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=min(len(text) + 1, _LONGEST_ROW)),
+            pyarrow.json.ParseOptions(pa.schema({"row": kind}), True, unexpected_field_behavior="error"),
+        )["row"].combine_chunks()
+        rows.validate(full=True)  # pyarrow miscounts lists that hold only nulls
+        return rows if len(rows) == len(lines) and not _may_be_rounded(rows) else None
+    return None
+
+
+def _may_be_rounded(values: pa.Array) -> bool:
+    if pa.types.is_struct(values.type) or is_list(values):
+        return any(map(_may_be_rounded, [values.flatten()] if is_list(values) else values.flatten()))
+    return bool(pa.types.is_floating(values.type) and (abs(np.asarray(values)) >= _EXACT).any())
 
 
 class _Stream:
     """Python's decoder, one value at a time. Streaming parsers refuse the NaN that Python writes."""
 
-    def __init__(self, file: TextIO) -> None:
+    def __init__(self, file: TextIO, decoder: json.JSONDecoder) -> None:
         self._file, self._text, self._position, self._lines_before = file, "", 0, 0
-        self._decode = json.JSONDecoder(object_pairs_hook=self._object).raw_decode
+        self._decode = decoder.raw_decode
 
     def peek(self) -> str:
         """The next character but for white space, or "" at the end."""
@@ -69,10 +137,6 @@ class _Stream:
                     self._position = end
                     return value
 
-    def values(self) -> Iterator[Any]:
-        while self.peek():
-            yield self.value()
-
     def elements(self) -> Iterator[Any]:
         self.take("[")
         if self.peek() == "]":
@@ -86,12 +150,6 @@ class _Stream:
         line = self._lines_before + self._text.count("\n", 0, position or self._position) + 1
         return InputError(f"line {line} is not valid JSON: {problem}")
 
-    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) < len(pairs):
-            keys = [key for key, _ in pairs]
-            raise ValueError(f"the key {max(found, key=keys.count)!r} appears twice")
-        return found
-
     def _read_more(self) -> bool:
         if more := self._file.read(max(_READ_CHARACTERS, len(self._text) - self._position)):
             self._lines_before += self._text.count("\n", 0, self._position)
@@ -99,21 +157,18 @@ class _Stream:
         return bool(more)
 
 
-def _rows_of_lines(stream: _Stream) -> Iterator[Any]:
-    for value in stream.values():  # a list of objects is no row, but a JSON file under another name
-        yield from value if isinstance(value, list) and value and isinstance(value[0], dict) else [value]
-
-
-def _rows_of_document(stream: _Stream) -> Iterator[Any]:
+def _rows(stream: _Stream, as_lines: bool, request: Request) -> Iterator[Any]:
+    while as_lines and stream.peek():  # a list of objects is no row, but a JSON file under another name
+        yield from value if _is_table(value := stream.value()) else [value]
     if stream.peek() == "[":
         yield from stream.elements()
     elif stream.peek():
-        yield from _rows_of_object(stream.value())
+        yield from _rows_of_object(stream.value(), request)
     if stream.peek():
         raise stream.error("more follows the first value. For JSON Lines, pass --input-format jsonl")
 
 
-def _rows_of_object(document: Any) -> list[Any]:
+def _rows_of_object(document: Any, request: Request) -> list[Any]:
     """An object at the top is read whole."""
     match document:
         case {"instances": list(rows)}:  # a request to TensorFlow Serving
@@ -127,6 +182,11 @@ def _rows_of_object(document: Any) -> list[Any]:
             if len(lists) == 1 and lists[0] and all(isinstance(row, dict) for row in lists[0]):
                 return lists[0]
             if len(lists) == len(values) and len(set(map(len, lists))) == 1:
+                is_open = all(None in port.shape[1:] for port in request.ports)
+                if is_open and lists[0] and not isinstance(lists[0][0], list):
+                    raise InputError(
+                        "the object may be one row, or hold columns: write a list of rows instead"
+                    )
                 return [dict(zip(document, row, strict=True)) for row in zip(*lists, strict=True)]
             if all(isinstance(x, dict) and x.keys() == values[0].keys() for x in values):
                 raise InputError(
@@ -136,34 +196,51 @@ def _rows_of_object(document: Any) -> list[Any]:
     return [document]
 
 
-def _table(rows: list[Any], names: list[str] | None, first: int) -> Table:
-    """`names` are those of the earlier rows: their order holds for all."""
-    numbers = np.arange(first, first + len(rows))
-    if not all(isinstance(row, dict) for row in rows):
-        rows = [row if isinstance(row, dict) else _numbered(row) for row in rows]
-    names = names or list(dict.fromkeys(key for row in rows for key in row))
+def _array(rows: list[Any], names: list[str], first: int, request: Request) -> pa.Array:
+    """`names` are the keys of the first rows, if those are objects: their order holds for all."""
     known = set(names)
-    for number, row in zip(numbers, rows, strict=True):
-        if not row.keys() <= known:
+    for number, row in enumerate(rows, first):
+        if row is not None and bool(names) != isinstance(row, dict):
+            raise InputError(
+                f"row {number} is not of the same kind as the others: they mix objects and values"
+            )
+        if row and names and not row.keys() <= known:
             raise InputError(f"row {number} has {sorted(row.keys() - known)}, which the first rows lack")
-    return Table(names, [_column([row.get(name) for row in rows], name, first) for name in names], numbers)
+
+    def column(cells: list[Any], name: str) -> pa.Array:
+        with suppress(pa.ArrowException, OverflowError):
+            return pa.array(cells)
+        with suppress(pa.ArrowException, RecursionError):
+            return pa.array(_as_text(cells, request.decimal or "."))
+        raise InputError(f"rows {first} to {first + len(rows) - 1}: {name} mixes kinds of values")
+
+    if not names:
+        return column(rows, "the list")
+    columns = [column([(row or {}).get(name) for row in rows], f"column {name!r}") for name in names]
+    return pa.StructArray.from_arrays(columns, names)
 
 
-def _numbered(row: Any) -> dict[str, Any]:
+def _as_text(value: Any, mark: str) -> Any:
+    """For numbers that no one type holds."""
+    if isinstance(value, list):
+        return [_as_text(item, mark) for item in value]
+    return json.dumps(value).replace(".", mark) if isinstance(value, int | float) else value
+
+
+def _columns(rows: pa.Array, first: int) -> tuple[list[str], Any]:
     """A flat list is so many columns. A nested one is a single cell, which keeps its shape."""
-    is_flat = isinstance(row, list) and not (row and isinstance(row[0], list))
-    return {str(i): cell for i, cell in enumerate(row, 1)} if is_flat else {"1": row}
+    if pa.types.is_struct(rows.type):
+        return [field.name for field in rows.type], rows.flatten()
+    if not is_list(rows) or is_list(rows.values):
+        return ["1"], [rows]
+    lengths = np.asarray(rows.value_lengths().fill_null(0))
+    if (other := np.flatnonzero(lengths != lengths[0])).size:
+        raise InputError(
+            f"row {first + other[0]} has {lengths[other[0]]} values, and row {first} has {lengths[0]}"
+        )
+    return _numbered(int(lengths[0])), rows.flatten()
 
 
-def _column(cells: list[Any], name: str, first: int) -> pa.Array:
-    try:
-        return pa.array(cells)
-    except (pa.ArrowException, OverflowError):
-        pass
-    for number, cell in enumerate(cells, first):
-        if isinstance(cell, list | dict):
-            try:
-                pa.array([cells[0], cell])
-            except (pa.ArrowException, OverflowError):
-                raise InputError(f"row {number}, column {name!r}: it mixes kinds of values") from None
-    return pa.array([cell if cell is None or isinstance(cell, str) else json.dumps(cell) for cell in cells])
+@lru_cache(1)
+def _numbered(count: int) -> list[str]:
+    return [str(i + 1) for i in range(count)]

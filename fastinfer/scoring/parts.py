@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import csv
+import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +12,15 @@ from typing import Any
 from fastinfer.graph.oracle import Array
 from fastinfer.layers import Port
 
+ENCODING_ADVICE = "Name its encoding: for a file from Windows, try --encoding cp1252"
+
 
 @dataclass(frozen=True)
 class Request:
     """A None is worked out from the file, or refused where the file is ambiguous."""
 
     ports: Sequence[Port]
-    rows: int  # in every part but the last
+    rows: int  # in every part but the last, or a multiple of it
     columns: Sequence[str] = ()  # each is "a,b,c", or "input=a,b,c"
     keep: Sequence[str] = ()
     missing: float | None = None  # stands in for an empty cell
@@ -24,6 +29,7 @@ class Request:
     header: bool | None = None
     skip_rows: int = 0
     encoding: str | None = None
+    is_multiline: bool = False  # whether a quoted cell may hold lines that look like rows
 
     def chosen_columns(self) -> dict[str, list[str]]:
         """By input name. Those that name no input are for the first."""
@@ -35,6 +41,11 @@ class Request:
             chosen.setdefault(name, []).extend(split_names(listed))
         return chosen
 
+    def names(self) -> set[str]:
+        """All that the model or the user calls a column, in lower case."""
+        chosen = (name for names in self.chosen_columns().values() for name in names)
+        return {name.casefold() for name in (*chosen, *self.keep, *(port.name for port in self.ports))}
+
 
 @dataclass(frozen=True)
 class Part:
@@ -43,8 +54,16 @@ class Part:
     row_numbers: Array  # as the file's user counts them
 
 
+def is_undecoded(text: str) -> bool:
+    """Whether it holds bytes that the "surrogateescape" handler let through."""
+    return bool(re.search("[\udc80-\udcff]", text))
+
+
+def row_size(port: Port) -> int:
+    """The number of values in a row, with each open size at 1."""
+    return math.prod(size or 1 for size in port.shape[1:])
+
+
 def split_names(text: str) -> list[str]:
     """A name that holds a comma is quoted, as in a CSV file."""
-    import csv
-
     return [name.strip() for name in next(csv.reader([text], skipinitialspace=True), [])]

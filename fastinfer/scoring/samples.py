@@ -18,7 +18,7 @@ CALIBRATION_ROWS = 1000
 
 def first_rows(path: Path, ports: Sequence[Port], count: int) -> list[Array]:
     with read_parts(path, None, Request(ports, count)) as parts:
-        return [x.copy() for x in next(parts).inputs]
+        return [x[:count].copy() for x in next(parts).inputs]
 
 
 def load_calibrated(model: Path, samples: Path | None, **options: Any) -> Model:

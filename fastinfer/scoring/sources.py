@@ -17,7 +17,8 @@ from typing import Any
 
 from fastinfer.errors import InputError, UnsupportedError
 from fastinfer.scoring.arrays import read_npy, read_npz
-from fastinfer.scoring.parts import Part, Request
+from fastinfer.scoring.layout import layout_of
+from fastinfer.scoring.parts import ENCODING_ADVICE, Part, Request
 
 FORMATS = ("csv", "tsv", "json", "jsonl", "parquet", "npy", "npz")
 
@@ -56,21 +57,23 @@ def read_parts(source: Path, kind: str | None, request: Request) -> Iterator[Ite
         except UnicodeError as error:
             raise InputError(
                 f"{source} is not {request.encoding} text ({getattr(error, 'reason', error)}). "
-                "Name its encoding: for a file from Windows, try --encoding cp1252"
+                f"{ENCODING_ADVICE}"
             ) from None
 
 
 def _read_table(path: Path, kind: str, request: Request) -> Iterator[Part]:
     require_pyarrow()
-    from fastinfer.scoring import columns, delimited, json_records, parquet
+    from fastinfer.scoring import columns, delimited, json_records
 
     if kind in ("csv", "tsv"):
-        layout = delimited.layout_of(path, request)
-        decimal = request.decimal or (None if layout.delimiter in ";\t|" else "")
-        return columns.parts_of(delimited.read(path, layout, request), replace(request, decimal=decimal))
-    is_json = kind != "parquet"
-    tables = json_records.read(path, kind == "jsonl", request) if is_json else parquet.read(path, request)
-    return columns.parts_of(tables, replace(request, decimal=request.decimal or ""))
+        layout = layout_of(path, request)
+        mark = None if layout.delimiter in ";\t|" else "."
+        return columns.parts_of(delimited.read(path, layout, request), request, mark)
+    if kind != "parquet":
+        return columns.parts_of(json_records.read(path, kind == "jsonl", request), request, ".")
+    from fastinfer.scoring import parquet
+
+    return columns.parts_of(parquet.read(path, request), request, ".")
 
 
 def _plain_file(source: Path, folder: Path) -> Path:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,30 +15,30 @@ from fastinfer.graph.oracle import Array
 @dataclass(frozen=True)
 class Table:
     names: list[str]  # "1", "2", ... where the file has none. They may repeat
-    columns: list[pa.Array]
+    # An array for each column, or one for all, row after row. Then a column costs nothing but its cells.
+    cells: list[pa.Array] | pa.Array
     row_numbers: Array
+    key_orders: Collection[tuple[str, ...]] = ()  # that the objects of a JSON file have
+
+    def column(self, position: int) -> pa.Array:
+        return self.groups(np.array([position]))[0][1]
+
+    def groups(self, positions: Array) -> list[tuple[Array, pa.Array]]:
+        """The cells of these columns in as few arrays as can be, each with the positions that it holds."""
+        if isinstance(self.cells, list):
+            return [(position, self.cells[position[0]]) for position in positions[:, None]]
+        if np.array_equal(positions, np.arange(len(self.names))):
+            return [(positions, self.cells)]
+        starts = np.arange(len(self.row_numbers))[:, None] * len(self.names)
+        return [(positions, self.cells.take((starts + positions).ravel()))]
 
     def error(self, column: int, row: int, problem: str) -> InputError:
         return InputError(f"row {self.row_numbers[row]}, column {self.names[column]!r}: {problem}")
 
-    def slice(self, start: int, stop: int | None = None) -> Table:
-        return Table(self.names, [x[start:stop] for x in self.columns], self.row_numbers[start:stop])
+
+def is_list(column: pa.Array) -> bool:
+    return hasattr(getattr(column, "storage", column), "value_lengths")
 
 
-def regrouped(tables: Iterable[Table], rows: int) -> Iterator[Table]:
-    """Tables of one schema, cut anew to exactly `rows`. The last may be shorter, and an only one empty."""
-    waiting: list[Table] = []
-    is_first = True
-    for table in tables:
-        waiting.append(table)
-        if (count := sum(len(each.row_numbers) for each in waiting)) >= rows:
-            whole = _joined(waiting)
-            yield from (whole.slice(start, start + rows) for start in range(0, count - rows + 1, rows))
-            waiting, is_first = [whole.slice(count - count % rows)], False
-    if is_first or any(len(each.row_numbers) for each in waiting):
-        yield _joined(waiting)
-
-
-def _joined(tables: list[Table]) -> Table:
-    columns = [pa.concat_arrays(parts) for parts in zip(*(table.columns for table in tables), strict=True)]
-    return Table(tables[0].names, columns, np.concatenate([table.row_numbers for table in tables]))
+def is_text(column: pa.Array) -> bool:
+    return column.type in (pa.string(), pa.large_string())

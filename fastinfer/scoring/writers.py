@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import csv
-import io
 import json
 import math
 import re
 import shutil
+import sys
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from tempfile import TemporaryFile
+from types import SimpleNamespace
 from typing import IO, Any
 
 import numpy as np
@@ -33,22 +34,41 @@ class Scored:
 
 
 def _write_delimited(file: IO[bytes], parts: Iterable[Scored], delimiter: str) -> None:
-    header = None
+    def lines(rows: Iterable[Iterable[Any]]) -> list[str]:
+        written: list[str] = []  # the writer quotes a lone \r only with its own line ending
+        csv.writer(SimpleNamespace(write=written.append), delimiter=delimiter).writerows(rows)
+        return written
+
+    shapes = None
     for part in parts:
-        text = io.StringIO()
-        writer = csv.writer(text, delimiter=delimiter)  # it quotes a lone \r only with its own line ending
-        names, columns = list(part.kept), [[_inert(x) for x in each.tolist()] for each in part.kept.values()]
-        for name, y in part.outputs.items():
-            flat = flat_columns(name, y.astype(str))
-            names += flat
-            columns += [column.tolist() for column in flat.values()]
-        if header is None:
-            header = names
-            writer.writerow(map(_inert, header))
-        elif names != header:
+        if shapes is None:
+            shapes = [y.shape[1:] for y in part.outputs.values()]
+            names = [x for name, y in part.outputs.items() for x in flat_columns(name, y)]
+            file.write(lines([map(_inert, [*part.kept, *names])])[0].encode(errors="backslashreplace"))
+        elif shapes != [y.shape[1:] for y in part.outputs.values()]:
             raise InputError("the rows give results of different sizes: write JSON Lines or Parquet instead")
-        writer.writerows(zip(*columns, strict=True))
-        file.write(text.getvalue().encode(errors="backslashreplace"))
+        kept = lines(
+            ("", *map(_inert, x)) for x in zip(*(x.tolist() for x in part.kept.values()), strict=True)
+        )
+        cells = [np.array([line[1:-2] for line in kept], object)[:, None]] if part.kept else []
+        cells += map(_spelled, part.outputs.values())
+        file.write(_filled(delimiter.join(["%s"] * sum(x.shape[1] for x in cells)) + "\r\n", cells))
+
+
+def _spelled(y: Array) -> Array:
+    """The text of each value in each row, with the fewest digits that read back the same."""
+    y = y.reshape(len(y), math.prod(y.shape[1:]))
+    # pyarrow is several times quicker, but only a table is worth the time of importing it.
+    if not (pa := sys.modules.get("pyarrow")) or y.dtype.name not in ("float32", "float64"):
+        return y.astype(str).astype(object)
+    texts = np.array(pa.array(y.ravel()).cast(pa.string())).reshape(y.shape)
+    texts[(y == np.trunc(y)) & (abs(y) < 1e10)] += ".0"  # beyond that, it writes an exponent
+    return texts
+
+
+def _filled(row: str, cells: list[Array]) -> bytes:
+    """`row` has a %s for each column of `cells`."""
+    return (row * len(cells[0]) % tuple(np.hstack(cells).ravel().tolist())).encode(errors="backslashreplace")
 
 
 def _inert(cell: Any) -> Any:
@@ -62,36 +82,34 @@ def _as_text(value: Any) -> str:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
-def _json_rows(parts: Iterable[Scored]) -> Iterator[bytes]:
+def _json_rows(part: Scored, before: str, after: str) -> bytes:
+    """With null for what JSON has no word for."""
     encode = json.JSONEncoder(separators=(",", ":"), default=_as_text).encode
-    for part in parts:
-        columns = {name: [_finite(x) for x in column.tolist()] for name, column in part.kept.items()}
-        columns |= {name: _json_values(y) for name, y in part.outputs.items()}
-        for row in zip(*columns.values(), strict=True):
-            yield encode(dict(zip(columns, row, strict=True))).encode()
+    cells = [
+        np.array([encode(_finite(x)) for x in each.tolist()], object)[:, None] for each in part.kept.values()
+    ]
+    forms = dict.fromkeys(part.kept, "%s")
+    for name, y in part.outputs.items():
+        forms[name] = encode(np.zeros(y.shape[1:], int).tolist()).replace("0", "%s")
+        cells.append(_spelled(np.where(y, "true", "false") if y.dtype == bool else y))
+        cells[-1][~np.isfinite(y).reshape(cells[-1].shape)] = "null"
+    members = (f"{encode(name).replace('%', '%%')}:{form}" for name, form in forms.items())
+    return _filled(before + "{" + ",".join(members) + "}" + after, cells)
 
 
 def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _json_values(y: Array) -> Any:
-    """With the digits of their own dtype, and null for what JSON has no word for."""
-    if y.dtype.kind != "f":
-        return y.tolist()
-    return np.where(np.isfinite(y), y.astype(str).astype("float64"), np.array(None)).tolist()
-
-
 def _write_json_lines(file: IO[bytes], parts: Iterable[Scored]) -> None:
-    file.writelines(row + b"\n" for row in _json_rows(parts))
+    file.writelines(_json_rows(part, "", "\n") for part in parts)
 
 
 def _write_json(file: IO[bytes], parts: Iterable[Scored]) -> None:
-    before = b"[\n"
-    for row in _json_rows(parts):
-        file.write(before + row)
-        before = b",\n"
-    file.write(b"[]\n" if before == b"[\n" else b"\n]\n")
+    texts = filter(None, (_json_rows(part, ",\n", "") for part in parts))
+    file.write(b"[" + (first := next(texts, b""))[1:])
+    file.writelines(texts)
+    file.write(b"\n]\n" if first else b"]\n")
 
 
 def _write_parquet(file: IO[bytes], parts: Iterable[Scored]) -> None:
