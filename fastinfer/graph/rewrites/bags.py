@@ -12,7 +12,7 @@ from fastinfer.graph.rewrites.simplify import permutation, scalar_value
 from fastinfer.graph.tensor import Tensor
 
 _NARROWEST = 128  # a narrower encoding is a few vectors, and as quick to build as to avoid
-_PAIRWISE = 128  # up to this many ids are each compared with all others, and more are sorted
+PAIRWISE = 256  # up to this many ids are each compared with all others, and more are sorted
 _COUNTING_DTYPES = ("int32", "uint32", "int64", "float32", "float64")
 
 
@@ -188,7 +188,7 @@ def width(piece: Piece) -> int:
 def _without_repeats(ids: Tensor) -> Tensor:
     """Each id once along the last axis, in any order, with -1 in the other places."""
     count = ids.shape[-1]
-    if dims.surely_at_least(_PAIRWISE, count):
+    if dims.surely_at_least(PAIRWISE, count):
         is_earlier = ops.arange(count) < ops.expand_dims(ops.arange(count), -1)
         is_same = ops.equal(ops.expand_dims(ids, -1), ops.expand_dims(ids, -2))
         return ops.where(ops.reduce("max", is_same & is_earlier, [-1]), -1, ids)

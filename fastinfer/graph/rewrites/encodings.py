@@ -10,7 +10,7 @@ from functools import reduce
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.graph import Graph, in_order
-from fastinfer.graph.rewrites.bags import Bag, Piece, find_bags, sole_bag, width
+from fastinfer.graph.rewrites.bags import PAIRWISE, Bag, Piece, find_bags, sole_bag, width
 from fastinfer.graph.rewrites.fold import is_linear
 from fastinfer.graph.rewrites.guards import Guards
 from fastinfer.graph.rewrites.simplify import lift_requirements
@@ -20,6 +20,7 @@ _FEW_IDS = 4  # their vectors are as quick to build and add up as anything else
 _SHORT_SUM = 256  # a longer one is in float64, or the rounding errors of a repeated id would add up
 _TYPICAL_COUNT = 64  # stands in for a number of ids that only the call knows
 _PER_ELEMENT = 8  # the cost of writing an element and reading it back, in multiply-adds
+_PER_SORTED_ID = 3000
 _LARGEST_SHIFT = 32  # it cancels only after the sum, which loses log2(shift) bits of that one term
 
 
@@ -53,6 +54,8 @@ def _on_rebuilt(root: Tensor, rebuilt: dict[Tensor, Tensor]) -> Tensor:
 
 
 def _product(pieces: list[Piece], matrix: Tensor, guards: Guards) -> Tensor | None:
+    if not _is_cheaper([x for x in pieces if isinstance(x, Bag)], dims.fixed(matrix.shape[1])):
+        return None
     bags, tables, shifts = list[Bag](), list[Tensor](), list[Tensor]()
     dense, dense_rows, start = list[Tensor](), list[Tensor](), 0
     for piece in pieces:
@@ -69,7 +72,7 @@ def _product(pieces: list[Piece], matrix: Tensor, guards: Guards) -> Tensor | No
             shifts.append(ops.reduce("sum", ops.cast(rows, "float64") * _column(piece.shift, "float64"), [0]))
     table = ops.concat(tables, 0)
     # In the product, a weight that is not finite spoils the rows without its id too: 0 * inf is NaN.
-    if not _is_cheaper(bags, table) or not guards.assume(abs(table) < math.inf):
+    if not guards.assume(abs(table) < math.inf):
         return None
     terms = [_sum_of_rows(bags, table)]
     if dense:
@@ -83,11 +86,19 @@ def _column(vector: Tensor, dtype: str) -> Tensor:
     return ops.expand_dims(ops.cast(vector, dtype), -1)
 
 
-def _is_cheaper(bags: list[Bag], table: Tensor) -> bool:
-    counts = [bag.ids.shape[-1] for bag in bags]
-    count = sum(n if isinstance(n, int) else _TYPICAL_COUNT for n in counts)
-    depth, units = map(dims.fixed, table.shape)
-    return count * units * _PER_ELEMENT <= depth * (count * _PER_ELEMENT // len(bags) + units)
+def _is_cheaper(bags: list[Bag], units: int) -> bool:
+    """Whether gathering costs less than counting the ids and multiplying whole vectors."""
+    gathered = whole = 0
+    for bag in bags:
+        size = bag.ids.shape[-1]
+        count = size if isinstance(size, int) else _TYPICAL_COUNT
+        gathered += count * units * _PER_ELEMENT
+        if bag.counts_once:
+            gathered += count * (
+                count * _PER_ELEMENT if dims.surely_at_least(PAIRWISE, size) else _PER_SORTED_ID
+            )
+        whole += bag.depth * (count + _PER_ELEMENT + units)
+    return gathered <= whole
 
 
 def _sum_of_rows(bags: list[Bag], table: Tensor) -> Tensor:
