@@ -180,7 +180,7 @@ class _Packer:
         core, panels = self._tiled(matrices, where, 1, False)
         products = _kernel(core, [points, panels], (side * side, *where, filters))
         weights = recipe(weighting, [kernel, *(y for y in bias if y.is_static)], (channels + 1,), x.dtype)
-        energies = _kernel(Energies(), [x, weights], x.shape[:-1])
+        energies = _kernel(Energies(), [x, weights, points], x.shape[:-1])
         return FromPoints(size), (energies, products, x, weights, kernel, *bias)
 
     def _for_pairs(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,11 +14,12 @@ from operator import add
 
 import numpy as np
 
-from fastinfer.cpu.tuned.frame import Array, Frame, Walk, pieces
-from fastinfer.cpu.tuned.winograd_guard import convolve, judge
-from fastinfer.cpu.vector import Index, Value
-from fastinfer.graph import dims, oracle
+from fastinfer.cpu.tuned.frame import Frame, Walk, pieces
+from fastinfer.cpu.tuned.winograd_guard import Guard
+from fastinfer.cpu.vector import Value
+from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
+from fastinfer.graph.oracle import Array
 
 # The polynomials are evaluated at 0, at plus and minus each of these, and at infinity. The usual 1 and 2
 # for tiles of four would lose about twice as much to rounding.
@@ -42,7 +43,7 @@ class FromPoints(p.Primitive):
     size: int
 
 
-def filter_transform(size: int) -> oracle.Array:
+def filter_transform(size: int) -> Array:
     """G, which takes a filter's three taps to the points."""
     points = _finite_points(size)
     rows = [x ** np.arange(3) / np.prod([x - other for other in points if other != x]) for x in points]
@@ -110,54 +111,45 @@ def to_points(frame: Frame, op: ToPoints) -> None:
 
 def from_points(frame: Frame, op: FromPoints) -> None:
     code, (energies, points, image, weighting, kernel, *bias) = frame.code, frame.operands
-    size, lanes, (_, height, width, filters) = op.size, frame.lanes, frame.shape
-    floor = (weighting.pointer + image.shape[-1]).load()
-    for tile in code.loop(*frame.share(dims.size(points.shape[1:4]))):
-        rest, tile_column = code.value(tile).divmod(points.shape[3])
-        sample, tile_row = rest.divmod(points.shape[2])
+    size, side, (_, height, width, channels) = op.size, op.size + 2, frame.shape
+    for sample, tile_row, tile_column in _each_tile(frame, points.shape[1:4]):
         top, left = tile_row * size, tile_column * size
-        offset = _offset(points.strides[1:], sample, tile_row, tile_column)
-        in_image, in_energies, *corners = (
-            _offset(x.strides, sample, top, left) for x in (image, energies, *frame.outer)
+        offset = sum(
+            x * stride for x, stride in zip((sample, tile_row, tile_column), points.strides[1:], strict=False)
         )
-        is_safe, factors = judge(energies.pointer + in_energies, energies.strides[1], size, floor)
-        for by_points in code.either(is_safe):
-            for column, count in pieces(code, filters, lanes):
-                shift = bias[0].row(0).load(column, lanes, count) if bias else 0
-                for i, j, value in (
-                    _transformed(frame, points, offset, size, column, count)
-                    if by_points
-                    else convolve(frame, image, in_image, kernel, size, column, count)
-                ):
-                    factor = (factors + i * size + j).load(lanes, stride=0) if by_points else 1
-                    at = [c + _offset(x.strides, 0, i, j) for c, x in zip(corners, frame.outer, strict=True)]
+        corners = [sample * x.strides[0] + top * x.strides[1] + left * x.strides[2] for x in frame.outer]
+        for channel, count in pieces(code, channels, frame.lanes):
+            rows = [
+                [points.row(offset + (i * side + j) * points.strides[0]) for j in range(side)]
+                for i in range(side)
+            ]
+            across_done = [
+                _from_points([row.load(channel, frame.lanes, count) for row in line]) for line in rows
+            ]
+            shift = [x.row(0).load(channel, frame.lanes, count) for x in bias]
+            for j, column in enumerate(zip(*across_done, strict=True)):
+                for i, value in enumerate(_from_points(column)):
+                    at = [
+                        c + i * x.strides[1] + j * x.strides[2]
+                        for c, x in zip(corners, frame.outer, strict=True)
+                    ]
                     # The last tiles may hang over the image's edge.
                     surely_inside = all(_always_inside(*each, size) for each in ((i, height), (j, width)))
                     with (
                         nullcontext() if surely_inside else code.when((top + i < height) & (left + j < width))
                     ):
-                        frame.finish(value.times_plus(factor, shift), frame.outer_rows(at), column, count)
+                        frame.finish(reduce(add, shift, value), frame.outer_rows(at), channel, count)
+    guard = Guard(frame, size, energies, image, weighting, kernel, bias)
+    for sample, tile_row, tile_column in _each_tile(frame, points.shape[1:4]):
+        guard.mend((sample, tile_row * size, tile_column * size))
 
 
-def _transformed(
-    frame: Frame, points: Array, offset: Index, size: int, column: Index, count: Index
-) -> Iterator[tuple[Index, Index, Value]]:
-    """A tile's results for one vector of filters: their row and column in it, and their value."""
-    side = size + 2
-    rows = [
-        [points.row(offset + (i * side + j) * points.strides[0]) for j in range(side)] for i in range(side)
-    ]
-    across_done = [_from_points([row.load(column, frame.lanes, count) for row in line]) for line in rows]
-    for j, line in enumerate(zip(*across_done, strict=True)):
-        for i, value in enumerate(_from_points(line)):
-            yield i, j, value
+def _each_tile(frame: Frame, tiles: dims.Shape) -> Iterator[tuple[Value, Value, Value]]:
+    """Loops over this call's share of the tiles: the sample, the row and the column of each."""
+    for tile in frame.code.loop(*frame.share(dims.size(tiles))):
+        rest, column = frame.code.value(tile).divmod(tiles[2])
+        yield *rest.divmod(tiles[1]), column
 
 
-def _offset(strides: dims.Shape, *coordinates: Index) -> Index:
-    return sum(x * stride for x, stride in zip(coordinates, strides, strict=False))
-
-
-def _always_inside(position: Index, length: dims.Dim, size: int) -> bool:
-    if not isinstance(position, int):
-        return False
+def _always_inside(position: int, length: dims.Dim, size: int) -> bool:
     return position == 0 or (isinstance(length, int) and position < (length % size or size))

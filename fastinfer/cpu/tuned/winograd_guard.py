@@ -1,24 +1,24 @@
-"""Finds the tiles that Winograd's method would spoil, and convolves those directly.
+"""Finds the results that Winograd's method has spoiled, and convolves those again directly.
 
 The transforms mix all pixels of a tile, which then cancel only up to rounding. So each result carries an
 error in proportion to the tile's largest pixel, even one outside its own 3x3 window, such as a -9999 or a
 NaN that marks missing data.
 
 A pixel's energy is the sum of the squares of its channels, each weighted by how much the filters make of
-it. A tile is convolved directly if one of its windows has far less energy than the average one.
+it. A result is computed again if its window has far less energy than the average one of its tile.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from operator import add, and_
+from operator import add, or_
 
 import numpy as np
 
 from fastinfer.cpu.tuned.frame import Array, Frame, Walk, pieces
-from fastinfer.cpu.vector import Index, Pointer, Value
+from fastinfer.cpu.vector import Index, Value
 from fastinfer.graph import oracle
 from fastinfer.graph import primitives as p
 
@@ -30,7 +30,11 @@ _SMALLEST, _LARGEST = float(np.finfo("float32").tiny), float(np.finfo("float32")
 
 @dataclass(frozen=True)
 class Energies(p.Primitive):
-    """From image[batch, row, column, channel] and its `weighting` to result[batch, row, column]."""
+    """From image[batch, row, column, channel] and its `weighting` to result[batch, row, column].
+
+    A third operand, the points, is not read. Coming after them, this small result leaves them the large
+    slot of scratch memory that was freed last, and is still in cache.
+    """
 
 
 def weighting(kernel: oracle.Array, bias: oracle.Array | None = None) -> oracle.Array:
@@ -44,7 +48,7 @@ def weighting(kernel: oracle.Array, bias: oracle.Array | None = None) -> oracle.
 
 
 def energies(frame: Frame, op: Energies) -> None:
-    code, (image, weights), (result,), lanes = frame.code, frame.operands, frame.outer, frame.lanes
+    code, (image, weights, _), (result,), lanes = frame.code, frame.operands, frame.outer, frame.lanes
     pixels = Walk(code, image.shape[:-1], [image.strides[:-1]])
     for group in code.loop(*frame.share((pixels.count + lanes - 1) // lanes)):
         first = code.smaller(group * lanes, pixels.count - lanes)  # a tile alone has 16 pixels or more
@@ -67,43 +71,82 @@ def _totals(vectors: list[Value]) -> Value:
     return vectors[0]
 
 
-def judge(corner: Pointer, down: Index, size: int, floor: Value) -> tuple[Value, Pointer]:
-    """Whether the tile whose energies start at `corner` is safe, and a factor for each of its results.
+@dataclass(frozen=True)
+class Guard:
+    """Writes over the results that the transforms have spoiled."""
 
-    That is 0 where the window holds only zeros, and otherwise 1. Such a result is then exact, so that a
-    black background needs no direct convolution.
-    """
-    code = corner.code
-    lines = [reduce(add, [(corner + i * down + j).load(size) for j in range(3)]) for i in range(size + 2)]
-    windows = [reduce(add, lines[i : i + 3]) for i in range(size)]
-    total = reduce(add, windows).across(add)
-    enough = total.times_plus(1 / (size * size * _WIDEST_RATIO), -floor)
-    factors, is_safe = code.local_array("float32", size * size), [total <= _LARGEST]
-    for i, window in enumerate(windows):
-        is_black = window < total.at_most(_SMALLEST)
-        (factors + i * size).store(is_black.choose(0, code.constant(1, "float32")))
-        is_safe.append(is_black | (window >= enough))
-    return reduce(and_, is_safe).bits().equals((1 << size) - 1), factors
+    frame: Frame
+    size: int  # of a tile
+    energies: Array
+    image: Array
+    weighting: Array
+    kernel: Array
+    bias: Sequence[Array]  # one or none
 
+    def mend(self, corner: Sequence[Value]) -> None:
+        """The tile that begins at this sample, row and column."""
+        code, size = self.frame.code, self.size
+        windows = self._windows(corner)
+        total, floor = (
+            reduce(add, windows).across(add),
+            (self.weighting.pointer + self.image.shape[-1]).load(),
+        )
+        # An infinite total becomes NaN, which no window reaches.
+        enough = total.times_plus(1 / (size * size * _WIDEST_RATIO), total - total - floor)
+        with code.when((reduce(Value.at_most, windows) >= enough).bits().differs((1 << size) - 1)):
+            unspoiled = _bits([window >= enough for window in windows])
+            black = _bits([(window < _SMALLEST) & (total <= _LARGEST) for window in windows])
+            self._rewrite(corner, unspoiled, black)
 
-def convolve(
-    frame: Frame, image: Array, corner: Index, kernel: Array, size: int, column: Index, count: Index
-) -> Iterator[tuple[Index, Index, Value]]:
-    """Loops over a tile's results for one vector of filters: their row and column in it, and their value."""
-    code, lanes, (_, down, across, step) = frame.code, frame.lanes, image.strides
-    parked = code.local_array("float32", size * size * lanes)
-    for top in code.loop(0, size, 2):  # two rows have enough sums to keep the CPU busy
-        sums = [code.variable(code.constant(0, "float32", lanes)) for _ in range(2 * size)]
-        for tap in code.loop(0, 9):
+    def _windows(self, corner: Sequence[Value]) -> list[Value]:
+        """The energy of each result's window: a vector for each row of the tile."""
+        start, down = self.energies.pointer + _offset(self.energies, corner), self.energies.strides[1]
+        lines = [
+            reduce(add, [(start + i * down + j).load(self.size) for j in range(3)])
+            for i in range(self.size + 2)
+        ]
+        return [reduce(add, lines[i : i + 3]) for i in range(self.size)]
+
+    def _rewrite(self, corner: Sequence[Value], unspoiled: Value, black: Value) -> None:
+        """Both have a bit for each of the tile's results. A black window, of zeros, needs no products."""
+        frame, code, lanes, size = self.frame, self.frame.code, self.frame.lanes, self.size
+        (sample, top, left), (_, height, width, filters) = corner, frame.shape
+        sums = code.local_array("float32", size * size * lanes)
+        for column in code.loop(0, filters, lanes):
+            count = lanes if filters % lanes == 0 else code.smaller(code.value(filters) - column, lanes)
+            for i in code.loop(0, size, 2):  # two rows have enough sums to keep the CPU busy
+                to_compute = ((unspoiled | black) ^ -1) >> i * size & (1 << 2 * size) - 1
+                taps = to_compute.equals(0).choose(0, 9)
+                for n, total in enumerate(self._two_rows((sample, top + i, left), taps, column, count)):
+                    (sums + (i * size + n) * lanes).store(total)
+            shift = [x.row(0).load(column, lanes, count) for x in self.bias]
+            for number in code.loop(0, size * size):
+                down, across = code.value(number).divmod(size)
+                is_inside = (top + down < height) & (left + across < width)
+                with code.when(is_inside & (unspoiled >> number & 1).equals(0)):
+                    rows = frame.outer_rows(
+                        [_offset(x, (sample, top + down, left + across)) for x in frame.outer]
+                    )
+                    frame.finish(reduce(add, shift, (sums + number * lanes).load(lanes)), rows, column, count)
+
+    def _two_rows(self, corner: Sequence[Value], taps: Value, column: Index, count: Index) -> list[Value]:
+        """The direct convolution, for one vector of filters."""
+        code, lanes, image, kernel = self.frame.code, self.frame.lanes, self.image, self.kernel
+        sums = {at: code.variable(code.constant(0, "float32", lanes)) for at in np.ndindex(2, self.size)}
+        for tap in code.loop(0, taps):
             i, j = code.value(tap).divmod(3)
-            pixel = image.pointer + corner + (top + i) * down + j * across
             for channel in code.loop(0, image.shape[-1]):
-                row = kernel.row(tap * kernel.strides[1] + channel * kernel.strides[2])
-                weights = row.load(column, lanes, count)
-                for n, total in enumerate(sums):
-                    x = pixel + channel * step + (n // size * down + n % size * across)
-                    total.value = x.load(lanes, stride=0).times_plus(weights, total.value)
-        for n, total in enumerate(sums):
-            (parked + (top * size + n) * lanes).store(total.value)
-    for n in code.loop(0, size * size):
-        yield *code.value(n).divmod(size), (parked + n * lanes).load(lanes)
+                weights = kernel.row(_offset(kernel, (i, j, channel))).load(column, lanes, count)
+                first = image.pointer + _offset(image, corner) + _offset(image, (0, i, j, channel))
+                for at, total in sums.items():
+                    x = (first + _offset(image, (0, *at))).load(lanes, stride=0)
+                    total.value = x.times_plus(weights, total.value)
+        return [total.value for total in sums.values()]
+
+
+def _offset(array: Array, coordinates: Sequence[Index]) -> Index:
+    return sum(x * stride for x, stride in zip(coordinates, array.strides, strict=False))
+
+
+def _bits(masks: Sequence[Value]) -> Value:
+    return reduce(or_, [mask.bits() << i * mask.lanes for i, mask in enumerate(masks)])
