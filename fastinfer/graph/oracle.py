@@ -206,6 +206,7 @@ def _conv(op: p.Conv, x: Array, kernel: Array, shape: tuple[int, ...]) -> Array:
 
 def _reduce(kind: p.ReduceKind, x: Array, count: int) -> Any:
     if kind in ("argmax", "argmin"):
+        x = np.where(x != x, neutral(kind, x.dtype.name), x)  # as in TensorFlow, NaN is passed over
         return x.argmax(-1) if kind == "argmax" else x.argmin(-1)
     function = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}[kind]
     return function.reduce(x, tuple(range(-count, 0)), x.dtype, initial=neutral(kind, x.dtype.name))

@@ -139,14 +139,14 @@ def reduce(op: p.Reduce, kit: Toolkit) -> Function:
 
 
 def _position(of_largest: bool, kit: Toolkit) -> Function:
-    finish = kit.finish
+    finish, worst = kit.finish, kit.number(neutral("max" if of_largest else "min", kit.number.__name__))
 
     def body(index: Index, arrays: Any) -> None:
-        x, best = arrays[0][index], 0
-        for i in range(1, len(x)):
-            if (x[i] > x[best] if of_largest else x[i] < x[best]) or (x[i] != x[i] and x[best] == x[best]):
-                best = i
-        finish(index, best, arrays)
+        x, best, position = arrays[0][index], worst, 0
+        for i in range(len(x)):
+            if x[i] > best if of_largest else x[i] < best:
+                best, position = x[i], i
+        finish(index, position, arrays)
 
     return body
 

@@ -98,11 +98,11 @@ def _fold_row(code: Code, combine: Combine, row: Row, size: Dim, empty: Value) -
 
 
 def _position(code: Code, op: p.Reduce, axis: Layout, start: Row, lanes: int, count: Index) -> Value:
-    """argmax or argmin: the first of equals, and the first NaN before any number."""
-    best = code.variable(start.load(0, lanes, count))
+    """argmax or argmin: the first of equals. As in TensorFlow, NaN is passed over."""
+    best = code.variable(code.constant(neutral(op.kind, axis.dtype), axis.dtype, lanes))
     position = code.variable(code.constant(0, "int64", lanes))
-    for i in code.loop(1, axis.shape[0]):
+    for i in code.loop(0, axis.shape[0]):
         new, old = Row(start.start + i * axis.strides[0], start.stride).load(0, lanes, count), best.value
-        is_better = (new > old if op.kind == "argmax" else new < old) | (new.differs(new) & old.equals(old))
+        is_better = new > old if op.kind == "argmax" else new < old
         best.value, position.value = is_better.choose(new, old), is_better.choose(i, position.value)
     return position.value

@@ -5,7 +5,6 @@ That is how biases, BatchNormalization, Normalization and Rescaling come to cost
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 
 from fastinfer.graph import ops
@@ -17,6 +16,7 @@ from fastinfer.graph.tensor import Tensor
 # Folded before a matmul, x * scale and shift cancel only after the sum, which loses log2(shift) bits of
 # a normalised input. Inputs such as timestamps, whose mean is thousands of deviations, would lose most.
 _LARGEST_SHIFT = 8
+_LARGEST_SCALE = 2.0**80  # beyond it, or below its inverse, a scaled weight could leave float32's range
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def fold_affine_after(graph: Graph, guards: Guards) -> Graph:
             return None
         if len(users[original.inputs[y.inputs.index(affine.x)]]) > 1:
             return None
-        if affine.scale is not None and not guards.assume(abs(affine.scale) < math.inf):
+        if affine.scale is not None and not guards.assume(abs(affine.scale) < _LARGEST_SCALE):
             return None
         x, weights, bias = _operands(affine.x)
         bias = _plus(_times(bias, affine.scale), affine.shift)
@@ -67,9 +67,13 @@ def fold_affine_before(graph: Graph, guards: Guards) -> Graph:
         while (inner := _as_affine(affine.x)) is not None:
             folded.insert(0, affine.x)
             affine = affine.of(inner)
-        bounds = [(affine.scale, math.inf), (affine.shift, _LARGEST_SHIFT)]
+        bounds = [(affine.scale, _LARGEST_SCALE), (affine.shift, _LARGEST_SHIFT)]
         if not folded or not all(
             guards.assume(abs(part) < bound) for part, bound in bounds if part is not None
+        ):
+            return None
+        if affine.scale is not None and not guards.assume(
+            ops.equal(affine.scale, 0) | (abs(affine.scale) > 1 / _LARGEST_SCALE)
         ):
             return None
         if affine.shift is not None:
