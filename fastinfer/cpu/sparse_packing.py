@@ -7,7 +7,7 @@ import numpy as np
 from fastinfer import debug
 from fastinfer.cpu import window_packing
 from fastinfer.cpu.target import Target
-from fastinfer.cpu.tuned.sparse import GROUP, STRIP, TILE_VECTORS, Sparse, ToTiles
+from fastinfer.cpu.tuned.sparse import GROUP, STRIP, TILE_VECTORS, CountNonFinite, Sparse, ToTiles
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.formula import Formula
@@ -56,10 +56,13 @@ def try_sparse(
     offsets = ops.pad(bias[0] if bias else ops.full((columns,), 0, "float32"), [(0, -columns % STRIP)], 0)
     shape = ((rows + height * 3 // 4) // height, depth, height)  # a tile pays even if it is a quarter full
     tiles = Tensor(p.Fused(ToTiles(), 1, Formula.identity("float32")), (x,), shape, "float32")
+    counts = Tensor(
+        p.Fused(CountNonFinite(), 1, Formula.identity("float32")), (x,), (*x.shape[:-1], 1), "float32"
+    )
     windows = (
         window_packing.pack(matrix, capacity, guards) if target.isa == "avx512" and not fills_tiles else ()
     )
-    return Sparse(bool(windows)), (x, tiles, starts, positions, weights, offsets, *windows)
+    return Sparse(bool(windows)), (x, tiles, starts, positions, weights, offsets, counts, *windows)
 
 
 def _may_be_sparse(matrix: Tensor, guards: Guards) -> bool:
@@ -90,7 +93,7 @@ def _slots(matrix: Array, starts: Array) -> tuple[Array, Array, Array]:
 
 
 def _positions(matrix: Array, starts: Array, capacity: int) -> Array:
-    """The zeros that fill up a column repeat its last k, so that they bring in no other input's NaN."""
+    """The zeros that fill up a column repeat its last k, which is in cache."""
     slots, ks, _ = _slots(matrix, starts)
     return np.append(0, ks)[np.searchsorted(slots, np.arange(capacity), side="right")]
 

@@ -119,13 +119,22 @@ def test_sparse_rows_in_windows(depth, columns):
 
 
 @every_isa
-def test_nan_passes_no_pruned_weight_in_one_row_or_many(backend):
+def test_a_pruned_weight_makes_nan_of_an_infinity_or_nan(backend):
     s = Sketch()
     y = ops.matmul(s.input(256), pruned(s, 256, 250))
-    compiled, (x,) = s.compile(backend, y), s.random_inputs(n=64)
-    x[:, 100] = np.nan
-    for rows in (1, 64):
-        np.testing.assert_array_equal(np.isnan(compiled.run([x[:rows]])[0][-1]), s.weights[0][100] != 0)
+    x = s.random_inputs(n=67)[0]
+    x[0::4, 100], x[1::4, 255], x[2::4, 7:9] = np.inf, np.nan, -np.inf
+    assert any(isinstance(core, Sparse) for core in cores(s.compile(backend, y)))
+    s.check(backend, [y], [x], [x[:1]], [x[1:2]])
+
+
+@every_isa
+def test_a_dead_unit_makes_nan_of_an_infinity_that_the_others_saturate_on(backend):
+    s = Sketch()
+    kernel = s.rng.normal(size=(5, 64)) * (np.arange(64) % 2)
+    y = ops.matmul(ops.tanh(ops.matmul(s.input(5), s.weight(5, 64, value=kernel))), s.weight(64, 3))
+    assert s.optimized(y).outputs[0].inputs[0].shape[-1] < 64
+    s.check(backend, [y], [np.float32([[1, 2, np.inf, 4, 5], [1, 2, 3, 4, 5]])])
 
 
 def test_inputs_are_gathered_where_windows_would_be_mostly_empty():
@@ -177,7 +186,7 @@ def test_dead_units_are_removed():
     first = ops.matmul(s.input(5), with_zeros(s, (5, 10), 1, [0, 4])) + s.weight(10)
     second = ops.matmul(first * ops.sigmoid(first) * s.weight(10), with_zeros(s, (10, 9), 0, [4, 7]))
     found, guards = widths(s, ops.matmul(ops.tanh(second), with_zeros(s, (9, 2), 0, [1])))
-    assert found == [7, 8, 2]
+    assert found == [8, 8, 2]
     assert not guards.hold_for([x + 1 for x in s.weights])
 
 
@@ -195,7 +204,7 @@ def test_dead_channels_are_removed_through_pooling_and_flattening(padding, left)
         padding,
     )
     y = ops.reshape(ops.pool("mean", ops.tanh(y + s.weight(5)), (2, 2), (2, 2), "valid"), (dims.BATCH, -1))
-    assert widths(s, ops.matmul(y, s.weight(y.shape[1], 3)))[0] == [left, 4, 3]
+    assert widths(s, ops.matmul(y, s.weight(y.shape[1], 3)))[0] == [left, 5, 3]
 
 
 def test_channels_with_a_scale_of_zero_are_removed():
@@ -203,7 +212,7 @@ def test_channels_with_a_scale_of_zero_are_removed():
     y = ops.tanh(ops.matmul(s.input(5), s.weight(5, 10)))
     y = ops.maximum(y * with_zeros(s, (10,), 0, [2, 3, 8]) + s.weight(10, value=0.3), 0)
     found, guards = widths(s, ops.matmul(y, s.weight(10, 2)))
-    assert found == [7, 2]
+    assert found == [8, 2]
     assert not guards.hold_for([x + 1 for x in s.weights])
 
 

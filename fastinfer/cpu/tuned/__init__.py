@@ -12,7 +12,7 @@ from fastinfer.cpu.tuned.frame import Frame
 from fastinfer.cpu.tuned.matmul import Tiled, tiled
 from fastinfer.cpu.tuned.reduce import reduce
 from fastinfer.cpu.tuned.rowwise import softmax, standardize
-from fastinfer.cpu.tuned.sparse import Sparse, ToTiles, sparse, to_tiles
+from fastinfer.cpu.tuned.sparse import CountNonFinite, Sparse, ToTiles, count_non_finite, sparse, to_tiles
 from fastinfer.cpu.tuned.winograd import FromPoints, ToPoints, from_points, to_points
 from fastinfer.cpu.tuned.winograd_guard import Energies, energies
 from fastinfer.graph import primitives as p
@@ -27,6 +27,7 @@ EMITTERS: dict[type, Callable[[Frame, Any], None]] = {
     p.Standardize: standardize,
     Tiled: tiled,
     ToTiles: to_tiles,
+    CountNonFinite: count_non_finite,
     Sparse: sparse,
     Depthwise: depthwise,
     ExpandDepthwise: expand_depthwise,

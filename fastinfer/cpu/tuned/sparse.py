@@ -8,10 +8,13 @@ The few rows that fill no tile go one by one, and gather the inputs of eight wei
 Or, with AVX-512, each lane holds another column, and one instruction picks all their inputs from a window:
 
     for strip of columns: for (first, picks, weights) in strip: sums[:] += row[first:][picks] * weights
+
+Zero times an infinity or NaN is NaN, so a row that holds one is gone over again, as if it met every weight.
 """
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -34,8 +37,14 @@ class ToTiles(p.Primitive):
 
 
 @dataclass(frozen=True)
+class CountNonFinite(p.Primitive):
+    """From x[*rows, k] to result[*rows, 1]."""
+
+
+@dataclass(frozen=True)
 class Sparse(p.Primitive):
-    """The operands: x; its tiles; where each column starts; each weight's k; the weights; the bias.
+    """The operands: x; its tiles; where each column starts; each weight's k; the weights; the bias; and
+    `CountNonFinite` of x.
 
     `in_windows` adds: where each strip starts; and of each step, its window's first k, its picks and weights.
     """
@@ -58,6 +67,19 @@ def to_tiles(frame: Frame, op: ToTiles) -> None:
                 (result.pointer + (tile * depth + k + i) * height + group * GROUP).store(lines[i])
 
 
+def count_non_finite(frame: Frame, op: CountNonFinite) -> None:
+    code, (x,), lanes = frame.code, frame.operands, frame.lanes
+    for (offset,), rows in frame.each_row(x):
+        count = code.variable(code.constant(0, "int32", lanes))
+        for k, length in pieces(code, x.shape[-1], lanes):
+            count.value += _is_not_finite(x.row(offset).load(k, lanes, length)).cast("int32")
+        frame.finish(count.value.across(operator.add).shuffle([0]).cast("float32"), rows, 0, 1)
+
+
+def _is_not_finite(x: Value) -> Value:
+    return (x - x).differs(0)
+
+
 def sparse(frame: Frame, op: Sparse) -> None:
     code, (x, tiles, *_) = frame.code, frame.operands
     rows = Walk(code, frame.shape[:-1], [each.strides[:-1] for each in (x, *frame.outer)])
@@ -75,19 +97,20 @@ def sparse(frame: Frame, op: Sparse) -> None:
             for i, line in enumerate(_square(by_column + first, height)):
                 (by_row + (first + i) * GROUP).store(line)
         for i in code.loop(0, code.smaller(rows.count - tile * height, height)):
-            _finish(frame, (by_row + i * GROUP).load(GROUP), rows.offsets(tile * height + i)[1:], group)
+            _finish(frame, (by_row + i * GROUP).load(GROUP), rows, tile * height + i, group)
 
     left_over = dims.maximum(rows.count - tile_count * height, 0)
     groups = dims.ceil_div(frame.shape[-1], STRIP if op.in_windows else GROUP)
     for task in code.loop(*frame.share(left_over * groups)):
         number, group = code.value(task).divmod(groups)
-        in_x, *offsets = rows.offsets(number + tile_count * height)
+        number += tile_count * height
+        in_x = rows.offsets(number)[0]
         if op.in_windows:
-            _finish(frame, _strip_for_row(frame, group, x.row(in_x)), offsets, group)
+            _finish(frame, _strip_for_row(frame, group, x.row(in_x)), rows, number, group)
             continue
         for i in code.loop(0, GROUP):
             (by_column + i * GROUP).store(_column_for_row(frame, group * GROUP + i, x.row(in_x)))
-        _finish(frame, reduce(operator.add, _square(by_column, GROUP)), offsets, group)
+        _finish(frame, reduce(operator.add, _square(by_column, GROUP)), rows, number, group)
 
 
 def _square(start: Pointer, stride: int) -> list[Value]:
@@ -128,7 +151,7 @@ def _column_for_row(frame: Frame, column: Index, row: Row) -> Value:
 
 
 def _strip_for_row(frame: Frame, strip: Value, row: Row) -> Value:
-    code, (starts, firsts, picks, weights) = frame.code, (each.pointer for each in frame.operands[6:])
+    code, (starts, firsts, picks, weights) = frame.code, (each.pointer for each in frame.operands[7:])
     totals = [code.variable(code.constant(0, "float32", STRIP)) for _ in range(STEPS_AT_ONCE)]
     for at in code.loop((starts + strip).load(), (starts + strip + 1).load(), STEPS_AT_ONCE):
         for i, total in enumerate(totals):
@@ -136,15 +159,33 @@ def _strip_for_row(frame: Frame, strip: Value, row: Row) -> Value:
             low, high = (row.load(first + half, STRIP, STRIP) for half in (0, STRIP))
             operands = [low, (picks + slots).load(STRIP).cast("int32"), high]
             inputs = code.external("llvm.x86.avx512.vpermi2var.ps.512", operands, "float32", STRIP)
-            factors = (weights + slots).load(STRIP)
-            # A column with no weight in this step must not meet another input's NaN.
-            total.value = factors.differs(0).choose(inputs, 0).times_plus(factors, total.value)
+            total.value = inputs.times_plus((weights + slots).load(STRIP), total.value)
     return reduce(operator.add, [total.value for total in totals])
 
 
-def _finish(frame: Frame, sums: Value, offsets: list[Index], group: Value) -> None:
-    lanes = sums.lanes
+def _as_if_dense(frame: Frame, row: Row, non_finite: Value, first: Value, lanes: int) -> Value:
+    """The sums of these columns, for a row with so many values that are not finite."""
+    code, (starts, positions, weights) = frame.code, (each.pointer for each in frame.operands[2:5])
+    sums = code.local_array("float32", lanes)
+    for lane in code.loop(0, lanes):
+        column = (first + lane).at_most(frame.shape[-1] - 1)
+        total, unmet = code.variable(code.constant(0, "float32")), code.variable(non_finite)
+        for at in code.loop((starts + column).load(), (starts + column + 1).load()):
+            x, weight = row.at((positions + at).load().cast("int64")).load(), (weights + at).load()
+            with code.when(weight.differs(0)):
+                total.value = x.times_plus(weight, total.value)
+                unmet.value -= _is_not_finite(x).cast("float32")
+        (sums + lane).store((unmet.value > 0).choose(math.nan, total.value))
+    return sums.load(lanes)
+
+
+def _finish(frame: Frame, sums: Value, rows: Walk, number: Index, group: Value) -> None:
+    """Stores one group of columns for the row of this number."""
+    lanes, (in_x, *offsets), checked = sums.lanes, rows.offsets(number), frame.code.variable(sums)
+    non_finite = (frame.operands[6].pointer + number).load()
+    with frame.code.when(non_finite > 0):
+        checked.value = _as_if_dense(frame, frame.operands[0].row(in_x), non_finite, group * lanes, lanes)
     whole, rest = divmod(dims.fixed(frame.shape[-1]), lanes)
-    sums += (frame.operands[5].pointer + group * lanes).load(lanes)
+    sums = checked.value + (frame.operands[5].pointer + group * lanes).load(lanes)
     for is_last in frame.code.either(group >= whole) if rest else [False]:
         frame.finish(sums, frame.outer_rows(offsets), group * lanes, rest if is_last else lanes)

@@ -102,6 +102,8 @@ def _without_dead_inputs(y: Tensor, guards: Guards) -> Tensor | None:
     is_constant, value = _constants(steps, channels)
     is_dead = _all_zero(by_channel, [0, 2]) | (is_constant & (abs(value) < math.inf))
     dead = np.flatnonzero(guards.value_of(is_dead))
+    if _may_saturate(steps):  # one constant stays, since an infinity makes NaN of it, and of no other
+        dead = np.setdiff1d(dead, np.flatnonzero(guards.value_of(is_constant))[:1])
     multiple = 1 if channels % _WHOLE_VECTORS else _WHOLE_VECTORS
     dead = dead[: min(len(dead), channels - 1) // multiple * multiple]
     if len(dead) < _FEWEST_DEAD * channels:
@@ -116,6 +118,12 @@ def _without_dead_inputs(y: Tensor, guards: Guards) -> Tensor | None:
     narrow = narrow if last is x else replace(x, inputs=(narrow,), shape=(*x.shape[:-1], weights.shape[0]))
     # Each bias builds on the one before, so a deep network would compute all of them for each layer.
     return replace(y, inputs=(narrow, weights, guards.remember(bias[0] + shift if bias else shift)))
+
+
+def _may_saturate(steps: list[Tensor]) -> bool:
+    """Whether an infinity could become finite in every channel, as in a sigmoid."""
+    unbounded = ("add", "subtract", "multiply", "maximum")
+    return any(isinstance(x.op, p.Elementwise) and x.op.function not in unbounded for x in steps)
 
 
 def _constants(steps: list[Tensor], channels: int) -> tuple[Tensor, Tensor]:
