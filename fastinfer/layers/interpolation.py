@@ -52,7 +52,7 @@ def _lanczos(radius: int, d: Tensor) -> Tensor:
 
 
 # Each with the width, in pixels, outside which it is zero.
-_FILTERS: dict[str, tuple[Filter, int]] = {
+FILTERS: dict[str, tuple[Filter, int]] = {
     "bilinear": (_triangle, 2),
     "bicubic": (_keys_cubic, 4),
     "gaussian": (_gaussian, 3),
@@ -61,7 +61,7 @@ _FILTERS: dict[str, tuple[Filter, int]] = {
     "mitchellcubic": (_mitchell_cubic, 4),
 }
 _BLURRING = ("gaussian", "mitchellcubic")  # these change an image even at its own size
-METHODS = ("nearest", "area", *_FILTERS)
+METHODS = ("nearest", "area", *FILTERS)
 
 
 def resize(
@@ -99,7 +99,7 @@ def resize(
 
 
 def _neighbours(length: Dim, size: Dim, ratio: Tensor, method: str, centred: bool) -> Taps:
-    weigh, width = _FILTERS[method]
+    weigh, width = FILTERS[method]
     centres = (_column(size) + 0.5) * ratio - 0.5 if centred else _column(size) * ratio
     left = ops.floor(centres)
     fraction = centres - left
@@ -113,7 +113,7 @@ def _neighbours(length: Dim, size: Dim, ratio: Tensor, method: str, centred: boo
 
 def _filtered(length: Dim, size: Dim, method: str, antialias: bool) -> Taps:
     """With `antialias`, the filter is stretched as much as the image shrinks."""
-    weigh, width = _FILTERS[method]
+    weigh, width = FILTERS[method]
     ratio = 1 / _ratio(size, length)
     stretch = ops.maximum(ratio, 1) if antialias else ops.constant(1, "float32")
     count = dims.maximum(dims.ceil_div(width * length, size), width) if antialias else width

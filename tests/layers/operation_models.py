@@ -105,7 +105,7 @@ def build(spelling, rows):
 
 
 def assert_graph_matches(inputs, outputs, file_format):
-    """Compares the lowered graph, run by the oracle. That needs no compiler, so it can cover many operations."""
+    """Compares the lowered graph, run by the oracle. That needs no compiler, and so is quick."""
     model = inputs.model(outputs)
     with tempfile.TemporaryDirectory() as folder, open_model(save(model, folder, file_format), None) as saved:
         graph = lower(saved).graph
@@ -119,7 +119,7 @@ def assert_graph_matches(inputs, outputs, file_format):
 
 
 def each_row(both=None, keras_ops=None, tensorflow=None, kernels=None, not_as_kernels=()):
-    """Parametrizes a test with each row in each of its spellings, interpreted and, if slow tests run, compiled."""
+    """Runs a test on each row in each of its spellings: interpreted and, as a slow test, compiled."""
     both, keras_ops, tensorflow = both or {}, keras_ops or {}, tensorflow or {}
     kernels = both | tensorflow | (kernels or {})
     kernels = {name: row for name, row in kernels.items() if name not in not_as_kernels}

@@ -30,6 +30,11 @@ KERAS_OPS = {
         o.image.extract_patches(t.image, 2, 1, data_format=FIRST),
         o.image.extract_patches(t.volume, (2, 2, 3), (1, 2, 1)),
         o.unfold(t.image, (2, 3), padding=1, stride=(2, 1)),
+        o.fold(o.unfold(t.image, (2, 3), (2, 1), 1, (1, 2)), (6, 3), (2, 3), (2, 1), 1, (1, 2)),
+        o.image.reconstruct_patches(
+            o.image.extract_patches(t.image, 2, padding="same"), 2, (7, 6), padding="same"
+        ),
+        o.image.reconstruct_patches(o.image.extract_patches(t.image, 3, (2, 1)), 3, strides=(2, 1)),
     ],
     "pooling": lambda o, t: [
         *(f(t.features, (3, 2), 2, "same") for f in (o.max_pool, o.average_pool)),

@@ -286,6 +286,11 @@ def test_an_index_out_of_range_is_an_input_error(keras3, tmp_path, index):
         (lambda tf, t: tf.reshape(t.v, t.i[0, :2]), "depends on the values"),
         (lambda tf, t: tf.where(t.v > 0), "depends on values"),
         (lambda tf, t: tf.matmul(t.v, MATRIX, a_is_sparse=True), "a_is_sparse"),
+        (lambda tf, t: tf.linalg.svd(t.square, compute_uv=False), r"tf\.linalg\.svd .* decomposition"),
+        (lambda tf, t: tf.boolean_mask(t.v, t.v[:, 0] > 0), "depends on values"),
+        (lambda tf, t: tf.linalg.inv(tf.matmul(t.x, t.x, transpose_b=True)), "fixed size up to 16"),
+        (lambda tf, t: tf.math.log(tf.complex(t.v, t.v)), "log is not implemented for complex"),
+        (lambda tf, t: tf.image.resize(t.features, (3, 3), preserve_aspect_ratio=True), "size is open"),
     ],
 )
 def test_refused_uses(keras2, tf, tmp_path, row, reason):
@@ -307,6 +312,6 @@ def test_operations_that_only_feed_a_loss_are_left_out(keras2, tf):
     x = keras2.Input((4,))
     y = keras2.layers.Dense(3)(x)
     model = keras2.Model(x, y)
-    model.add_loss(tf.reduce_mean(tf.math.lgamma(y)))
+    model.add_loss(tf.reduce_mean(tf.math.zeta(y, y)))
     model.add_metric(tf.reduce_sum(y), name="total")
     assert_matches_keras(model, normal(2, 4), formats=["h5"])

@@ -3,7 +3,7 @@
 Operands that can never fit raise `ShapeError`. What depends on run-time sizes becomes a `Require`.
 """
 
-from fastinfer.graph.ops.indexing import arange, check, gather, index, search, take_along
+from fastinfer.graph.ops.indexing import arange, check, diagonal, gather, index, search, take_along
 from fastinfer.graph.ops.layout import (
     broadcast_to,
     concat,
@@ -51,9 +51,10 @@ from fastinfer.graph.tensor import cast, constant, elementwise, require
 
 __all__ = [
     "arange", "broadcast_to", "byte_matmul", "cast", "ceil", "check", "clip", "concat", "constant", "conv",
-    "cos", "cumsum", "einsum", "elementwise", "equal", "erf", "exp", "expand_dims", "expm1", "final", "flip",
-    "floor", "frames", "full", "gather", "index", "log", "log1p", "matmul", "maximum", "mean", "minimum",
-    "mirror_pad", "move_axis", "normal_axis", "not_equal", "pad", "patches", "pool", "power", "rank",
-    "reduce", "require", "reshape", "rint", "scan", "search", "sigmoid", "sin", "slice_axis", "softmax",
-    "sqrt", "squeeze", "stack", "standardize", "take_along", "tanh", "transpose", "uniform", "where",
+    "cos", "cumsum", "diagonal", "einsum", "elementwise", "equal", "erf", "exp", "expand_dims", "expm1",
+    "final", "flip", "floor", "frames", "full", "gather", "index", "log", "log1p", "matmul", "maximum",
+    "mean", "minimum", "mirror_pad", "move_axis", "normal_axis", "not_equal", "pad", "patches", "pool",
+    "power", "rank", "reduce", "require", "reshape", "rint", "scan", "search", "sigmoid", "sin", "slice_axis",
+    "softmax", "sqrt", "squeeze", "stack", "standardize", "take_along", "tanh", "transpose", "uniform",
+    "where",
 ]  # fmt: skip

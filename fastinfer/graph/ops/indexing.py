@@ -66,6 +66,14 @@ def gather(table: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     return reshape(take_along(table, picks, axis + len(spread) - 1), (*before, *indices.shape, *after))
 
 
+def diagonal(x: Tensor, offset: int = 0) -> Tensor:
+    """The diagonal of the last two axes that lies `offset` above the main one."""
+    *batch, rows, columns = x.shape
+    count = dims.minimum(rows + min(offset, 0), columns - max(offset, 0))
+    positions = arange(count) * (columns + 1) + (offset if offset >= 0 else -offset * columns)
+    return gather(reshape(x, (*batch, rows * columns)), positions, -1)
+
+
 def search(table: Tensor, x: Tensor) -> Tensor:
     """`np.searchsorted(table, x, side="right")`"""
     if table.rank != 1 or table.dtype != x.dtype:

@@ -6,10 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from fastinfer.graph import ops
+from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.call import LayerCall, axis_list
+from fastinfer.layers.fourier import fitted
 from fastinfer.layers.operations.arrangement import Arrangement
+from fastinfer.layers.operations.signals import overlap_and_add
 from fastinfer.layers.operations.sizes import as_integers, as_sizes
 from fastinfer.layers.operations.table import operation
 from fastinfer.layers.spatial import cut, pad_space
@@ -90,7 +92,7 @@ def crop(x: Tensor, axis: int, start: Any, count: Any) -> Tensor:
     return cut(x, ops.normal_axis(axis, x.rank), start, count)
 
 
-@operation("extract_patches")
+@operation("extract_patches extract_patches_3d")
 def extract_patches(
     call: LayerCall,
     x: Tensor,
@@ -129,3 +131,62 @@ def unfold(
     y = ops.patches(x, _pair(kernel_size), _pair(stride), _pair(dilation), "valid")
     y = ops.transpose(y, [0, 5, 3, 4, 1, 2])
     return ops.reshape(y, (y.shape[0], math.prod(y.shape[1:4]), math.prod(y.shape[4:])))
+
+
+@operation("fold")
+def fold(
+    call: LayerCall,
+    x: Tensor,
+    output_size: Any,
+    kernel_size: Any,
+    dilation: Any = 1,
+    padding: Any = 0,
+    stride: Any = 1,
+) -> Tensor:
+    """The reverse of `unfold`, which sums where patches overlap."""
+    y = ops.reshape(x, (x.shape[0], -1, *_pair(kernel_size), x.shape[2]))
+    settings = list(zip(*map(_pair, (output_size, kernel_size, dilation, padding, stride)), strict=True))
+    counts = [
+        (size + 2 * margin - gap * (taps - 1) - 1) // step + 1 for size, taps, gap, margin, step in settings
+    ]
+    y = ops.transpose(ops.reshape(y, (*y.shape[:4], *counts)), [0, 4, 5, 2, 3, 1])
+    y = _sum_of_patches(call, y, _pair(stride), _pair(dilation))
+    for axis, (size, _, _, margin, _) in enumerate(settings, 1):
+        y = cut(fitted(y, margin + size, axis), axis, margin, size)
+    return ops.move_axis(y, -1, 1)
+
+
+def _sum_of_patches(call: LayerCall, x: Tensor, strides: list[int], dilations: list[int]) -> Tensor:
+    """From [batch, *positions, *window, channels] to [batch, *space, channels]."""
+    for axis, (stride, gap) in enumerate(zip(strides, dilations, strict=True), 1):
+        x = ops.move_axis(ops.move_axis(x, axis, -1), len(strides), -1)  # this axis's positions, and its taps
+        spread = ops.pad(ops.expand_dims(x, -1), [*[(0, 0)] * x.rank, (0, gap - 1)])
+        x = overlap_and_add(call, ops.reshape(spread, (*x.shape[:-1], x.shape[-1] * gap)), stride)
+        x = ops.move_axis(x, -1, axis)
+    return x
+
+
+@operation("reconstruct_patches")
+def reconstruct_patches(
+    call: LayerCall,
+    x: Tensor,
+    size: Any,
+    output_size: Any = None,
+    strides: Any = None,
+    padding: str = "valid",
+    data_format: str | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """The reverse of `extract_patches`."""
+    space = Arrangement.of(call, x, data_format, 3 if len(axis_list(size)) == 3 else 2)
+    window, steps, x = space.sizes(size, "size"), space.sizes(strides or size, "strides"), space.enter(x)
+    patches = ops.reshape(x, (*x.shape[:-1], *window, x.shape[-1] // math.prod(window)))
+    y = _sum_of_patches(call, patches, steps, [1] * space.rank)
+    if reduction == "mean" and steps != window:
+        ones = ops.full((1, *patches.shape[1:-1], 1), 1, x.dtype if x.is_float else "float32")
+        y = ops.cast(y, ones.dtype) / ops.maximum(_sum_of_patches(call, ones, steps, [1] * space.rank), 1)
+        y = y if x.is_float else ops.cast(ops.rint(y), x.dtype)
+    for axis, length in enumerate(output_size or (), 1):
+        margin = dims.maximum(y.shape[axis] - length, 0) // 2 if padding == "same" else 0
+        y = cut(fitted(y, margin + length, axis), axis, margin, length)
+    return space.leave(y)

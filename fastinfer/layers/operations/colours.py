@@ -17,7 +17,7 @@ from fastinfer.layers.operations.table import operation
 
 _GREY = (0.2989, 0.587, 0.114)
 # Each row is what one channel of the input adds to those of the result.
-_MATRICES = {
+_MATRICES: dict[str, list[list[float]]] = {
     "rgb_to_yiq": [
         [0.299, 0.59590059, 0.2115],
         [0.587, -0.27455667, -0.52273617],

@@ -11,7 +11,7 @@ from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.call import LayerCall, Masked
 from fastinfer.layers.fourier import COMPLEX_DTYPES, Complex
-from fastinfer.layers.operations import arithmetic, indexing, layout, products, reductions, signals, table  # noqa: F401
+from fastinfer.layers.operations import arithmetic, layout, table
 from fastinfer.layers.operations.operands import floating, promoted, tensor
 from fastinfer.layers.operations.table import operation
 
@@ -55,6 +55,11 @@ def real_part(call: LayerCall, z: Tensor | Complex) -> Tensor:
 @operation("imag")
 def imaginary_part(call: LayerCall, z: Tensor | Complex) -> Tensor:
     return Complex.of(z).imag
+
+
+@operation("isreal")
+def is_real(call: LayerCall, z: Tensor | Complex) -> Tensor:
+    return ~ops.cast(Complex.of(z).imag, "bool")
 
 
 @operation("conjugate conj")
@@ -138,12 +143,15 @@ def _pad(call: LayerCall, z: Complex, paddings: Any, mode: str = "constant", con
     return Complex(real, layout.pad(call, z.imag, paddings, mode, constant_values.imag))
 
 
-def _by_parts(found: table.Operation) -> Callable[..., Any]:
+def _by_parts(name: str) -> Callable[..., Any]:
     def implementation(call: LayerCall, *operands: Any, **settings: Any) -> Any:
-        if found.name in _OF_TWO_OPERANDS:
+        if name in _OF_TWO_OPERANDS:
             operands = tuple(_promoted(*operands[:2]))
         elif isinstance(operands[0], list | tuple):
             operands = (_promoted(*operands[0]), *operands[1:])
+
+        found = table.find(name)
+        assert found, name
 
         def on(part: str) -> Any:
             given = map_structure(lambda x: getattr(x, part) if isinstance(x, Complex) else x, operands)
@@ -156,7 +164,8 @@ def _by_parts(found: table.Operation) -> Callable[..., Any]:
     return implementation
 
 
-_ON_COMPLEX: dict[str, Callable[..., Any]] = {
+table.ON_COMPLEX |= {
+    **{name: _by_parts(name) for name in _BY_PARTS.split()},
     "abs": magnitude,
     "cast": _cast,
     "divide": _divide,
@@ -168,8 +177,3 @@ _ON_COMPLEX: dict[str, Callable[..., Any]] = {
     "square": lambda call, z: z * z,
     "transpose": _transpose,
 }
-
-for _name in (*_BY_PARTS.split(), *_ON_COMPLEX):
-    _found = table.find(_name)
-    assert _found, _name
-    _found.on_complex = _ON_COMPLEX.get(_name) or _by_parts(_found)

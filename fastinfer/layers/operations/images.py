@@ -51,7 +51,7 @@ def keras_resize(
     fill_value: float = 0,
     data_format: str | None = None,
 ) -> Tensor:
-    """Its result has the dtype of its input."""
+    """Since Keras 3.6, its result has the dtype of its input."""
     if fill_mode != "constant":
         raise call.unsupported(f"fill_mode={fill_mode!r} is not implemented")
     space, size, half = Arrangement.of(call, images, data_format), as_sizes(call, size), call.half
@@ -61,6 +61,8 @@ def keras_resize(
     elif pad_to_aspect_ratio:
         x = padded_to_aspect_ratio(x, size, fill_value)
     y = _resized(call, x, size, interpolation, antialias=antialias)
+    if call.writer.version < (3, 6):
+        return space.leave(y)
     if y.is_float and not images.is_float:
         y = saturate_cast(call, ops.rint(y), images.dtype)
     call.half = half
@@ -305,12 +307,15 @@ def gaussian_blur(
     space, window = Arrangement.of(call, x, data_format), as_integers(call, kernel_size)
     if call.writer.version < (3, 16) and (window[0] != window[1] or sigma[0] != sigma[1]):
         raise call.unsupported("before Keras 3.16, releases differ in which axis each size and sigma is for")
-    x = space.enter(x)
     rows, columns = (gaussian(size, width, x.dtype) for size, width in zip(window, sigma, strict=True))
+    return space.leave(blurred(call, space.enter(x), rows, columns, "same"))
+
+
+def blurred(call: LayerCall, x: Tensor, rows: Tensor, columns: Tensor, padding: str) -> Tensor:
+    """x[batch, height, width, channels], filtered with the outer product of two vectors."""
+    window = (*rows.shape, *columns.shape)
     kernel = ops.reshape(ops.expand_dims(rows, 1) * columns, (*window, 1, 1))
-    return space.leave(
-        depthwise_convolution(call, x, ops.broadcast_to(kernel, (*window, x.shape[-1], 1)), 1, "same")
-    )
+    return depthwise_convolution(call, x, ops.broadcast_to(kernel, (*window, x.shape[-1], 1)), 1, padding)
 
 
 def gaussian(size: int, sigma: float, dtype: str) -> Tensor:

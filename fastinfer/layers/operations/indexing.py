@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from fastinfer.graph import ops
+from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
-from fastinfer.graph.dims import Dim
+from fastinfer.graph.dims import Dim, Symbolic
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers import categories
 from fastinfer.layers.call import LayerCall
 from fastinfer.layers.operations.operands import along, promoted, result_dtype, tensor
-from fastinfer.layers.operations.sizes import as_integers, as_sizes
+from fastinfer.layers.operations.sizes import as_integers, as_sizes, depends_on_values
 from fastinfer.layers.operations.table import operation
 
 
 @operation("getitem", slice_spec="key")
-def get_item(call: LayerCall, x: Any, key: Any = None) -> Tensor:
+def get_item(call: LayerCall, x: Tensor, key: Any = None) -> Tensor:
     def item(given: Any) -> Any:
         if isinstance(given, dict):  # Keras 2's spelling
             given = slice(given["start"], given["stop"], given["step"])
@@ -24,11 +25,50 @@ def get_item(call: LayerCall, x: Any, key: Any = None) -> Tensor:
             return slice(
                 as_sizes(call, given.start), as_sizes(call, given.stop), as_integers(call, given.step)
             )
-        if given is ... or not isinstance(position := as_sizes(call, given), list):
-            return given if given is ... else position
-        raise call.unsupported("indexing with an array is not implemented")
+        if given is None or given is ... or isinstance(given, Symbolic):
+            return given
+        picks = tensor(given)
+        if picks.dtype == "bool":
+            return _true_positions(call, picks)
+        return picks if picks.rank or depends_on_values(picks) else as_sizes(call, picks)
 
-    return ops.index(tensor(x), [item(each) for each in (key if isinstance(key, list | tuple) else [key])])
+    items = [item(each) for each in (key if isinstance(key, list | tuple) else [key])]
+    return _index_with_arrays(x, items) if any(isinstance(i, Tensor) for i in items) else ops.index(x, items)
+
+
+def _true_positions(call: LayerCall, mask: Tensor) -> Tensor:
+    if not isinstance(mask.op, p.Constant) or mask.rank != 1:
+        raise call.unsupported(
+            "unless a mask is a constant vector, the shape of what it picks depends on values"
+        )
+    return ops.constant(mask.op.array.nonzero()[0], "int64")
+
+
+def _index_with_arrays(x: Tensor, key: list[Any]) -> Tensor:
+    """NumPy's advanced indexing: the arrays, and any integers, pick elements together."""
+    picking = [
+        i for i, item in enumerate(key) if not (item is None or item is ... or isinstance(item, slice))
+    ]
+    x = ops.index(x, [slice(None) if i in picking else item for i, item in enumerate(key)])
+    axes = [i + x.rank - len(key) if ... in key[:i] else i for i in picking]
+    others = [axis for axis in range(x.rank) if axis not in axes]
+    positions = tensor(0, "int64")
+    for i, axis in zip(picking, axes, strict=True):
+        positions = positions * x.shape[axis] + in_range(ops.cast(key[i], "int64"), x.shape[axis], wraps=True)
+    # The picked axis takes the place of the arrays if they stand side by side, and otherwise comes first.
+    place = axes[0] if picking[-1] - picking[0] < len(picking) else 0
+    x = ops.transpose(x, others[:place] + axes + others[place:])
+    end = place + len(axes)
+    x = ops.reshape(x, (*x.shape[:place], dims.size(x.shape[place:end]), *x.shape[end:]))
+    return ops.gather(x, positions, place)
+
+
+@operation("boolean_mask")
+def boolean_mask(call: LayerCall, x: Tensor, mask: Tensor, axis: int = 0) -> Tensor:
+    positions = _true_positions(call, mask)
+    return ops.gather(
+        ops.require(x, x.shape[axis], "==", mask.shape[0], "the mask does not fit"), positions, axis
+    )
 
 
 @operation("strided_slice", begin="starts", end="stops")
@@ -61,7 +101,16 @@ def strided_slice(
 
 @operation("slice", begin="starts", size="shape")
 def slice_block(call: LayerCall, x: Any, starts: Any, shape: Any) -> Tensor:
-    x, starts = tensor(x), as_sizes(call, starts)
+    x = tensor(x)
+    if depends_on_values(starts):
+        for axis, size in enumerate(as_sizes(call, shape)):
+            start = ops.index(tensor(starts, "int64"), [axis])
+            if size in (-1, x.shape[axis]):
+                x = ops.check(x, ops.not_equal(start, 0), "a slice of a whole axis does not start at 0")
+            else:
+                x = ops.gather(x, in_range(ops.arange(size) + start, x.shape[axis]), axis)
+        return x
+    starts = as_sizes(call, starts)
     sizes = []
     for axis, (start, size) in enumerate(zip(starts, as_sizes(call, shape), strict=True)):
         sizes.append(x.shape[axis] - start if size == -1 else size)
@@ -88,6 +137,56 @@ def gather(
     before, picks, after = x.shape[:axis], indices.shape[shared:], x.shape[axis + 1 :]
     spread = ops.reshape(indices, (*indices.shape[:shared], *[1] * (axis - shared), -1, *[1] * len(after)))
     return ops.reshape(take_along_axis(call, x, spread, axis), (*before, *picks, *after))
+
+
+@operation("tf.compat.v1.batch_gather")
+def batch_gather(call: LayerCall, x: Any, indices: Tensor) -> Tensor:
+    return gather(call, x, indices, batch_dims=indices.rank - 1)
+
+
+@operation("gather_nd")
+def gather_nd(call: LayerCall, x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
+    """The last axis of `indices` holds a position in the axes after the first `batch_dims`."""
+    end = batch_dims + as_integers(call, indices.shape[-1])
+    table = ops.reshape(x, (*x.shape[:batch_dims], dims.size(x.shape[batch_dims:end]), *x.shape[end:]))
+    return gather(call, table, flat_positions(indices, x.shape[batch_dims:end]), batch_dims, batch_dims)
+
+
+def flat_positions(indices: Tensor, shape: Sequence[Dim]) -> Tensor:
+    """From indices[..., len(shape)] to positions in the flattened `shape`."""
+    positions = ops.full(indices.shape[:-1], 0, "int64")
+    for axis, length in enumerate(shape):
+        positions = positions * length + ops.cast(in_range(ops.index(indices, [..., axis]), length), "int64")
+    return positions
+
+
+@operation("unravel_index")
+def unravel_index(call: LayerCall, indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
+    sizes = as_sizes(call, shape)
+    quotients = (
+        ops.elementwise("floor_divide", indices, dims.size(sizes[i + 1 :])) for i in range(len(sizes))
+    )
+    return tuple(
+        ops.elementwise("remainder", each, size) for each, size in zip(quotients, sizes, strict=True)
+    )
+
+
+@operation("tf.unravel_index", dims="shape")
+def unravel_index_stacked(call: LayerCall, indices: Tensor, shape: Any) -> Tensor:
+    valid = ops.cast(in_range(indices, dims.size(as_sizes(call, shape))), indices.dtype)
+    return ops.stack(unravel_index(call, valid, shape), 0)
+
+
+@operation("reverse_sequence", seq_dim="seq_axis", batch_dim="batch_axis")
+def reverse_sequence(
+    call: LayerCall, x: Tensor, seq_lengths: Tensor, seq_axis: int, batch_axis: int = 0
+) -> Tensor:
+    def lying_along(vector: Tensor, axis: int) -> Tensor:
+        return ops.reshape(vector, [-1 if i == ops.normal_axis(axis, x.rank) else 1 for i in range(x.rank)])
+
+    lengths = lying_along(ops.cast(in_range(seq_lengths, x.shape[seq_axis] + 1), "int64"), batch_axis)
+    steps = lying_along(ops.arange(x.shape[seq_axis]), seq_axis)
+    return ops.take_along(x, ops.where(steps < lengths, lengths - 1 - steps, steps), seq_axis)
 
 
 @operation("take_along_axis")
@@ -117,12 +216,12 @@ def one_hot(
 
 @operation("tril")
 def lower_triangle(call: LayerCall, x: Tensor, k: int = 0) -> Tensor:
-    return ops.where(_diagonals(x) <= k, x, 0)
+    return ops.where(diagonal_numbers(x) <= k, x, 0)
 
 
 @operation("triu")
 def upper_triangle(call: LayerCall, x: Tensor, k: int = 0) -> Tensor:
-    return ops.where(_diagonals(x) >= k, x, 0)
+    return ops.where(diagonal_numbers(x) >= k, x, 0)
 
 
 @operation("band_part matrix_band_part")
@@ -133,14 +232,18 @@ def band_part(call: LayerCall, x: Tensor, num_lower: Any, num_upper: Any) -> Ten
     return x if above < 0 else lower_triangle(call, x, above)
 
 
-def _diagonals(x: Tensor) -> Tensor:
+def diagonal_numbers(x: Tensor) -> Tensor:
     """How far each element of a matrix lies above the main diagonal."""
     return ops.arange(x.shape[-1]) - ops.expand_dims(ops.arange(x.shape[-2]), 1)
 
 
 def _checked(call: LayerCall, indices: Tensor, length: Dim) -> Tensor:
     """The indices, on the condition that all are in range. Keras 3 counts negative ones from the end."""
-    wraps, message = call.writer.generation >= 3, "an index is out of range"
+    return in_range(indices, length, wraps=call.writer.generation >= 3)
+
+
+def in_range(indices: Tensor, length: Dim, wraps: bool = False) -> Tensor:
+    message = "an index is out of range"
     if isinstance(indices.op, p.Constant) and indices.op.array.min(initial=0) >= 0:
         return ops.require(indices, length, ">=", int(indices.op.array.max(initial=-1)) + 1, message)
     indices = ops.cast(indices, "int64")

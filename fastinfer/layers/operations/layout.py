@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from itertools import accumulate, pairwise
+import re
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
 from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.budget import require_parts, require_table
+from fastinfer.layers.budget import require_table
 from fastinfer.layers.call import LayerCall, Masked, axis_list
-from fastinfer.layers.operations.operands import along, axes_of, promoted, result_dtype, tensor, untouched
+from fastinfer.layers.operations.operands import along, axes_of, result_dtype, tensor, untouched
 from fastinfer.layers.operations.sizes import as_integers, as_sizes, from_sizes
 from fastinfer.layers.operations.table import operation
 
@@ -24,6 +25,31 @@ def shape_of(call: LayerCall, x: Tensor, out_type: str = "int32") -> Tensor:
 @operation("size")
 def size_of(call: LayerCall, x: Tensor, out_type: str = "int32") -> Tensor:
     return ops.cast(dims.size(x.shape), out_type)
+
+
+@operation("shape_n")
+def shapes_of(call: LayerCall, operands: list[Any], out_type: str = "int32") -> list[Tensor]:
+    return [shape_of(call, tensor(x), out_type) for x in operands]
+
+
+@operation("tf.rank")
+def rank_of(call: LayerCall, x: Tensor) -> Tensor:
+    return tensor(x.rank)
+
+
+@operation("broadcast_dynamic_shape raw_ops.BroadcastArgs")
+def broadcast_shapes(call: LayerCall, shape_x: Tensor, shape_y: Tensor) -> Tensor:
+    first, second = (as_sizes(call, shape)[::-1] for shape in (shape_x, shape_y))
+    sizes = [
+        b if a == 1 else a if b == 1 else dims.maximum(a, b)
+        for a, b in zip_longest(first, second, fillvalue=1)
+    ]
+    return from_sizes(sizes[::-1], shape_x.dtype)
+
+
+@operation("full")
+def full(call: LayerCall, shape: Any, fill_value: Any, dtype: str = "float32") -> Tensor:
+    return broadcast_to(call, tensor(fill_value, result_dtype(call, dtype, dtype)), shape)
 
 
 @operation("fill")
@@ -46,7 +72,7 @@ def full_like(call: LayerCall, x: Tensor, fill_value: Any, dtype: str | None = N
     return ops.broadcast_to(tensor(fill_value, result_dtype(call, dtype, x.dtype)), x.shape)
 
 
-@operation("zeros_like")
+@operation("zeros_like empty_like")
 def zeros_like(call: LayerCall, x: Tensor, dtype: str | None = None, optimize: bool = True) -> Tensor:
     return full_like(call, x, 0, dtype)
 
@@ -54,19 +80,6 @@ def zeros_like(call: LayerCall, x: Tensor, dtype: str | None = None, optimize: b
 @operation("ones_like")
 def ones_like(call: LayerCall, x: Tensor, dtype: str | None = None, optimize: bool = True) -> Tensor:
     return full_like(call, x, 1, dtype)
-
-
-@operation("range")
-def integer_range(
-    call: LayerCall, start: Any, limit: Any = None, delta: Any = 1, dtype: str | None = None
-) -> Tensor:
-    given_dtype = promoted(call, *(x for x in (start, limit, delta) if x is not None))[0].dtype
-    if given_dtype.startswith("float"):
-        raise call.unsupported("a range between floats is not implemented")
-    first, last = as_sizes(call, [0, start] if limit is None else [start, limit])
-    step = as_integers(call, delta)
-    count = dims.ceil_div(last - first if step > 0 else first - last, abs(step))
-    return ops.cast(ops.arange(count) * step + first, result_dtype(call, dtype, given_dtype))
 
 
 @operation("broadcast_to")
@@ -84,8 +97,8 @@ def reshape(call: LayerCall, x: Any, shape: Any) -> Tensor:
 
 
 @operation("ensure_shape")
-def ensure_shape(call: LayerCall, x: Tensor, shape: Any) -> Tensor:
-    for size, wanted in zip(x.shape, as_sizes(call, shape), strict=True):
+def ensure_shape(call: LayerCall, x: Tensor, shape: Any = None) -> Tensor:
+    for size, wanted in zip(x.shape, x.shape if shape is None else as_sizes(call, shape), strict=True):
         x = x if wanted is None else ops.require(x, size, "==", wanted, f"the shape is not {shape}")
     return x
 
@@ -124,7 +137,7 @@ def transpose(call: LayerCall, x: Any, axes: Any = None, conjugate: bool = False
     return ops.transpose(x, range(x.rank)[::-1] if axes is None else as_integers(call, axes))
 
 
-@operation("swapaxes matrix_transpose")
+@operation("swapaxes matrix_transpose adjoint")
 def swapaxes(
     call: LayerCall, x: Tensor, axis1: int = -2, axis2: int = -1, conjugate: bool = False
 ) -> Tensor | Masked:
@@ -145,42 +158,6 @@ def moveaxis(call: LayerCall, x: Tensor, source: Any, destination: Any) -> Tenso
     for target, axis in sorted(zip(targets, sources, strict=True)):
         order.insert(target, axis)
     return ops.transpose(x, order)
-
-
-@operation("concatenate concat concat_v2")
-def concatenate(call: LayerCall, parts: Any, axis: Any = 0) -> Tensor:
-    return ops.concat(promoted(call, *axis_list(parts)), as_integers(call, axis))
-
-
-@operation("stack pack")
-def stack(call: LayerCall, parts: Any, axis: int = 0) -> Tensor:
-    if isinstance(parts, Tensor):
-        raise call.unsupported("it is given one tensor, and not a list of them")
-    return ops.stack(promoted(call, *axis_list(parts)), axis)
-
-
-@operation("hstack")
-def hstack(call: LayerCall, parts: list[Any]) -> Tensor:
-    return concatenate(call, parts, min(tensor(parts[0]).rank - 1, 1))
-
-
-@operation("unstack unpack")
-def unstack(call: LayerCall, x: Tensor, num: int | None = None, axis: int = 0) -> list[Tensor]:
-    return [ops.squeeze(part, axis) for part in split(call, x, as_integers(call, num or x.shape[axis]), axis)]
-
-
-@operation("split split_v", indices_or_sections="sections", num_or_size_splits="sections", num_split="num")
-def split(call: LayerCall, x: Tensor, sections: Any, axis: Any = 0, num: int | None = None) -> list[Tensor]:
-    sections, axis = as_sizes(call, sections), as_integers(call, axis)
-    length = x.shape[axis]
-    if isinstance(sections, list) and call.writer.generation >= 3:  # where to cut, not the parts' sizes
-        return [ops.slice_axis(x, axis, start, stop) for start, stop in pairwise([None, *sections, None])]
-    require_parts(len(sections) if isinstance(sections, list) else sections)
-    sizes = sections if isinstance(sections, list) else [length // sections] * sections
-    sizes = [length - sum(sizes) - 1 if size == -1 else size for size in sizes]
-    x = ops.require(x, sum(sizes), "==", length, "the parts do not add up to the axis")
-    parts = [ops.slice_axis(x, axis, start, stop) for start, stop in pairwise([0, *accumulate(sizes)])]
-    return [_with_size(part, axis, size) for part, size in zip(parts, sizes, strict=True)]
 
 
 @operation("tile", multiples="repeats")
@@ -210,6 +187,33 @@ def flip(call: LayerCall, x: Tensor, axis: Any = None) -> Tensor:
     return x
 
 
+@operation("fliplr")
+def flip_columns(call: LayerCall, x: Tensor) -> Tensor:
+    return ops.flip(x, 1)
+
+
+@operation("flipud")
+def flip_rows(call: LayerCall, x: Tensor) -> Tensor:
+    return ops.flip(x, 0)
+
+
+@operation("rearrange")
+def rearrange(call: LayerCall, x: Tensor, pattern: str, **lengths: Any) -> Tensor:
+    """Reshapes and transposes by a pattern of einops, such as "b (h w) c -> b c h w"."""
+    before, after = (
+        [re.findall(r"\w+", group) for group in re.findall(r"\w+|\(.*?\)", side)]
+        for side in pattern.split("->")
+    )
+    sizes = {name: as_sizes(call, length) for name, length in lengths.items()}
+    for group, length in zip(before, x.shape, strict=True):
+        if unknown := [name for name in group if name not in sizes]:
+            sizes[unknown[0]] = length // dims.size(sizes[name] for name in group if name != unknown[0])
+    names = [name for group in before for name in group]
+    x = ops.reshape(x, [sizes[name] for name in names])
+    x = ops.transpose(x, [names.index(name) for group in after for name in group])
+    return ops.reshape(x, [dims.size(sizes[name] for name in group) for group in after])
+
+
 @operation("rot90")
 def rotate(call: LayerCall, x: Tensor, k: Any = 1, axes: Any = (0, 1)) -> Tensor:
     first, second = (ops.normal_axis(axis, x.rank) for axis in axes)
@@ -227,7 +231,7 @@ def roll(call: LayerCall, x: Tensor, shift: Any, axis: Any = None) -> Tensor:
     for each, steps in zip(axes, shifts * len(axes) if len(shifts) == 1 else shifts, strict=True):
         cut = -steps % x.shape[each]
         rolled = ops.concat([ops.slice_axis(x, each, cut, None), ops.slice_axis(x, each, None, cut)], each)
-        x = _with_size(rolled, each, x.shape[each])
+        x = with_size(rolled, each, x.shape[each])
     return x
 
 
@@ -241,10 +245,9 @@ def pad(
     )
     widths = widths * x.rank if len(widths) == 1 else widths
     if mode.lower() == "constant":
-        if isinstance(constant_values, Tensor):
-            raise call.unsupported("padding with the value of a tensor is not implemented")
-        if not x.is_float and abs(constant_values) > 2**53:
-            raise call.unsupported("padding with an integer beyond 2**53 is not implemented")
+        if isinstance(constant_values, Tensor) or (not x.is_float and abs(constant_values) > 2**53):
+            is_inside = ops.pad(ops.full(x.shape, 1, "uint8"), widths)
+            return ops.where(is_inside, ops.pad(x, widths), tensor(constant_values, x.dtype))
         return ops.pad(x, widths, float(constant_values))
     if mode.lower() not in ("reflect", "symmetric"):
         raise call.unsupported(f"mode={mode!r} is not implemented")
@@ -253,7 +256,7 @@ def pad(
     return x
 
 
-def _with_size(x: Tensor, axis: int, size: dims.Dim) -> Tensor:
+def with_size(x: Tensor, axis: int, size: dims.Dim) -> Tensor:
     """`x`, with a simpler expression for the size of an axis."""
     shape = list(x.shape)
     shape[axis] = size

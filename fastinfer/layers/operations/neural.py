@@ -30,7 +30,14 @@ def _register(name: str) -> None:
     operation(name, dim="axis", **renames)(implementation)
 
 
-for _name in activations.ACTIVATIONS.keys() - {"exponential", "linear", "relu", "relu6", "softmax"}:
+for _name in activations.ACTIVATIONS.keys() - {
+    "exponential",
+    "linear",
+    "relu",
+    "relu6",
+    "softmax",
+    "log_softmax",
+}:
     _register(_name)
 
 
@@ -56,7 +63,24 @@ def softmax(call: LayerCall, x: Tensor, axis: Any = -1) -> Tensor:
     return ops.softmax(floating(call, x), axes_of(call, x, axis))
 
 
-@operation("bias_add")
+@operation("log_softmax", dim="axis")
+def log_softmax(call: LayerCall, x: Tensor, axis: Any = -1) -> Tensor:
+    if axis is None:
+        return ops.reshape(log_softmax(call, ops.reshape(x, [-1])), x.shape)
+    return activations.log_softmax(floating(call, x), axis)
+
+
+@operation("tf.silu tf.swish")
+def silu(call: LayerCall, x: Tensor, beta: Any = 1) -> Tensor:
+    return x * ops.sigmoid(x if beta == 1 else x * tensor(beta, x.dtype))
+
+
+@operation("crelu")
+def concatenated_relu(call: LayerCall, x: Tensor, axis: int = -1) -> Tensor:
+    return activations.relu(ops.concat([x, -x], axis))
+
+
+@operation("bias_add bias_add_v1")
 def bias_add(call: LayerCall, value: Any, bias: Any, data_format: str = "NHWC") -> Tensor:
     x, y = promoted(call, value, bias)
     return x + (ops.reshape(y, (-1, *[1] * (x.rank - 2))) if data_format.startswith("NC") else y)

@@ -11,7 +11,7 @@ from fastinfer.layers.operations import spellings, table
 from fastinfer.layers.registry import KERAS_OPS, layer
 
 _NOTE = "the operations listed below"
-_LOSE_OPERANDS = ("__operators__.eq", "__operators__.ne", "einsum", "linalg.einsum")
+_LOSE_OPERANDS = ("__operators__.eq", "__operators__.ne", "einsum", "linalg.einsum", "meshgrid")
 _KERNEL_DTYPES = {"DT_DOUBLE": "float64", "DT_FLOAT": "float32", "DT_HALF": "float16"}
 
 
@@ -31,10 +31,10 @@ def _objection(node: Layer) -> str | None:
     return spellings.objection(*_spelling(node))
 
 
-def _apply(call: LayerCall, operands: Any, keywords: dict[str, Any]) -> Any:
+def _operation(call: LayerCall) -> table.Operation:
     found = table.find(_spelling(call.layer)[1])
     assert found, "the objection has refused it"
-    return found.apply(call, operands, keywords)
+    return found
 
 
 @layer(KERAS_OPS, objection=_objection, note=_NOTE)
@@ -42,7 +42,11 @@ def keras_operation(call: LayerCall, *operands: Any, **keywords: Any) -> Any:
     settings = {key: call.setting(key) for key in call.layer.config}
     if "subscripts" in settings:  # an einsum, whose other spellings have the equation first
         operands = (settings.pop("subscripts"), *operands)
-    return _apply(call, operands, settings | keywords)
+    # This node saves its method and then does not use it, although the function does.
+    drops_method = call.layer.class_name == "Quantile" and settings.pop("method", "linear") != "linear"
+    if drops_method and call.writer.version >= (3, 17):
+        raise call.unsupported("up to Keras 3.16 it ignores its method, and what later ones do is not known")
+    return _operation(call).apply_node(call, operands, settings, keywords)
 
 
 @layer("TFOpLambda", "SlicingOpLambda", objection=_objection, note=_NOTE)
@@ -51,7 +55,7 @@ def tensorflow_function(call: LayerCall, *operands: Any, **keywords: Any) -> Any
         raise call.malformed(
             "Keras 2 leaves this function's operands out of the file, and cannot load it either"
         )
-    return _apply(call, operands, keywords)
+    return _operation(call).apply(call, operands, keywords)
 
 
 @layer("TensorFlowOpLayer", objection=_objection, note=_NOTE)
@@ -73,8 +77,12 @@ def _attribute(value: dict[str, Any]) -> Any:
             return base64.b64decode(text).decode()
         case {"type": name}:
             return _KERNEL_DTYPES.get(name, name.removeprefix("DT_").lower())
-        case {"shape": {"dim": list(sizes)}}:
-            return [None if (size := int(each.get("size", 0))) < 0 else size for each in sizes]
+        case {"f": number}:  # JSON has the infinities and NaN as text
+            return float(number)
+        case {"shape": {"unknownRank": True}}:
+            return None
+        case {"shape": dict(shape)}:
+            return [None if (size := int(each.get("size", 0))) < 0 else size for each in shape.get("dim", ())]
         case {"list": dict(lists)}:
             return [_attribute({kind: item}) for kind, items in lists.items() for item in items] or None
     [plain] = value.values()

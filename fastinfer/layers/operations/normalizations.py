@@ -94,21 +94,16 @@ def batch_normalization(
     x: Tensor,
     mean: Any,
     variance: Any,
-    *given: Any,
-    axis: int | None = None,
+    axis: int,
     offset: Any = None,
     scale: Any = None,
     epsilon: float = 1e-3,
 ) -> Tensor:
-    """A saved node has the axis as a setting, and so the offset and the scale one place earlier."""
-    if axis is None:
-        axis, *rest = given
-        given = tuple(rest)
-    offset, scale, epsilon = (*given, *(offset, scale, epsilon)[len(given) :])
     vectors = [each if each is None else tensor(each, x.dtype) for each in (mean, variance, offset, scale)]
     if axis != -1:
         vectors = [each if each is None else spread(each, x, [axis]) for each in vectors]
-    return normalize_by_statistics(call, x, *vectors, variance_epsilon=epsilon)
+    mean, variance, offset, scale = vectors
+    return normalize_by_statistics(call, x, mean, variance, offset, scale, epsilon)
 
 
 @operation("raw_ops.FusedBatchNorm raw_ops.FusedBatchNormV2 raw_ops.FusedBatchNormV3")
@@ -135,8 +130,8 @@ def fused_batch_normalization(
 @operation("tf.fused_batch_norm")
 def fused_batch_norm_function(call: LayerCall, x: Tensor, *given: Any, **settings: Any) -> list[Tensor]:
     """The function has another default epsilon than the kernel, and a least one."""
-    epsilon = max(settings.pop("epsilon", 1e-3), 1.001e-5)
-    return fused_batch_normalization(call, x, *given, epsilon=epsilon, **settings)
+    settings["epsilon"] = max(settings.get("epsilon", 1e-3), 1.001e-5)
+    return fused_batch_normalization(call, x, *given, **settings)
 
 
 @operation("local_response_normalization lrn")

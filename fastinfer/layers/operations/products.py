@@ -5,16 +5,17 @@ from __future__ import annotations
 from string import ascii_letters, ascii_lowercase, ascii_uppercase
 from typing import Any
 
-from fastinfer.graph import ops
+from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.call import LayerCall, axis_list
-from fastinfer.layers.operations.operands import promoted
+from fastinfer.layers.operations.operands import promoted, promoted_to_floats, tensor
 from fastinfer.layers.operations.sizes import as_integers
 from fastinfer.layers.operations.table import operation
+from fastinfer.layers.spatial import cut
 
 
 @operation(
-    "matmul batch_matmul batch_matmul_v2",
+    "matmul batch_matmul batch_matmul_v2 batch_matmul_v3",
     adj_x="transpose_a",
     adj_y="transpose_b",
     adjoint_a="transpose_a",
@@ -56,3 +57,83 @@ def tensordot(call: LayerCall, a: Any, b: Any, axes: Any = 2) -> Tensor:
 def dot(call: LayerCall, a: Any, b: Any) -> Tensor:
     a, b = promoted(call, a, b)
     return tensordot(call, a, b, [-1, max(b.rank - 2, 0)] if a.rank and b.rank else 0)
+
+
+@operation("matvec", adjoint_a="transpose_a")
+def matvec(call: LayerCall, a: Any, b: Any, transpose_a: bool = False) -> Tensor:
+    a, b = promoted(call, a, b)
+    return ops.squeeze(matmul(call, a, ops.expand_dims(b, -1), transpose_a), -1)
+
+
+@operation("xw_plus_b")
+def affine(call: LayerCall, x: Any, weights: Any, biases: Any) -> Tensor:
+    x, weights, biases = promoted(call, x, weights, biases)
+    return ops.matmul(x, weights) + biases
+
+
+@operation("inner")
+def inner(call: LayerCall, a: Tensor, b: Tensor) -> Tensor:
+    return tensordot(call, a, b, [-1, -1] if a.rank and b.rank else 0)
+
+
+@operation("vdot")
+def flat_dot(call: LayerCall, a: Tensor, b: Tensor) -> Tensor:
+    return inner(call, ops.reshape(a, [-1]), ops.reshape(b, [-1]))
+
+
+@operation("outer")
+def outer(call: LayerCall, a: Tensor, b: Tensor) -> Tensor:
+    a, b = promoted(call, a, b)
+    return ops.reshape(a, (-1, 1)) * ops.reshape(b, [-1])
+
+
+@operation("kron")
+def kronecker(call: LayerCall, a: Any, b: Any) -> Tensor:
+    a, b = promoted(call, a, b)
+    of_a, of_b = ((1,) * (max(a.rank, b.rank) - x.rank) + x.shape for x in (a, b))
+    y = ops.reshape(a, [n for size in of_a for n in (size, 1)]) * ops.reshape(
+        b, [n for size in of_b for n in (1, size)]
+    )
+    return ops.reshape(y, [m * n for m, n in zip(of_a, of_b, strict=True)])
+
+
+@operation("cross")
+def cross(
+    call: LayerCall,
+    a: Any,
+    b: Any,
+    axisa: int = -1,
+    axisb: int = -1,
+    axisc: int = -1,
+    axis: int | None = None,
+) -> Tensor:
+    """A vector of two lies in the plane, and two of those give only the third component."""
+    axes = (axisa, axisb, axisc) if axis is None else (axis,) * 3
+    a, b = (ops.move_axis(x, each, -1) for x, each in zip(promoted(call, a, b), axes, strict=False))
+    if not {a.shape[-1], b.shape[-1]} <= {2, 3}:
+        raise call.unsupported("it takes vectors of a fixed size of 2 or 3")
+    u, v = (
+        [ops.index(x, [..., i]) if i < 2 or x.shape[-1] == 3 else tensor(0, x.dtype) for i in range(3)]
+        for x in (a, b)
+    )
+    components = [u[i - 2] * v[i - 1] - u[i - 1] * v[i - 2] for i in range(3)]
+    return components[2] if a.shape[-1] == b.shape[-1] == 2 else ops.stack(components, axes[2])
+
+
+@operation("cdist")
+def distances(call: LayerCall, a: Any, b: Any) -> Tensor:
+    a, b = promoted_to_floats(call, a, b)
+    differences = ops.expand_dims(a, -2) - ops.expand_dims(b, -3)
+    return ops.sqrt(ops.reduce("sum", differences * differences, [-1]))
+
+
+@operation("correlate")
+def correlate(call: LayerCall, a: Any, b: Any, mode: str = "valid") -> Tensor:
+    a, b = promoted_to_floats(call, a, b)
+    [length], [taps] = a.shape, as_integers(call, b.shape)
+    full = ops.matmul(ops.frames(ops.pad(a, [(taps - 1, taps - 1)]), 0, taps, 1), b)
+    shorter, longer = dims.minimum(length, taps), dims.maximum(length, taps)
+    if mode == "same":
+        start = (shorter - 1 + dims.minimum(longer - length, 1)) // 2
+        return cut(full, 0, start, longer)
+    return {"full": full, "valid": cut(full, 0, shorter - 1, longer - shorter + 1)}[mode]

@@ -6,10 +6,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.budget import require_parts
 from fastinfer.layers.call import LayerCall
+from fastinfer.layers.operations.arithmetic import has_sign_bit
 from fastinfer.layers.operations.operands import along, axes_of, floating, result_dtype, tensor
 from fastinfer.layers.operations.sizes import as_sizes
 from fastinfer.layers.operations.table import operation
@@ -50,9 +53,10 @@ def _log_sum_exp(call: LayerCall, x: Tensor, axes: _Axes) -> Tensor:
 
 
 # Each keeps the reduced axes, with size 1.
-_REDUCTIONS: dict[str, Callable[[LayerCall, Tensor, _Axes], Tensor]] = {
+REDUCTIONS: dict[str, Callable[[LayerCall, Tensor, _Axes], Tensor]] = {
     "all": lambda _, x, axes: ops.reduce("min", ops.cast(x, "bool"), axes, True),
     "any": lambda _, x, axes: ops.reduce("max", ops.cast(x, "bool"), axes, True),
+    "euclidean_norm": lambda _, x, axes: ops.sqrt(ops.reduce("sum", x * x, axes, True)),
     "logsumexp": _log_sum_exp,
     "max amax": lambda _, x, axes: ops.reduce("max", x, axes, True),
     "mean": _mean,
@@ -64,19 +68,27 @@ _REDUCTIONS: dict[str, Callable[[LayerCall, Tensor, _Axes], Tensor]] = {
 }
 
 
-def _register(names: str, function: Callable[[LayerCall, Tensor, _Axes], Tensor]) -> None:
-    @operation(f"{names} reduce_{names.split()[0]}", keep_dims="keepdims", reduction_indices="axis")
-    def implementation(call: LayerCall, x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
-        x = tensor(x)
+def register_reduction(names: str, function: Callable[[LayerCall, Tensor, _Axes], Tensor]) -> None:
+    first = names.split()[0]
+
+    @operation(f"{names} reduce_{first}", keep_dims="keepdims", reduction_indices="axis")
+    def implementation(
+        call: LayerCall, x: Tensor, axis: Any = None, keepdims: bool = False, initial: Any = None
+    ) -> Tensor:
         axes = axes_of(call, x, axis)
-        return _kept_or_dropped(function(call, x, axes), axes, keepdims)
+        y = kept_or_dropped(function(call, x, axes), axes, keepdims)
+        return (
+            y
+            if initial is None
+            else {"max": ops.maximum, "min": ops.minimum}[first](y, tensor(initial, y.dtype))
+        )
 
 
-for _names, _function in _REDUCTIONS.items():
-    _register(_names, _function)
+for _names, _function in REDUCTIONS.items():
+    register_reduction(_names, _function)
 
 
-@operation("count_nonzero")
+@operation("count_nonzero", keep_dims="keepdims", reduction_indices="axis")
 def count_nonzero(
     call: LayerCall, x: Tensor, axis: Any = None, keepdims: bool = False, dtype: str | None = None
 ) -> Tensor:
@@ -85,14 +97,14 @@ def count_nonzero(
 
 
 @operation("moments", keep_dims="keepdims")
-def moments(call: LayerCall, x: Tensor, axes: Any, keepdims: bool = False) -> list[Tensor]:
+def moments(call: LayerCall, x: Tensor, axes: Any | None, keepdims: bool = False) -> list[Tensor]:
     axes = axes_of(call, x, axes)
     if x.is_float:
         mean, spread = _mean(call, x, axes), variance(call, x, axes)
     else:
         mean = _whole_mean(x, axes)
         spread = _whole_mean((x - mean) * (x - mean), axes)
-    return [_kept_or_dropped(each, axes, keepdims) for each in (mean, spread)]
+    return [kept_or_dropped(each, axes, keepdims) for each in (mean, spread)]
 
 
 @operation("norm", ord="order", keep_dims="keepdims")
@@ -101,9 +113,16 @@ def norm(call: LayerCall, x: Tensor, order: Any = None, axis: Any = None, keepdi
     is_vector = len(axes) == 1 or (axis is None and call.writer.generation < 3)
     if order in (None, "euclidean", "fro") or (is_vector and order == 2):
         return ops.sqrt(ops.reduce("sum", x * x, axes, keepdims))
-    if not is_vector or order not in (1, math.inf):
-        raise call.unsupported(f"the norm of order {order!r} over {len(axes)} axes is not implemented")
-    return ops.reduce("sum" if order == 1 else "max", abs(x), axes, keepdims)
+    sizes = abs(x)
+    if not is_vector:
+        if len(axes) != 2 or order not in (1, -1, math.inf, -math.inf):
+            raise call.unsupported(f"the norm of order {order!r} over {len(axes)} axes is not implemented")
+        sizes = ops.reduce("sum", sizes, [axes[0 if abs(order) == 1 else 1]], keepdims=True)
+    if not is_vector or abs(order) == math.inf:
+        return ops.reduce("max" if order > 0 else "min", sizes, axes, keepdims)
+    if order in (0, 1):
+        return ops.reduce("sum", sizes if order else ops.cast(ops.not_equal(x, 0), x.dtype), axes, keepdims)
+    return ops.power(ops.reduce("sum", ops.power(sizes, order), axes, keepdims), 1 / order)
 
 
 @operation("argmax", dimension="axis")
@@ -120,21 +139,60 @@ def argmin(
     return _position(call, "argmin", x, axis, output_type, keepdims)
 
 
-@operation("cumsum")
-def cumsum(
-    call: LayerCall,
-    x: Any,
-    axis: Any = None,
-    exclusive: bool = False,
-    reverse: bool = False,
-    dtype: str | None = None,
-) -> Tensor:
-    x, axis = along(call, x, axis, tensorflow_default=0)
-    x = ops.cast(x, result_dtype(call, dtype, x.dtype))
-    x = ops.flip(x, axis) if reverse else x
-    if exclusive:
-        x = ops.slice_axis(ops.pad(x, [(int(i == axis), 0) for i in range(x.rank)]), axis, None, -1)
-    return ops.flip(ops.cumsum(x, axis), axis) if reverse else ops.cumsum(x, axis)
+def _running(
+    names: str, accumulate: Callable[[LayerCall, Tensor], Tensor], neutral: float
+) -> Callable[..., Tensor]:
+    """Registers a running total, given as a function of the last axis."""
+
+    @operation(names)
+    def implementation(
+        call: LayerCall,
+        x: Any,
+        axis: Any = None,
+        exclusive: bool = False,
+        reverse: bool = False,
+        dtype: str | None = None,
+    ) -> Tensor:
+        x, axis = along(call, x, axis, tensorflow_default=0)
+        dtype = result_dtype(call, dtype, x.dtype)
+        x = ops.move_axis(ops.cast(ops.cast(x, dtype), "int32" if dtype == "bool" else dtype), axis, -1)
+        x = ops.flip(x, -1) if reverse else x
+        first = max(neutral, float(np.finfo(x.dtype).min)) if x.is_float else neutral
+        y = accumulate(call, _delayed(x, 1, first) if exclusive else x)
+        return ops.move_axis(ops.flip(y, -1) if reverse else y, -1, axis)
+
+    return implementation
+
+
+def _delayed(x: Tensor, steps: int, fill: float) -> Tensor:
+    return cut(ops.pad(x, [*[(0, 0)] * (x.rank - 1), (steps, 0)], fill), x.rank - 1, 0, x.shape[-1])
+
+
+def _prefixes(x: Tensor, fill: float) -> Tensor:
+    """[..., n, n], where row i has the elements up to number i."""
+    positions = ops.arange(x.shape[-1])
+    return ops.where(positions <= ops.expand_dims(positions, 1), ops.expand_dims(x, -2), fill)
+
+
+def _running_product(call: LayerCall, x: Tensor) -> Tensor:
+    """A fixed length takes as many passes as it has bits. An open one takes a product for each element."""
+    if not isinstance(length := x.shape[-1], int):
+        return ops.reduce("prod", _prefixes(x, 1), [-1])
+    y = (
+        ops.cast(x, "float64") if x.is_float else x
+    )  # a part of a product may overflow where the whole does not
+    for bit in range(max(length - 1, 0).bit_length()):
+        y = y * _delayed(y, 1 << bit, 1)
+    return ops.cast(y, x.dtype)
+
+
+cumsum = _running("cumsum", lambda _, x: ops.cumsum(x, -1), 0)
+cumprod = _running("cumprod", _running_product, 1)
+_running(
+    "cumulative_logsumexp",
+    lambda call, x: ops.squeeze(_log_sum_exp(call, _prefixes(x, -math.inf), [-1]), -1),
+    -math.inf,
+)
 
 
 @operation("diff")
@@ -184,6 +242,8 @@ def _position(
     call: LayerCall, kind: Any, operand: Any, axis: Any, dtype: str | None, keepdims: bool
 ) -> Tensor:
     x, only = along(call, operand, axis, tensorflow_default=0)
+    if x.is_float and call.writer.version >= (3, 9):  # which counts -0.0 as less than 0.0
+        x = ops.where(ops.equal(x, 0) & has_sign_bit(x), -float(np.finfo(x.dtype).tiny), x)
     found = ops.cast(ops.reduce(kind, x, [only], keepdims), _position_dtype(call, dtype))
     return ops.reshape(found, [1] * tensor(operand).rank) if keepdims and axis is None else found
 
@@ -192,6 +252,6 @@ def _position_dtype(call: LayerCall, given: str | None) -> str:
     return result_dtype(call, given, "int32" if call.writer.generation >= 3 else "int64")
 
 
-def _kept_or_dropped(x: Tensor, axes: _Axes, keepdims: bool) -> Tensor:
+def kept_or_dropped(x: Tensor, axes: _Axes, keepdims: bool) -> Tensor:
     dropped = set() if keepdims else {ops.normal_axis(axis, x.rank) for axis in axes}
     return ops.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from fastinfer.formats import flatten
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim, Symbolic
@@ -71,6 +72,20 @@ def known_values(x: Tensor) -> Any:
     return (
         None if values is None or any(isinstance(each, Symbolic) for each in values.flat) else values.tolist()
     )
+
+
+def whole_size(operand: Any) -> Dim | None:
+    """The size that a scalar stands for, even if it has been cast to a float. None if it is no size."""
+    while isinstance(operand, Tensor) and operand.is_float and operand.op == p.Elementwise("cast"):
+        operand = operand.inputs[0]
+    values = _replay(operand) if isinstance(operand, Tensor) else np.array(operand, object)
+    size = None if values is None else values.item()
+    return size if isinstance(size, Symbolic) else int(size) if size is not None and size % 1 == 0 else None
+
+
+def depends_on_values(operand: Any) -> bool:
+    """Whether `as_sizes` would refuse it."""
+    return any(isinstance(x, Tensor) and _replay(x) is None for x in flatten(operand))
 
 
 def simplified(x: Any) -> Any:

@@ -42,7 +42,9 @@ def apply_kernel(call: LayerCall, kernel: str, inputs: Sequence[Any], attributes
     if found is None:
         raise call.unsupported(str(objection(kernel, name)))
     # Attributes with a capital mostly repeat the operands' dtypes and number. Those with "_" are hints.
-    keywords = {key: value for key, value in attributes.items() if key[0].islower() or key == "DstT"}
+    keywords = {
+        key: value for key, value in attributes.items() if key[0].islower() or key in ("DstT", "Truncate")
+    }
     operands = list(inputs)
     match kernel:  # a few kernels take their operands in another order than their function does
         case "AddN" | "Pack":
@@ -55,6 +57,8 @@ def apply_kernel(call: LayerCall, kernel: str, inputs: Sequence[Any], attributes
             operands = [keywords.pop("equation"), *operands]
         case "IdentityN" | "ShapeN":
             operands = [operands]
+        case "ImageProjectiveTransformV2" | "ImageProjectiveTransformV3":
+            keywords.pop("dtype", None)  # that of the images
         case "PadV2":
             keywords["constant_values"] = operands.pop()
         case "Split":

@@ -36,12 +36,11 @@ _HINTS = frozenset({
 _OFF = frozenset({"a_is_sparse", "b_is_sparse", "bad_indices_policy", "ragged", "sparse", "Truncate"})
 
 
-@dataclass
+@dataclass(frozen=True)
 class Operation:
     name: str
     implementation: Callable[..., Any]
     renames: dict[str, str]
-    on_complex: Callable[..., Any] | None = None  # takes its place if an operand is complex
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -57,13 +56,24 @@ class Operation:
             # Nothing here shows that Keras would refuse these arguments too.
             raise call.unsupported(f"{self.name} is not implemented for these arguments ({error})") from error
 
+    def apply_node(
+        self, call: LayerCall, operands: Sequence[Any], settings: dict[str, Any], keywords: dict[str, Any]
+    ) -> Any:
+        """For a node of Keras 3. Its operands are those arguments of the function that are not settings."""
+        taken, names = {self.renames.get(key, key) for key in settings}, list(self.signature.parameters)[1:]
+        ahead = next((i for i, name in enumerate(names) if name in taken), len(names))
+        later = [name for name in names[ahead:] if name not in taken]
+        if ahead < len(operands) <= ahead + len(later):
+            operands, keywords = operands[:ahead], dict(zip(later, operands[ahead:], strict=False)) | keywords
+        return self.apply(call, operands, settings | keywords)
+
     def _settings(self, call: LayerCall, keywords: dict[str, Any]) -> dict[str, Any]:
         parameters = self.signature.parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         settings: dict[str, Any] = {}
         for given, value in keywords.items():
             key = self.renames.get(given, given)
-            if key not in parameters:
+            if key not in parameters or parameters[key].kind is inspect.Parameter.VAR_POSITIONAL:
                 is_off = given in _OFF and value in (False, "")
                 if value is None or is_off or given in _HINTS:
                     continue
@@ -71,7 +81,7 @@ class Operation:
                     raise call.unsupported(f"the argument {given!r} of {self.name} is not implemented")
             if value is None:
                 is_all_axes = key == "axis" and call.layer.is_operation  # as Keras 3 reads it
-                if is_all_axes or "None" in str(parameters[key].annotation):
+                if is_all_axes or (key in parameters and "None" in str(parameters[key].annotation)):
                     settings.setdefault(key, None)
             elif value is not False or settings.get(key) is None:  # of two synonyms, the one that is set
                 settings[key] = value
@@ -82,15 +92,16 @@ class Operation:
         for key, value in bound.arguments.items():
             annotation = str(self.signature.parameters[key].annotation)
             if "Complex" not in annotation and any(isinstance(x, Complex | complex) for x in flatten(value)):
-                if self.on_complex is None:
+                if self.name not in ON_COMPLEX:
                     raise call.unsupported(f"{self.name} is not implemented for complex numbers")
-                implementation = self.on_complex
+                implementation = ON_COMPLEX[self.name]
             elif annotation in ("Tensor", "Tensor | None") and value is not None:
                 bound.arguments[key] = tensor(value)
         return implementation(*bound.args, **bound.kwargs)
 
 
 OPERATIONS: dict[str, Operation] = {}
+ON_COMPLEX: dict[str, Callable[..., Any]] = {}  # by first name: what runs instead if an operand is complex
 REFUSED: dict[str, tuple[str, str]] = {}  # each one's name, and the reason
 
 

@@ -1,0 +1,161 @@
+"""Losses and measures of image quality, where a model computes them as its outputs."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from fastinfer.graph import ops
+from fastinfer.graph import primitives as p
+from fastinfer.graph.tensor import Tensor
+from fastinfer.layers.activations import log_softmax, softplus
+from fastinfer.layers.call import LayerCall
+from fastinfer.layers.normalization import KERAS_EPSILON
+from fastinfer.layers.operations.arrangement import Arrangement
+from fastinfer.layers.operations.colours import convert_dtype
+from fastinfer.layers.operations.images import blurred, gaussian
+from fastinfer.layers.operations.indexing import in_range
+from fastinfer.layers.operations.operands import floating, promoted, tensor
+from fastinfer.layers.operations.table import operation
+
+
+def _logits(output: Tensor, from_logits: bool, activation: p.Primitive) -> Tensor | None:
+    """Keras goes back behind the activation that made `output`, where nothing needs to be clipped."""
+    return output.inputs[0] if output.op == activation else output if from_logits else None
+
+
+def _clipped(probabilities: Tensor) -> Tensor:
+    return ops.clip(probabilities, KERAS_EPSILON, 1 - KERAS_EPSILON)
+
+
+@operation("sigmoid_cross_entropy_with_logits weighted_cross_entropy_with_logits")
+def sigmoid_cross_entropy(call: LayerCall, labels: Any, logits: Any, pos_weight: Any = None) -> Tensor:
+    labels, logits = promoted(call, labels, logits)
+    if pos_weight is None:
+        return ops.maximum(logits, 0) - logits * labels + ops.log1p(ops.exp(-abs(logits)))
+    return (1 - labels) * logits + (1 + (tensor(pos_weight, logits.dtype) - 1) * labels) * softplus(-logits)
+
+
+@operation("softmax_cross_entropy_with_logits softmax_cross_entropy_with_logits_v2", dim="axis")
+def softmax_cross_entropy(call: LayerCall, labels: Any, logits: Tensor, axis: int = -1) -> Tensor:
+    return -ops.reduce("sum", tensor(labels, logits.dtype) * log_softmax(logits, axis), [axis])
+
+
+@operation("sparse_softmax_cross_entropy_with_logits")
+def sparse_softmax_cross_entropy(call: LayerCall, labels: Tensor, logits: Tensor) -> Tensor:
+    labels = ops.reshape(ops.cast(labels, "int64"), (*logits.shape[:-1], 1))
+    return -ops.squeeze(ops.take_along(log_softmax(logits), in_range(labels, logits.shape[-1]), -1), -1)
+
+
+@operation("raw_ops.SoftmaxCrossEntropyWithLogits")
+def softmax_cross_entropy_kernel(call: LayerCall, logits: Tensor, labels: Any) -> list[Tensor]:
+    """The loss and its gradient."""
+    return [softmax_cross_entropy(call, labels, logits), ops.softmax(logits) - tensor(labels, logits.dtype)]
+
+
+@operation("raw_ops.SparseSoftmaxCrossEntropyWithLogits")
+def sparse_softmax_cross_entropy_kernel(call: LayerCall, logits: Tensor, labels: Tensor) -> list[Tensor]:
+    hits = ops.equal(ops.expand_dims(ops.cast(labels, "int64"), -1), ops.arange(logits.shape[-1]))
+    return [
+        sparse_softmax_cross_entropy(call, labels, logits),
+        ops.softmax(logits) - ops.cast(hits, logits.dtype),
+    ]
+
+
+@operation("binary_crossentropy")
+def binary_crossentropy(call: LayerCall, target: Any, output: Tensor, from_logits: bool = False) -> Tensor:
+    output = floating(call, output)
+    target = tensor(target, output.dtype)
+    if (logits := _logits(output, from_logits, p.Elementwise("sigmoid"))) is not None:
+        return sigmoid_cross_entropy(call, target, logits)
+    return -(target * ops.log(_clipped(output)) + (1 - target) * ops.log(1 - _clipped(output)))
+
+
+@operation("categorical_crossentropy")
+def categorical_crossentropy(
+    call: LayerCall, target: Any, output: Tensor, from_logits: bool = False, axis: int = -1
+) -> Tensor:
+    if (logits := _logits(output, from_logits, p.Softmax())) is not None:
+        return softmax_cross_entropy(call, target, logits, axis)
+    shares = _clipped(output / ops.reduce("sum", output, [axis], keepdims=True))
+    return -ops.reduce("sum", tensor(target, output.dtype) * ops.log(shares), [axis])
+
+
+@operation("sparse_categorical_crossentropy")
+def sparse_categorical_crossentropy(
+    call: LayerCall, target: Tensor, output: Tensor, from_logits: bool = False, axis: int = -1
+) -> Tensor:
+    logits = _logits(output, from_logits, p.Softmax())
+    logits = ops.log(_clipped(output)) if logits is None else logits
+    return sparse_softmax_cross_entropy(call, target, ops.move_axis(logits, axis, -1))
+
+
+@operation("l2_loss")
+def l2_loss(call: LayerCall, x: Tensor) -> Tensor:
+    return ops.reduce("sum", x * x, range(x.rank)) / 2
+
+
+def _decibels(a: Tensor, b: Tensor, peak: Tensor, axes: range) -> Tensor:
+    return (2 * ops.log(peak) - ops.log(ops.mean((a - b) * (a - b), axes))) * (10 / math.log(10))
+
+
+@operation("psnr")
+def psnr(call: LayerCall, a: Any, b: Any, max_val: Any) -> Tensor:
+    """Keras gives one figure for the whole batch."""
+    a, b = promoted(call, a, b)
+    return _decibels(a, b, tensor(max_val, b.dtype), range(a.rank))
+
+
+def _as_float_images(call: LayerCall, a: Any, b: Any, max_val: Any) -> list[Tensor]:
+    return [convert_dtype(call, x, "float32") for x in promoted(call, a, b, max_val)]
+
+
+@operation("tf.image.psnr")
+def psnr_of_each_image(call: LayerCall, a: Any, b: Any, max_val: Any) -> Tensor:
+    a, b, peak = _as_float_images(call, a, b, max_val)
+    return _decibels(a, b, peak, range(-3, 0))
+
+
+@operation("ssim")
+def ssim(
+    call: LayerCall,
+    image1: Tensor,
+    image2: Any,
+    max_val: Any = 1.0,
+    filter_size: int = 11,
+    filter_sigma: float = 1.5,
+    k1: float = 0.01,
+    k2: float = 0.03,
+    data_format: str | None = None,
+) -> Tensor:
+    space, dtype = Arrangement.of(call, image1, data_format), floating(call, image1).dtype
+    a, b = (space.enter(tensor(x, dtype)) for x in (image1, image2))
+    weights, peak = gaussian(filter_size, filter_sigma, dtype), tensor(max_val, dtype)
+    mean_a, mean_b, product, squares = (
+        blurred(call, x, weights, weights, "valid") for x in (a, b, a * b, a * a + b * b)
+    )
+    of_means, squared_means = 2 * mean_a * mean_b, mean_a * mean_a + mean_b * mean_b
+    c1, c2 = k1 * k1 * peak * peak, k2 * k2 * peak * peak
+    similarity = (
+        (of_means + c1)
+        / (squared_means + c1)
+        * (2 * product - of_means + c2)
+        / (squares - squared_means + c2)
+    )
+    return ops.cast(ops.reshape(ops.mean(similarity, [1, 2, 3]), space.batch), image1.dtype)
+
+
+@operation("tf.image.ssim")
+def ssim_of_float_images(
+    call: LayerCall,
+    img1: Any,
+    img2: Any,
+    max_val: Any,
+    *given: Any,
+    return_index_map: bool = False,
+    **settings: Any,
+) -> Tensor:
+    if return_index_map:
+        raise call.unsupported("return_index_map=True is not implemented")
+    a, b, peak = _as_float_images(call, img1, img2, max_val)
+    return ssim(call, a, b, peak, *given, **settings)
