@@ -12,8 +12,8 @@ from fastinfer.benchmark.case import Case
 from fastinfer.benchmark.text import columns, microseconds
 from fastinfer.cli.arguments import add_model, load_model, positive_int
 from fastinfer.errors import InputError, UnsupportedError
-from fastinfer.formats import open_model
-from fastinfer.formats.lambdas import read_function
+from fastinfer.formats import Layer, Writer, open_model
+from fastinfer.formats.lambdas import Unreadable
 
 if TYPE_CHECKING:
     from fastinfer.model import Model
@@ -44,15 +44,23 @@ def run(options: argparse.Namespace) -> None:
     print()
     with open_model(options.model, options.weights) as saved:
         lambdas = [x for x in saved.network.walk() if x.class_name == "Lambda"]
-    if lambdas:
-        _show(
-            "Lambda layers, as read", columns([[x.name, str(read_function(x.config))] for x in lambdas], "<<")
-        )
+        rows = [[x.name, _as_read(x, saved.writer)] for x in lambdas]
+    if rows:
+        _show("Lambda layers, as read", columns(rows, "<<"))
     if options.profile:
         _show_profile(model, Case.of(options.model, options.batch or 1, weights=options.weights))
     else:
         rows = [[name, ", ".join(layers)] for name, layers in model._kernels()]
         _show("Kernels, with the layers fused into each", _table(rows, "<<"))
+
+
+def _as_read(layer: Layer, writer: Writer) -> str:
+    from fastinfer.layers.code.lambda_layer import function_of  # the compiler is slow to import
+
+    try:
+        return str(function_of(layer.config, writer))
+    except Unreadable as reason:  # the chosen outputs do not need it
+        return f"not read: {reason}"
 
 
 def _show_profile(model: Model, case: Case) -> None:

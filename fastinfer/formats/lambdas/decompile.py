@@ -9,6 +9,7 @@ from typing import Any
 
 from fastinfer.formats.lambdas.instructions import instructions
 from fastinfer.formats.lambdas.marshalled import Code, OtherVersion, Unreadable
+from fastinfer.formats.lambdas.windows import Restoring
 
 _MOST_INSTRUCTIONS, _DEEPEST = 1000, 50
 _STARRED_OR_GENERATOR = 0x04 | 0x08 | 0x20 | 0x80 | 0x200
@@ -20,25 +21,43 @@ _OPERATORS = (
 _BY_NAME = {kind.__name__: kind for kind in _OPERATORS}
 _COMPARISONS = (ast.Lt, ast.LtE, ast.Eq, ast.NotEq, ast.Gt, ast.GtE)
 
+_Statement = ast.Assign | ast.Import | ast.ImportFrom | ast.Return
+
 
 @dataclass(frozen=True)
 class Function:
     parameters: tuple[str, ...]
     bound: dict[str, Any]  # the defaults, and the values that it closes over
-    body: tuple[ast.Assign | ast.Return, ...]  # each name is assigned once
+    body: tuple[_Statement, ...]  # each name is assigned once
+
+    @property
+    def imports(self) -> dict[str, str]:
+        """The full name of what each imported name stands for."""
+        return {
+            alias.asname or alias.name: f"{getattr(each, 'module', '')}.{alias.name}".lstrip(".")
+            for each in self.body
+            if isinstance(each, ast.Import | ast.ImportFrom)
+            for alias in each.names
+        }
 
     def __str__(self) -> str:
         statements = [ast.unparse(ast.fix_missing_locations(statement)) for statement in self.body]
         return f"{', '.join(self.parameters)} -> {'; '.join(statements).removeprefix('return ')}"
 
 
-def decompile(code: Code, version: int, defaults: Sequence[Any], closure: Sequence[Any]) -> Function:
+def decompile(
+    code: Code, version: int, restore: Restoring, defaults: Sequence[Any], closure: Sequence[Any]
+) -> Function:
     parameters = code.local_names[: code.argument_count]
     if len(parameters) != code.argument_count or len(defaults) > len(parameters):
         raise OtherVersion
+    if code.handles_exceptions:
+        raise Unreadable("its function handles exceptions")
+    if any(isinstance(x, Code) for x in code.constants):
+        raise Unreadable("its function holds another function, or a comprehension")
     reading = _Reading(code, version)
     try:
-        for count, (name, argument) in enumerate(instructions(code.instructions, version)):
+        for count, (name, argument) in enumerate(instructions(code.instructions, version, restore)):
             if reading.body and isinstance(reading.body[-1], ast.Return):
                 raise OtherVersion
             if count == _MOST_INSTRUCTIONS:
@@ -66,14 +85,35 @@ class _Reading:
         self._code = code
         self._cells = code.local_names if version >= 11 else code.free_names
         self._current = dict(enumerate(code.local_names[: code.argument_count]))  # each local's latest name
-        self._taken = {*self._current.values(), *code.names, *code.free_names}
+        self._taken = {*self._current.values(), *(set(code.names) - set(code.local_names)), *code.free_names}
         self._keywords: Any = ()
         self.stack: list[ast.expr] = []
-        self.body: list[ast.Assign | ast.Return] = []
+        self._imported: dict[ast.expr, str] = {}  # the full names of the modules on the stack
+        self.body: list[_Statement] = []
 
     def follow(self, name: str, argument: int) -> None:
         stack = self.stack
         match name:
+            case "IMPORT_NAME":
+                level, wanted = self._pop(2)
+                if getattr(level, "value", None) != 0:
+                    raise Unreadable("its function has a relative import")
+                path = self._code.names[argument]
+                self._push_module(path if isinstance(wanted, ast.Tuple) else path.partition(".")[0])
+            case "IMPORT_FROM":
+                self._push_module(f"{self._imported[stack[-1]]}.{self._code.names[argument]}")
+            case "LOAD_ATTR" if stack[-1] in self._imported:  # `import a.b as c`, up to Python 3.6
+                self._push_module(f"{self._imported[stack.pop()]}.{self._code.names[argument]}")
+            case "POP_TOP":
+                if stack.pop() not in self._imported:
+                    raise Unreadable("its function has a statement that is no assignment or import")
+            case "STORE_FAST" if stack[-1] in self._imported:
+                self._current[argument] = self._new_name(self._code.local_names[argument])
+                module, _, last = self._imported[stack.pop()].rpartition(".")
+                names = [
+                    ast.alias(last, None if last == self._current[argument] else self._current[argument])
+                ]
+                self.body.append(ast.ImportFrom(module, names, 0) if module else ast.Import(names))
             case "RETURN_VALUE":
                 self.body.append(ast.Return(stack.pop()))
             case "STORE_FAST":
@@ -90,6 +130,10 @@ class _Reading:
             case _:
                 stack.append(self._expression(name, argument))
 
+    def _push_module(self, path: str) -> None:
+        self.stack.append(ast.Constant(None))  # it only holds the place
+        self._imported[self.stack[-1]] = path
+
     def _expression(self, name: str, argument: int) -> ast.expr:
         match name:
             case "LOAD_CONST":
@@ -103,6 +147,13 @@ class _Reading:
                 return ast.UnaryOp(ast.USub() if name == "USub" else ast.Invert(), self.stack.pop())
             case "BUILD_TUPLE" | "BUILD_LIST":
                 return (ast.Tuple if name == "BUILD_TUPLE" else ast.List)(self._pop(argument))
+            case "BUILD_MAP":
+                items = self._pop(2 * argument)
+                return ast.Dict([*items[::2]], items[1::2])
+            case "BUILD_CONST_KEY_MAP":
+                if not isinstance(keys := self.stack.pop(), ast.Tuple) or len(keys.elts) != argument:
+                    raise OtherVersion
+                return ast.Dict([*keys.elts], self._pop(argument))
             case "BUILD_SLICE" | "BINARY_SLICE":
                 bounds = self._pop(3 if (name, argument) == ("BUILD_SLICE", 3) else 2)
                 key = ast.Slice(
@@ -152,6 +203,8 @@ class _Reading:
 def _literal(value: Any, depth: int = 0) -> ast.expr:
     if depth > _DEEPEST or (isinstance(value, tuple | str | bytes) and len(value) > 4 * _DEEPEST):
         raise Unreadable("its function has too large a constant")
+    if isinstance(value, frozenset | Code):
+        raise Unreadable("its function has a set")
     return (
         ast.Tuple([_literal(x, depth + 1) for x in value])
         if isinstance(value, tuple)

@@ -6,7 +6,9 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
-_DEEPEST, _MOST_VALUES = 8, 4096  # a value that is referred to counts again each time
+from fastinfer.formats.lambdas.windows import Restoring
+
+_DEEPEST, _MOST_VALUES = 12, 4096  # a value that is referred to counts again each time
 _REMEMBERED = 0x80
 _SINGLETONS = {"N": None, "T": True, "F": False, ".": ...}
 _TEXT_LENGTHS = {"z": "B", "Z": "B", "a": "<I", "A": "<I", "t": "<I", "u": "<I"}
@@ -31,41 +33,57 @@ class Code:
     names: tuple[str, ...]
     local_names: tuple[str, ...]
     free_names: tuple[str, ...]
+    file_name: str
+    name: str
+    handles_exceptions: bool
 
 
-def read_code(data: bytes, version: int) -> Code:
+def read_code(data: bytes, version: int, restore: Restoring) -> Code:
     """`version` is the minor one of Python 3."""
-    reader = _Reader(data)
-    if (kind := reader.number("B")) & ~_REMEMBERED != ord("c"):
+    reader = _Reader(data, version, restore)
+    code: Code = reader.typed(Code, 0)
+    if reader.position != len(data):
         raise OtherVersion
-    reader.remembered += [None] * bool(kind & _REMEMBERED)
-    numbers = [reader.number("<i") for _ in range(6 if 8 <= version <= 10 else 5)]
-    instructions, constants, names, local_names = (reader.typed(x) for x in (bytes, tuple, tuple, tuple))
-    if version < 11:
-        free_names, _ = reader.typed(tuple), reader.typed(tuple)
-    else:
-        kinds = reader.typed(bytes)
-        free_names = tuple(name for name, kind in zip(local_names, kinds, strict=False) if kind & _FREE)
-    for _ in range(2 if version < 11 else 3):  # the names of the file and the function
-        reader.typed(str)
-    reader.number("<i")
-    for _ in range(1 if version < 11 else 2):  # the tables of lines and of exception handlers
-        table = reader.typed(bytes)
-    identifiers = (*names, *local_names, *free_names)
-    if reader.position != len(data) or not all(isinstance(x, str) and x.isidentifier() for x in identifiers):
-        raise OtherVersion
-    if version >= 11 and table:
-        raise Unreadable("its function handles exceptions")
-    keyword_only = numbers[1 if version < 8 else 2]
-    return Code(
-        numbers[0], keyword_only, numbers[-1], instructions, constants, names, local_names, free_names
-    )
+    return code
 
 
 class _Reader:
-    def __init__(self, data: bytes) -> None:
-        self._data, self.position, self._count = data, 0, 0
+    def __init__(self, data: bytes, version: int, restore: Restoring) -> None:
+        self._data, self._version, self._restore = data, version, restore
+        self.position, self._count = 0, 0
         self.remembered: list[tuple[Any, int] | None] = []  # each with the number of values in it
+
+    def _code(self, depth: int) -> Code:
+        version = self._version
+        count = 6 if 8 <= version <= 10 else 5
+        numbers = struct.unpack(f"<{count}i", self.take(4 * count))
+        instructions, constants, names, local_names = (
+            self.typed(x, depth) for x in (bytes, tuple, tuple, tuple)
+        )
+        if version < 11:
+            free_names, _ = self.typed(tuple, depth), self.typed(tuple, depth)
+        else:
+            kinds = self.typed(bytes, depth)
+            free_names = tuple(name for name, kind in zip(local_names, kinds, strict=False) if kind & _FREE)
+        file_name, name, *_ = [self.typed(str, depth) for _ in range(2 if version < 11 else 3)]
+        self.take(4)  # the first line's number
+        _lines, *handlers = [self.typed(bytes, depth) for _ in range(1 if version < 11 else 2)]
+        identifiers = (*names, *local_names, *free_names)
+        if depth == 1 and not all(isinstance(x, str) and _is_name(x) for x in identifiers):
+            raise OtherVersion
+        return Code(
+            argument_count=numbers[0],
+            keyword_only_count=numbers[1 if version < 8 else 2],
+            flags=numbers[-1],
+            instructions=instructions,
+            constants=constants,
+            names=names,
+            local_names=local_names,
+            free_names=free_names,
+            file_name=file_name,
+            name=name,
+            handles_exceptions=any(handlers),
+        )
 
     def take(self, count: int) -> bytes:
         self.position += count
@@ -74,10 +92,10 @@ class _Reader:
         return self._data[self.position - count : self.position]
 
     def number(self, layout: str) -> Any:
-        return struct.unpack(layout, self.take(struct.calcsize(layout)))[0]
+        return struct.unpack(layout, self._restore(self.take(struct.calcsize(layout))))[0]
 
-    def typed(self, kind: type) -> Any:
-        if type(value := self._value(0)) is not kind:
+    def typed(self, kind: type, depth: int) -> Any:
+        if type(value := self._value(depth)) is not kind:
             raise OtherVersion
         return value
 
@@ -104,13 +122,22 @@ class _Reader:
                 return self.take(self.number("<I"))
             case _ if kind in _TEXT_LENGTHS:
                 return self.take(self.number(_TEXT_LENGTHS[kind])).decode(errors="replace")
-            case "(" | ")":
-                return tuple(self._value(depth + 1) for _ in range(self.number("<I" if kind == "(" else "B")))
+            case "(" | ")" | ">":
+                count = self.number("B" if kind == ")" else "<I")
+                items = tuple(self._value(depth + 1) for _ in range(count))
+                return frozenset(items) if kind == ">" else items
+            case "y":
+                return complex(self.number("<d"), self.number("<d"))
             case "r" if (slot := self.number("<I")) < len(self.remembered) and (
                 known := self.remembered[slot]
             ):
                 self._count += known[1]
                 return known[0]
-            case "c" if depth:
-                raise Unreadable("its function holds another function, or a comprehension")
+            case "c":
+                return self._code(depth + 1)
         raise OtherVersion
+
+
+def _is_name(text: str) -> bool:
+    """Imports have dots in their names, and a relative one may have no name at all."""
+    return not text or all(part.isidentifier() for part in text.split("."))

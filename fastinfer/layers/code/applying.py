@@ -6,7 +6,11 @@ import ast
 from dataclasses import replace
 from typing import Any
 
-from fastinfer.formats import Writer, map_structure
+import numpy as np
+
+from fastinfer.formats import Writer, flatten, map_structure
+from fastinfer.graph.dims import Symbolic
+from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.call import LayerCall, Masked
 from fastinfer.layers.operations import table
 
@@ -21,6 +25,9 @@ OPERATORS: dict[type, str] = {
     ast.MatMult: "matmul",
     ast.BitAnd: "and",
     ast.BitOr: "or",
+    ast.BitXor: "xor",
+    ast.Eq: "equal",
+    ast.NotEq: "not_equal",
     ast.USub: "negative",
     ast.Invert: "invert",
     ast.Lt: "less",
@@ -29,15 +36,51 @@ OPERATORS: dict[type, str] = {
     ast.GtE: "greater_equal",
 }
 TENSORFLOW, KERAS_3 = Writer((2, 16, 0)), Writer((3, 16, 0))
+_OPEN_SIZE = object()
+
+
+class Untranslatable(Exception):
+    """Says why a function is refused, in words that follow its text."""
+
+
+def tensorflow_rules(call: LayerCall) -> Writer:
+    return call.writer if call.writer.generation < 3 else TENSORFLOW
 
 
 def apply(call: LayerCall, rules: Writer, name: str, *operands: Any, **settings: Any) -> Any:
     """`rules` picks whose meaning holds where they differ: TensorFlow's, or that of `keras.ops`."""
     node = replace(call.layer, is_operation=rules.generation >= 3)
     found = table.find(name)
-    assert found, name
+    if found is None:
+        raise Untranslatable(f"the operation {name} is not implemented")
     inner = LayerCall(call.walker, node, half=call.half, rules=rules)
     results = found.apply(inner, operands, settings)
-    if name == "cast" and results.is_float:  # the way out of a half policy, and back into it
+    if name == "cast" and getattr(
+        results, "is_float", False
+    ):  # the way out of a half policy, and back into it
         call.half = inner.half if inner.half == call.policy else None
     return map_structure(lambda y: y.value if isinstance(y, Masked) else y, results)
+
+
+def known_shape(x: Tensor) -> tuple[object, ...]:
+    """An open size is None or a number, by how Keras is called. So this one fails if it is used."""
+    return tuple(_OPEN_SIZE if isinstance(size, Symbolic) else size for size in x.shape)
+
+
+def require_known(values: Any) -> None:
+    if any(x is _OPEN_SIZE for x in flatten(values)):
+        raise Untranslatable(
+            "it uses a size that is open, such as that of the batch or the length of a stream"
+        )
+
+
+def require_one_kind(operands: Any) -> None:
+    leaves = flatten(operands)
+    tensors = [x for x in leaves if isinstance(x, Tensor)]
+    has_float = any(
+        isinstance(x, float) or (isinstance(x, np.ndarray) and x.dtype.kind == "f") for x in leaves
+    )
+    if tensors and has_float and not any(x.is_float for x in tensors):
+        raise Untranslatable(
+            "what a float beside a tensor of integers gives depends on the backend: cast it first"
+        )

@@ -1,168 +1,167 @@
-"""The fixed table of what a Lambda layer may call. A name from a file is only ever a key into it."""
+"""From a dotted name to the functions and constants that it may stand for. A name is only ever a key."""
 
 from __future__ import annotations
 
 import ast
 import math
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fastinfer.layers.normalization import KERAS_EPSILON
+from fastinfer.formats import Writer
+from fastinfer.graph.tensor import DTYPES
+from fastinfer.layers.code import signatures
+from fastinfer.layers.operations.spellings import function_name
 
 REQUIRED: Any = object()
 
 
 @dataclass(frozen=True)
 class Callee:
-    operation: str  # in the table of operations
-    operands: int  # how many of the parameters it takes by position
-    parameters: dict[str, Any]  # with their defaults
+    module: str  # a key of `CALLEES`
+    operation: str
+    parameters: dict[str, Any]  # with their defaults. A last one that starts with "*" takes the rest
 
 
-def _callees(rows: dict[str, str]) -> dict[str, Callee]:
-    """A key lists names, as name or name:operation. A value lists the operands, "|", and the settings."""
+def _callees(module: str, rows: dict[str, str], operation_of: Callable[[str], str]) -> dict[str, Callee]:
     table = {}
     for names, signature in rows.items():
-        words = [word.partition("=") for word in signature.replace("|", " ").split()]
+        words = [word.partition("=") for word in signature.split()]
         parameters = {name: ast.literal_eval(default) if default else REQUIRED for name, _, default in words}
         for name, _, operation in (each.partition(":") for each in names.split()):
-            operands = len(signature.partition("|")[0].split())
-            table[name] = Callee(operation or name.rpartition(".")[2], operands, parameters)
+            table[name] = Callee(module, operation or operation_of(name), parameters)
     return table
 
 
-_OF_ONE = "abs cos exp log round sign sin square tanh sigmoid"
-_OF_TWO = "equal not_equal greater greater_equal less less_equal maximum minimum"
-_REDUCTION = "| axis=None keepdims=False"
+def _last(name: str) -> str:
+    return name.rpartition(".")[2]
 
-# What the backend module and keras.ops agree on. In a file of Keras 3, `K` may be either.
-_AGREED = {
-    f"{_OF_ONE} softplus softsign relu stop_gradient zeros_like ones_like shape": "x",
-    _OF_TWO: "x y",
-    "sum mean max min prod std var any all": f"x {_REDUCTION}",
-    "cast": "x | dtype",
-    "clip": "x min_value max_value",
-    "reshape": "x shape",
-    "expand_dims squeeze argmax argmin cumsum softmax": "x | axis",
-    "concatenate stack": "x | axis",
-}
-_BACKEND = _AGREED | {
-    "expand_dims argmax argmin softmax": "x | axis=-1",
-    "concatenate": "tensors | axis=-1",
-    "cumsum stack": "x | axis=0",
-    "sqrt:backend_sqrt batch_flatten flatten:ravel transpose hard_sigmoid int_shape": "x",
-    "pow": "x a",
-    "elu": "x | alpha=1.0",
-    "relu:backend_relu": "x | alpha=0.0 max_value=None threshold=0.0",
-    "l2_normalize": "x | axis=None",
-    "permute_dimensions:transpose": "x pattern",
-    "repeat_elements:repeat": "x rep axis",
-    "reverse": "x axes",
-    "tile": "x n",
-}
-_TENSORFLOW = {
-    f"{_OF_ONE} sqrt floor negative identity stop_gradient zeros_like ones_like shape": "x",
-    " ".join(
-        f"math.{name}" for name in f"{_OF_ONE} sqrt rsqrt floor ceil log1p expm1 erf softplus".split()
-    ): "x",
-    " ".join(
-        f"nn.{name}"
-        for name in [
-            "relu",
-            "relu6",
-            "elu",
-            "selu",
-            "sigmoid",
-            "tanh",
-            "softplus",
-            "softsign",
-            "swish",
-            "silu",
-        ]
-    ): "x",
-    " ".join(f"{x} math.{x}" for x in f"{_OF_TWO} add subtract multiply divide pow".split()): "x y",
-    " ".join(
-        f"reduce_{x} math.reduce_{x}"
-        for x in ("sum", "mean", "max", "min", "prod", "logsumexp", "any", "all")
-    ): f"input_tensor {_REDUCTION}",
-    "math.reduce_std math.reduce_variance": f"input_tensor {_REDUCTION}",
-    "math.l2_normalize nn.l2_normalize linalg.l2_normalize": "x | axis=None epsilon=1e-12",
-    "nn.softmax nn.log_softmax": "logits | axis=None",
-    "nn.leaky_relu": "features | alpha=0.2",
-    "nn.gelu": "features | approximate=False",
-    "norm": "tensor | ord=None axis=None keepdims=False",
-    "argmax math.argmax argmin math.argmin squeeze": "input | axis=None",
-    "cumsum math.cumsum": "x | axis=0",
-    "cast": "x | dtype",
-    "clip_by_value": "t clip_value_min clip_value_max",
-    "where": "condition x y",
-    "matmul linalg.matmul": "a b | transpose_a=False transpose_b=False",
-    "concat": "values axis",
-    "stack": "values | axis=0",
-    "unstack": "value | num=None axis=0",
-    "split": "value num_or_size_splits | axis=0",
-    "expand_dims": "input axis",
-    "reshape": "tensor shape",
-    "reverse": "tensor axis",
-    "tile": "input multiples",
-    "transpose": "a | perm=None",
-    "pad": "tensor paddings | mode='CONSTANT' constant_values=0",
-}
-_OPS = _AGREED | {
-    "sqrt rsqrt floor ceil log1p expm1 erf negative relu6 selu silu swish hard_sigmoid": "x",
-    f"{_OF_TWO} add subtract multiply divide power matmul": "x1 x2",
-    "clip": "x x_min x_max",
-    "reshape": "x newshape",
-    "where": "condition x1 x2",
-    "argmax argmin logsumexp": f"x {_REDUCTION}",
-    "squeeze cumsum flip": "x | axis=None",
-    "softmax log_softmax": "x | axis=-1",
-    "concatenate": "xs | axis=0",
-    "stack": "x | axis=0",
-    "split": "x indices_or_sections | axis=0",
-    "transpose": "x | axes=None",
-    "tile": "x repeats",
-    "repeat": "x repeats | axis=None",
-    "normalize": "x | axis=-1 order=2",
-    "elu": "x | alpha=1.0",
-    "leaky_relu": "x | negative_slope=0.2",
-    "gelu": "x | approximate=True",
-}
+
+_TENSORFLOW = _callees("tensorflow", signatures.TENSORFLOW, function_name)
 CALLEES = {
-    "agreed": _callees(_AGREED),
-    "backend": _callees(_BACKEND),
-    "tensorflow": _callees(_TENSORFLOW),
-    "ops": _callees(_OPS),
+    "tensorflow": _TENSORFLOW,
+    "tensorflow_1": {
+        **{name: x for name, x in _TENSORFLOW.items() if name not in signatures.ONLY_IN_TENSORFLOW_2},
+        **_callees("tensorflow_1", signatures.TENSORFLOW_1, lambda name: function_name(f"compat.v1.{name}")),
+    },
+    "backend": _callees("backend", signatures.BACKEND, _last),
+    "agreed": {
+        **_callees("agreed", signatures.AGREED, _last),
+        **_callees("backend", signatures.ONLY_IN_BACKEND, _last),
+    },
+    "ops": _callees("ops", signatures.OPS, _last),
+    "activations": _callees("activations", signatures.ACTIVATIONS, _last),
+    "applications": _callees("applications", signatures.APPLICATIONS, _last),
 }
 
-_DTYPES = {name: name for name in ("float32", "float64", "int32", "int64", "bool")}
+_METHODS = ("bilinear", "nearest", "bicubic", "area", "lanczos3", "lanczos5", "gaussian", "mitchellcubic")
+_DTYPES = {name: name for name in (*DTYPES, "float16", "bfloat16", "complex64", "complex128")}
+_OF_TENSORFLOW = {
+    **_DTYPES,
+    **{f"dtypes.{name}": name for name in _DTYPES},
+    **{f"image.ResizeMethod.{x.upper().replace('NEAREST', 'NEAREST_NEIGHBOR')}": x for x in _METHODS},
+    "signal.hann_window": "hann",
+    "signal.hamming_window": "hamming",
+    "newaxis": None,
+}
+_NUMBERS = {"pi": math.pi, "e": math.e, "inf": math.inf}
 VALUES: dict[str, dict[str, Any]] = {
-    "tensorflow": _DTYPES | {"newaxis": None},
-    "numpy": {"newaxis": None, "pi": math.pi},
-    "math": {"pi": math.pi, "e": math.e},
+    "tensorflow": _OF_TENSORFLOW,
+    "tensorflow_1": _OF_TENSORFLOW,
+    "numpy": {**_NUMBERS, **{name: name for name in DTYPES}, "newaxis": None},
+    "math": _NUMBERS,
 }
-GETTERS = {"epsilon": KERAS_EPSILON, "floatx": "float32"}  # of the backend module, at their defaults
 
-# By the names under which people import them, the longest first.
-_MODULES = {
-    "tensorflow.keras.backend": "backend",
-    "tf.keras.backend": "backend",
-    "keras.backend": "backend",
-    "keras.ops": "ops",
-    "backend": "backend",
-    "K": "backend",
-    "ops": "ops",
-    "tensorflow": "tensorflow",
+# What a global name is taken to stand for, since a file does not say.
+_USUAL_NAMES = {
+    **{name: name for name in ("tensorflow", "keras", "tf_keras", "keras_applications", "numpy", "math")},
     "tf": "tensorflow",
     "np": "numpy",
-    "math": "math",
+    "ops": "keras.ops",
+    "activations": "keras.activations",
+    "applications": "keras.applications",
+    **{
+        name.partition(".")[0]: f"keras.applications.{name.partition('.')[0]}"
+        for name in CALLEES["applications"]
+    },
 }
+_KERAS = r"(?:tensorflow(?:\.compat\.v[12]|\.python)?\.keras|tf_keras|keras)(?:\.src)?"
+_MODULES = {
+    "backend": rf"{_KERAS}(?:\.legacy)?\.backend(?:\.tensorflow_backend)?",
+    "ops": r"(?:tensorflow\.)?keras(?:\.src)?\.ops(?:\.(?:core|linalg|math|nn|numpy))?",
+    "activations": rf"{_KERAS}\.activations(?:\.activations)?",
+    "applications": rf"{_KERAS}\.applications|keras_applications",
+    "keras": _KERAS,
+    "tensorflow_1": r"tensorflow\.compat\.v1",
+    "tensorflow": r"tensorflow(?:\.compat\.v2)?",
+    "numpy": "numpy",
+    "math": "math",
+    "builtins": "builtins",
+}
+# The files in which TensorFlow defines its functions, and the public modules that they are in.
+_DEFINED_IN = {
+    "math_ops gen_math_ops": "math.",
+    "nn_ops gen_nn_ops nn_impl": "nn.",
+    "array_ops gen_array_ops": "",
+    "image_ops_impl gen_image_ops": "image.",
+}
+_PUBLIC_NAMES = {"neg": "negative"}
 
 
-def locate(dotted: str, generation: int) -> tuple[str, str]:
-    """The module that a name belongs to, and the rest of it. Empty if it is none of the table's."""
-    for prefix, module in _MODULES.items():
-        if dotted.startswith(f"{prefix}."):
-            is_in_doubt = generation >= 3 and prefix in ("K", "backend")
-            return "agreed" if is_in_doubt else module, dotted[len(prefix) + 1 :]
+def imported_as(dotted: str, generation: int) -> str:
+    """The full name that a global one usually has. `K` stays as it is where it is in doubt."""
+    first, dot, rest = dotted.partition(".")
+    if first in ("K", "backend"):
+        return f"{'K' if generation >= 3 else 'keras.backend'}{dot}{rest}"
+    if first == "ops" and generation < 3:  # TensorFlow has a module of that name too
+        return dotted
+    return f"{_USUAL_NAMES[first]}{dot}{rest}" if first in _USUAL_NAMES else f"builtins.{dotted}"
+
+
+def locate(dotted: str) -> tuple[str, str]:
+    """The module that a full name belongs to, and the rest of it. The module is empty if it is unknown."""
+    if dotted.startswith("K."):
+        return "agreed", dotted[2:]
+    for module, pattern in _MODULES.items():
+        if found := re.fullmatch(rf"(?:{pattern})(?:\.(.*))?", dotted):
+            return module, found[1] or ""
     return "", dotted
+
+
+def callees_of(dotted: str, writer: Writer | None = None) -> list[list[Callee]]:
+    """What a name may mean, in order of preference. Those in one inner list are equally likely."""
+    module, name = locate(dotted)
+    groups = [[module]]
+    if module == "tensorflow" and not dotted.startswith("tensorflow.compat.v2."):
+        # What only the other generation accepts shows that its `compat` module was imported.
+        groups = _generations_of_tensorflow(writer) if writer else [["tensorflow"], ["tensorflow_1"]]
+    found = [[CALLEES[each][name] for each in group if name in CALLEES.get(each, ())] for group in groups]
+    return [group for group in found if group]
+
+
+def _generations_of_tensorflow(writer: Writer) -> list[list[str]]:
+    # "2.2.4-tf" lasted from TensorFlow 1.13 to 2.1, and multi-backend Keras 2.3 ran on both. A config with
+    # no version or backend is read as the former's.
+    first_on_both = (2, 3, 0) if writer.standalone and writer.backend else (2, 2, 4)
+    if writer.version < first_on_both:
+        return [["tensorflow_1"], ["tensorflow"]]
+    if writer.standalone or writer.version < (2, 3, 0):
+        return [["tensorflow_1", "tensorflow"]]
+    return [["tensorflow"], ["tensorflow_1"]]
+
+
+def defined_as(module: str, name: str) -> str | None:
+    """The full public name of a listed function, from its `__module__` and `__name__`."""
+    dotted = f"{module}.{name}"
+    if module.startswith("tensorflow.python.ops."):
+        file = module.removeprefix("tensorflow.python.ops.")
+        prefix = next((x for files, x in _DEFINED_IN.items() if file in files.split()), None)
+        public = f"{prefix}{_PUBLIC_NAMES.get(name, name.removesuffix('_v2'))}"
+        # Where a function has changed, the plain name is that of the old one.
+        is_old = not name.endswith("_v2") and public in CALLEES["tensorflow_1"]
+        # A kernel's wrapper may have other parameters than the public function of its name.
+        if file.startswith("gen_") and len(getattr(_TENSORFLOW.get(public), "parameters", ())) != 1:
+            return None
+        dotted = f"tensorflow.compat.{'v1' if is_old else 'v2'}.{public}"
+    return dotted if not dotted.startswith("K.") and callees_of(dotted) else None
