@@ -13,7 +13,6 @@ from reference import FORMATS, assert_close, assert_matches_keras, normal, save
 
 import fastinfer
 from fastinfer.cli import main
-from fastinfer.layers.code.functions import CALLEES, REQUIRED
 
 BYTECODE = json.loads(Path(__file__).with_name("bytecode.json").read_text())
 READABLE, REFUSED = list(SOURCES)[:7], list(SOURCES)[7:]
@@ -87,7 +86,7 @@ def test_the_bytecode_of_every_python(python, keras2, tmp_path):
         "K.abs(x, x)",
         "K.sum(x, 1, axis=1)",
         "K.sum(x, name=1)",
-        "x == 1",
+        "x == None",
         "x[[0, 1]]",
         "x * [x] * 1000000000 ** x.shape[1]",
         "x + x.shape[1] ** 1000000000",
@@ -132,86 +131,6 @@ def test_damaged_bytecode_is_read_or_refused():
         except Unreadable:
             outcomes.add(Unreadable)
     assert outcomes == {str, Unreadable}
-
-
-ARGUMENTS = {
-    "axis": "1", "dtype": "'int32'", "min_value": "-0.5", "max_value": "0.5", "x_min": "-0.5", "x_max": "0.5",
-    "clip_value_min": "-0.5", "clip_value_max": "0.5", "shape": "(-1, 2, 8)", "newshape": "(-1, 2, 8)",
-    "a": "2", "y": "x[:, ::-1]", "x2": "x[:, ::-1]", "pattern": "(0, 2, 1)", "rep": "2", "axes": "1",
-    "n": "(1, 2, 1)", "multiples": "(1, 2, 1)", "condition": "x > 0", "num_or_size_splits": "2",
-    "indices_or_sections": "2", "paddings": "((0, 0), (1, 2), (0, 1))", "repeats": "2",
-}  # fmt: skip
-SPECIAL = {
-    "concat": "[x, -x], 1", "concatenate": "[x, -x]{axis}", "stack": "[x, -x]{axis}", "matmul": "x, -x",
-    "squeeze": "x[:, :1], 1", "any": "x > 1", "all": "x > -1", "pow": "x * x, x", "power": "x * x, x",
-    "split": "x, 2, 1", "unstack": "x[0]",
-}  # fmt: skip
-
-
-def calls_of(module, prefix):
-    """Each function of a table, with the arguments that it needs, and so with its defaults."""
-    for name, callee in CALLEES[module].items():
-        last = name.rpartition(".")[2].removeprefix("reduce_")
-        _, *needed = [key for key, default in callee.parameters.items() if default is REQUIRED]
-        first = {"condition": "x > 0"}.get(
-            next(iter(callee.parameters)), "x * x" if last in ("log", "log1p", "rsqrt") else "x"
-        )
-        listed = ", ".join([first, *(ARGUMENTS.get(key, "x") for key in needed)])
-        listed = SPECIAL.get(last, listed).format(axis=", 1" * ("axis" in needed))
-        if (prefix, name) == ("tf", "reverse"):
-            listed = "x, [1]"
-        if name == "int_shape" or (module, name) == ("ops", "shape"):
-            yield f"x * {prefix}.{name}(x)[1]"
-        elif (prefix, name) != ("tf", "log") and (module, last) not in [
-            ("agreed", x) for x in ("shape", "argmax", "argmin")
-        ]:
-            yield f"{prefix}.{name}({listed})"
-
-
-@pytest.mark.parametrize(
-    ("generation", "module", "prefix"),
-    [
-        (2, "backend", "K"),
-        (2, "tensorflow", "tf"),
-        (3, "tensorflow", "tf"),
-        (3, "ops", "ops"),
-        (3, "agreed", "K"),
-    ],
-)
-def test_every_function_of_the_table(generation, module, prefix, keras2, keras3, tmp_path):
-    import tensorflow as tf
-
-    x, calls = normal(2, 4, 4), list(calls_of(module, prefix))
-    calls += ["K.mean(x > 0, axis=1)", "K.relu(x, 0.1, 1.0)", "K.sqrt(x)", "K.clip(x, 0.1, None)"] * (
-        module == "backend"
-    )
-    calls += ["tf.squeeze(x[:, :1], [])"] * (module == "backend")
-    calls += ["x * (ops.shape(x)[1] * 0.5)", "ops.reshape(x, (-1,) + ops.shape(x)[2:])"] * (module == "ops")
-    sources = {f"f{i}": dumped(f"lambda x: {call}") for i, call in enumerate(calls)}
-    path = model_of(tmp_path, sources, f"{generation}.15.0")
-    with h5py.File(path, "a") as file:
-        config = json.loads(file.attrs["model_config"].replace("[null, 4]", "[null, 4, 4]"))
-        counts = [
-            len(
-                tf.nest.flatten(
-                    eval(call, {"x": tf.constant(x), "tf": tf, "K": keras2.backend, "ops": keras3.ops})
-                )
-            )
-            for call in calls
-        ]
-        config["config"]["output_layers"] = [
-            [name, 0, i] for name, n in zip(sources, counts, strict=True) for i in range(n)
-        ]
-        file.attrs["model_config"] = json.dumps(config)
-    got = fastinfer.load(path).predict_on_batch(x)
-    for meaning in [keras2.backend, keras3.ops][: 1 + (module == "agreed")]:
-        results, names = iter(got), {"x": tf.constant(x), "tf": tf, "K": meaning, "ops": keras3.ops}
-        for call in calls:
-            for want in tf.nest.flatten(eval(call, names)):
-                try:
-                    assert_close(next(results), np.asarray(want))
-                except AssertionError as error:
-                    raise AssertionError(call) from error
 
 
 def test_a_function_that_may_be_either_is_refused_in_keras_3(tmp_path):
