@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from fastinfer.errors import InputError
+from fastinfer.errors import InputError, UnsupportedError
+from fastinfer.forking import unforked
 from fastinfer.formats import FileSource, SavedModel, open_model, saved_from_keras
+from fastinfer.formats.aliases import apply_aliases
+from fastinfer.formats.containers import Edit
 from fastinfer.layers.code.custom import in_use
 from fastinfer.model import Model
 from fastinfer.options import Options
@@ -43,7 +47,7 @@ def load(
     compile, safe_mode: accepted as in Keras, and without effect.
     """
     options = Options.checked(device, backend, threads, precision, seed, calibration)
-    with open_model(path, weights) as saved:
+    with unforked, open_model(path, weights, _aliasing(custom_objects)) as saved:
         return _model(saved, outputs, custom_objects, options)
 
 
@@ -61,8 +65,14 @@ def from_keras(
 ) -> Model:
     """Compile a live Keras 3 or tf-keras model, with its current weights. The options are `load`'s."""
     options = Options.checked(device, backend, threads, precision, seed, calibration)
-    with saved_from_keras(keras_model) as saved:
+    with unforked, saved_from_keras(keras_model, _aliasing(custom_objects)) as saved:
         return _model(saved, outputs, custom_objects, options)
+
+
+def _aliasing(custom_objects: Any) -> list[Edit]:
+    if not isinstance(custom_objects, Mapping | None):
+        raise InputError(f"custom_objects must be a dict, not a {type(custom_objects).__name__}")
+    return [partial(apply_aliases, custom_objects or {})]
 
 
 def _model(
@@ -74,7 +84,13 @@ def _model(
             isinstance(outputs, list | tuple) and outputs and all(isinstance(name, str) for name in outputs)
         ):
             raise InputError(f"outputs must be a list of layer names, not {outputs!r}")
-    if not isinstance(custom_objects, Mapping | None):
-        raise InputError(f"custom_objects must be a dict, not a {type(custom_objects).__name__}")
     options = replace(options, custom_objects=in_use(saved.network, custom_objects or {}))
-    return Model(saved, outputs and list(outputs), options)
+    try:
+        return Model(saved, outputs and list(outputs), options)
+    except UnsupportedError:
+        if not outputs or not set(outputs) <= {layer.name for layer in saved.network.walk()}:
+            raise
+    saved.keep_only(outputs)  # what is in the way may not be needed
+    return Model(
+        saved, list(outputs), replace(options, custom_objects=in_use(saved.network, options.custom_objects))
+    )

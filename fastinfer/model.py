@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 
 from fastinfer.describing import LayerView, summary_lines
 from fastinfer.errors import DeviceError, FastInferError, InputError, UnsupportedError
+from fastinfer.forking import unforked
 from fastinfer.formats import SavedModel, describe, flatten, map_structure, saved_from_snapshot
 from fastinfer.keras_only import KerasOnly
-from fastinfer.layers import Port, refuse_unsupported
-from fastinfer.layers.code.custom import replacement
+from fastinfer.layers import Port, Request, refuse_unsupported
 from fastinfer.options import Options
 from fastinfer.pipeline import Pipeline
 from fastinfer.predicting import predict
-from fastinfer.runtime.arguments import holds_numbers
+from fastinfer.runtime.arguments import holds_numbers, only_input
 from fastinfer.runtime.cpu_engine import CpuEngine
 from fastinfer.runtime.foreign import as_array
 from fastinfer.runtime.native import Predictor
@@ -41,8 +41,7 @@ class Model(Predictor, KerasOnly):
         self, saved: SavedModel, outputs: list[str] | None, options: Options, input_shape: Shape | None = None
     ) -> None:
         self.name, self._generation = saved.network.name, saved.writer.generation
-        replaced = {x for x in saved.network.walk() if replacement(x, options.custom_objects) is not None}
-        self._description, self._options, self._chosen_outputs = describe(saved, replaced), options, outputs
+        self._options, self._chosen_outputs = options, outputs
         self._pipeline: Pipeline | None = None
         self._unbuilt: SavedModel | None = None
         self._stepper: tuple[Pipeline, Stepper] | None = None
@@ -92,7 +91,9 @@ class Model(Predictor, KerasOnly):
 
     @property
     def layers(self) -> list[LayerView]:
-        return [LayerView(self, layer) for layer in self._built.layers]
+        network = self._built.saved.network  # Keras hides the input layer of a Sequential
+        shown = (x for x in network.layers if not (network.is_sequential and x.class_name == "InputLayer"))
+        return [LayerView(self, layer) for layer in shown]
 
     def get_layer(self, name: str | None = None, index: int | None = None) -> LayerView:
         layers = self.layers
@@ -128,7 +129,8 @@ class Model(Predictor, KerasOnly):
         if others := [x.dtype for x in given if not holds_numbers(x)]:
             raise InputError(f"set_weights: expected numbers, but got an array of {others[0]}")
         copies = [new.astype(like.dtype) for new, like in zip(given, old.weights, strict=True)]
-        self._install(old.with_weights(copies))
+        with unforked:
+            self._install(old.with_weights(copies))
 
     def reset_states(self) -> None:
         """Set the state of stateful recurrent layers back to zero."""
@@ -141,8 +143,10 @@ class Model(Predictor, KerasOnly):
         """A new stream, which runs the model along axis 1 piece by piece, with the weights of this moment."""
         pipeline, known = self._built, self._stepper
         if known is None or known[0] is not pipeline:
-            saved = saved_from_snapshot(self._description, pipeline.weights)
-            known = pipeline, Stepper.of(saved, self.inputs, self._chosen_outputs, pipeline.engine.options)
+            saved = saved_from_snapshot(describe(pipeline.saved), pipeline.weights)
+            with unforked:
+                stepper = Stepper.of(saved, self.inputs, self._chosen_outputs, pipeline.engine.options)
+            known = pipeline, stepper
             self._stepper = known
         return Stream(known[1])
 
@@ -171,7 +175,8 @@ class Model(Predictor, KerasOnly):
         """Write a C header, an object file and libraries that hold the model, and return their paths."""
         from fastinfer.export import export
 
-        return export(self._built, Path(folder), name, target, cpu, cc)
+        with unforked:
+            return export(self._built, Path(folder), name, target, cpu, cc)
 
     # Calls that the native shortcut passes on
 
@@ -181,8 +186,8 @@ class Model(Predictor, KerasOnly):
         return predict(self._pipeline_for, x, batch_size, verbose, steps)
 
     def _predict_batch(self, x: Any) -> Any:
-        pipeline = self._pipeline_for(x)
-        return pipeline.structured(pipeline.run(pipeline.arrays_for(x), None))
+        pipeline, arrays = self._pipeline_for(x).accept(x)
+        return pipeline.structured(pipeline.run(arrays, None))
 
     def _call_any(self, x: Any, training: object, mask: Any) -> Any:
         if training:
@@ -193,7 +198,7 @@ class Model(Predictor, KerasOnly):
 
     def _pipeline_for(self, x: Any) -> Pipeline:
         if (saved := self._unbuilt) is not None:
-            sizes = as_array(self.name, x).shape[1:]
+            sizes = as_array(self.name, only_input(x)).shape[1:]
             try:
                 self._build(saved, (None, *[None] * len(sizes[:-1]), *sizes[-1:]))
             except FastInferError:  # some layer, such as Dense after Flatten, needs the other sizes too
@@ -218,7 +223,10 @@ class Model(Predictor, KerasOnly):
         return self._pipeline
 
     def _build(self, saved: SavedModel, input_shape: Shape | None) -> None:
-        self._install(Pipeline.build(saved, self._chosen_outputs, input_shape, self._options))
+        shapes = {0: input_shape} if input_shape else {}
+        request = Request(self._chosen_outputs, self._options.custom_objects, shapes)
+        with unforked:
+            self._install(Pipeline.build(saved, request, self._options))
         self._unbuilt, self._found_input_shape = None, input_shape
 
     def _install(self, pipeline: Pipeline) -> None:

@@ -10,7 +10,7 @@ import copyreg
 from typing import Any
 
 from fastinfer.errors import InputError, ModelFileError
-from fastinfer.formats import saved_from_snapshot
+from fastinfer.formats import describe, saved_from_snapshot
 from fastinfer.model import Model
 from fastinfer.options import Options
 
@@ -22,7 +22,7 @@ def contents_of(model: Model) -> dict[str, Any]:
     if (pipeline := model._pipeline) is None:
         raise InputError("the file records no input shape: call predict once before pickling the model")
     return {
-        "description": model._description,
+        "description": describe(pipeline.saved),
         "weights": pipeline.weights,
         "states": pipeline.engine.states(),
         "input_shape": model._found_input_shape,

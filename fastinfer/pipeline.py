@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from operator import length_hint
 from typing import Any
 
 import numpy as np
 
-from fastinfer.errors import DeviceError, InputError
-from fastinfer.formats import Layer, SavedModel, WeightSpec, flatten, map_structure
+from fastinfer.errors import DeviceError, InputError, ModelFileError, UnsupportedError
+from fastinfer.forking import unforked
+from fastinfer.formats import Layer, SavedModel, WeightKey, flatten, map_structure, without_weights
 from fastinfer.graph.oracle import Array
 from fastinfer.graph.primitives import UserKernel
-from fastinfer.layers import Lowered, Port, lower
+from fastinfer.layers import Lowered, Port, Request, lower
 from fastinfer.options import Options
 from fastinfer.runtime.arguments import arrays_for
 from fastinfer.runtime.batches import batches, joined
@@ -23,6 +24,7 @@ from fastinfer.runtime.engine import Engine
 from fastinfer.runtime.foreign import as_array
 from fastinfer.runtime.native import Executable
 from fastinfer.runtime.progress import Advance, unwatched
+from fastinfer.variants import Variant, variants_for
 
 _PART_ROWS, _PART_CHARACTERS = 1024, 1 << 20  # of text that is encoded at a time
 
@@ -30,31 +32,27 @@ _PART_ROWS, _PART_CHARACTERS = 1024, 1 << 20  # of text that is encoded at a tim
 @dataclass(frozen=True)
 class Pipeline:
     lowered: Lowered
-    layers: list[Layer]  # of the top model
+    saved: SavedModel  # without its weights
+    request: Request
     weights: list[Array]  # in Keras's order
-    positions: dict[WeightSpec, int]  # in `weights`
+    positions: dict[WeightKey, int]  # in `weights`
     engine: Engine
+    variants: dict[Variant, Pipeline] = field(default_factory=dict)  # those that calls have needed so far
 
     @staticmethod
-    def build(
-        saved: SavedModel,
-        outputs: Sequence[str] | None,
-        input_shape: tuple[int | None, ...] | None,
-        options: Options,
-    ) -> Pipeline:
-        lowered = lower(saved, outputs, input_shape, options.custom_objects)
+    def build(saved: SavedModel, request: Request, options: Options) -> Pipeline:
+        lowered = lower(saved, request)
         stored = saved.read_weights(lowered.needs)
-        positions = {spec: i for i, spec in enumerate(stored)}
+        weights, positions = list(stored.values()), {key: i for i, key in enumerate(stored)}
         if options.calibration is not None:
             options = replace(options, calibration=_samples(lowered, options.calibration))
-        engine = _engine(lowered, [stored[spec] for spec in lowered.weights], options, None)
-        is_sequential = saved.network.is_sequential  # Keras hides the input layer of those
-        shown = [x for x in saved.network.layers if not (is_sequential and x.class_name == "InputLayer")]
-        return Pipeline(lowered, shown, list(stored.values()), positions, engine)
+        engine = _engine(lowered, [weights[positions[key]] for key in lowered.weights], options, None)
+        return Pipeline(lowered, without_weights(saved), request, weights, positions, engine)
 
     def with_weights(self, weights: list[Array]) -> Pipeline:
         engine = _engine(self.lowered, self._for_graph(weights), self.engine.options, self.engine)
-        return replace(self, weights=weights, engine=engine)
+        variants = {key: each.with_weights(weights) for key, each in list(self.variants.items())}
+        return replace(self, weights=weights, engine=engine, variants=variants)
 
     def with_options(self, options: Options) -> Pipeline:
         """With a state of its own."""
@@ -65,12 +63,41 @@ class Pipeline:
         return self._for_graph(self.weights)
 
     def _for_graph(self, weights: list[Array]) -> list[Array]:
-        return [weights[self.positions[spec]] for spec in self.lowered.weights]
+        return [weights[self.positions[key]] for key in self.lowered.weights]
 
     def weights_of(self, layer: Layer) -> list[Array]:
-        needs = self.lowered.needs
-        specs = [spec for each in layer.walk() if each in needs for spec in needs[each].weights]
-        return [self.weights[position] for position in sorted(self.positions[spec] for spec in specs)]
+        layers = set(layer.walk())
+        return [self.weights[position] for key, position in self.positions.items() if key.layer in layers]
+
+    def accept(self, x: Any, on_host: bool = False) -> tuple[Pipeline, list[Array]]:
+        """The arrays of a call, with the pipeline that takes them: this one, or one of its variants."""
+        try:
+            return self.accept_as_is(x, on_host)
+        except InputError:
+            for variant, items in variants_for(
+                self.saved.network, self.request.outputs, self.lowered.inputs, x
+            ):
+                with suppress(ModelFileError, UnsupportedError):  # its layers do not take such inputs either
+                    return self._variant(variant).accept_as_is(items, on_host)
+            raise
+
+    def accept_as_is(self, x: Any, on_host: bool) -> tuple[Pipeline, list[Array]]:
+        return self, self.host_arrays_for(x) if on_host else self.arrays_for(x)
+
+    def _variant(self, variant: Variant) -> Pipeline:
+        if variant not in self.variants:
+            shapes = {**self.request.input_shapes, **dict(variant.input_shapes)}
+            request = replace(self.request, absent=variant.absent, input_shapes=shapes)
+            with unforked:
+                lowered = lower(self.saved, request)
+                if not self.positions.keys() >= set(lowered.weights) or lowered.graph.updates:
+                    raise UnsupportedError("such inputs need other weights")
+                weights = [self.weights[self.positions[key]] for key in lowered.weights]
+                engine = _engine(lowered, weights, replace(self.engine.options, calibration=None), None)
+            self.variants[variant] = replace(
+                self, lowered=lowered, request=request, engine=engine, variants={}
+            )
+        return self.variants[variant]
 
     def arrays_for(self, x: Any) -> list[Array]:
         """Those that are on a GPU stay there, unless Python has to see the inputs or to round the results."""

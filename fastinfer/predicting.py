@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -26,7 +27,7 @@ def predict(pipeline_for: PipelineFor, x: Any, batch_size: Any, verbose: object,
     if steps is None and (sparse := dense_parts(x, batch_size or DEFAULT_BATCH_SIZE)):
         rows, parts = sparse[0], (pipeline.host_arrays_for(part) for part in sparse[1])
     else:
-        arrays = pipeline.arrays_for(x)
+        pipeline, arrays = pipeline.accept(x)
         if steps is not None:
             batch_size = batch_size or -(-arrays[0].shape[0] // steps)
             arrays = [array[: steps * batch_size] for array in arrays]
@@ -39,20 +40,23 @@ def predict(pipeline_for: PipelineFor, x: Any, batch_size: Any, verbose: object,
 def _predict_dataset(pipeline_for: PipelineFor, dataset: Dataset, verbose: object) -> Any:
     pipeline: Any = None  # one for all batches, whatever `set_weights` does meanwhile
 
+    takers = deque[Pipeline]()  # of the batches that are under way
+
     def batches() -> Iterator[list[Array]]:
         nonlocal pipeline
         for number, x in enumerate(dataset.inputs(), 1):
             pipeline = pipeline or pipeline_for(x)
             try:
-                arrays = pipeline.host_arrays_for(x)
+                taker, arrays = pipeline.accept(x, on_host=True)
             except InputError as error:
                 form = "Each item must be a batch, as x, (x,) or (x, y)"
                 raise InputError(f"batch {number} of the dataset: {error}. {form}") from None
+            takers.append(taker)
             yield arrays
 
     results = []
     with Progress(dataset.count, "batches", verbose) as advance:
-        for outputs in overlapped(lambda arrays, watch: pipeline.run(arrays, None, watch), batches()):
+        for outputs in overlapped(lambda arrays, watch: takers.popleft().run(arrays, None, watch), batches()):
             results.append(outputs)
             advance(1)
     if not results:

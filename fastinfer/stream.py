@@ -15,7 +15,7 @@ from fastinfer.formats import Network, SavedModel, flatten, map_structure
 from fastinfer.graph import dims
 from fastinfer.graph.oracle import Array, Oracle
 from fastinfer.graph.streaming import Streamed, streamed
-from fastinfer.layers import Lowered, Port, lower
+from fastinfer.layers import Lowered, Port, Request, lower
 from fastinfer.options import Options
 from fastinfer.runtime.arguments import arrays_for, match_inputs
 from fastinfer.runtime.cpu_engine import CpuEngine
@@ -48,7 +48,7 @@ class Stepper:
             if layer.config.get("stateful"):
                 layer.config["stateful"] = False
         try:
-            lowered = lower(saved, outputs, None, options.custom_objects)
+            lowered = lower(saved, Request(outputs, options.custom_objects))
         except ModelFileError as error:
             raise UnsupportedError(
                 f"the model needs a whole sequence, so it cannot be streamed: {error}"
@@ -56,7 +56,7 @@ class Stepper:
         if lowered.prepare:
             raise UnsupportedError("the model hashes its inputs in Python, which a stream does not do")
         stored = saved.read_weights(lowered.needs)
-        weights, piece = [stored[spec] for spec in lowered.weights], streamed(lowered.graph)
+        weights, piece = [stored[key] for key in lowered.weights], streamed(lowered.graph)
         return Stepper(
             lowered, piece, weights, CpuEngine(piece.graph, weights, replace(options, calibration=None))
         )
@@ -74,7 +74,7 @@ def _open_reshapes(saved: SavedModel, inputs: list[Port], options: Options) -> N
     # Of a layer that is called twice, -1 may stand for two sizes.
     uses = Counter(call.layer for x in layers if isinstance(x, Network) for call in x.calls)
     if max(uses.values(), default=1) == 1 and any(-1 in target for target in targets.values()):
-        results = lower(saved, None, inputs[0].shape, options.custom_objects).results
+        results = lower(saved, Request(None, options.custom_objects, {0: inputs[0].shape})).results
         targets |= {x: results[x][0].shape[1:] for x in targets if x in results}
     for layer, (_, *rest) in targets.items():
         if None not in rest and -1 not in rest:

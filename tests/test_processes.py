@@ -137,6 +137,35 @@ def test_a_fork_while_another_thread_compiles():
     assert subprocess.check_output(command, env=environment, text=True) == "(None, 10)\n"
 
 
+FORK_WHILE_LOADING = """
+import os, signal, sys, threading, fastinfer
+model, stop = fastinfer.load(sys.argv[1]), threading.Event()
+
+def work():
+    model.set_weights(model.get_weights())
+    fastinfer.load(sys.argv[1])
+
+def keep_working():
+    while not stop.is_set():
+        work()
+
+threads = [threading.Thread(target=keep_working) for _ in range(2)]
+[thread.start() for thread in threads]
+signal.alarm(200)
+for _ in range(30):
+    if not (child := os.fork()):
+        signal.alarm(60)
+        work()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+stop.set()
+"""
+
+
+def test_forks_while_other_threads_load_and_set_weights():
+    subprocess.run([sys.executable, "-W", "ignore", "-c", FORK_WHILE_LOADING, DIGITS], check=True)
+
+
 def test_joblib(digits, tmp_path):
     joblib.dump(digits, tmp_path / "model.joblib")
     model = joblib.load(tmp_path / "model.joblib", mmap_mode="r")

@@ -29,7 +29,7 @@ def load_tf_keras(case: Case) -> Any:
     results: dict[Call, list[Any]] = {}
 
     def resolve(item: Any) -> Any:
-        return results[item.call][item.index] if isinstance(item, Source) else item
+        return results[item.call][item.index or 0] if isinstance(item, Source) else item
 
     for call in network.calls:
         if call.layer in twins:

@@ -21,7 +21,7 @@ from fastinfer.model import Model
 
 class RealKeras:
     def __init__(self, path: Path, weights: Path | None, ours: Model) -> None:
-        if any(x.class_name == "Lambda" for top in ours._built.layers for x in top.walk()):
+        if any(x.class_name == "Lambda" for x in ours._built.saved.network.walk()):
             raise UnsupportedError("Keras would run the code that the file holds for its Lambda layer")
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         package, version = _installed(is_third=ours._generation >= 3)

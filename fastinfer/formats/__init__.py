@@ -9,11 +9,13 @@ docs/formats.md lists the quirks of the formats, and docs/security.md what makes
 
 from fastinfer.formats.architecture import (
     Call,
+    FunctionName,
     Layer,
     Needs,
     Network,
     OtherLayout,
     Source,
+    WeightKey,
     WeightSpec,
     Writer,
 )
@@ -21,18 +23,20 @@ from fastinfer.formats.containers import open_model
 from fastinfer.formats.files import FileSource
 from fastinfer.formats.live import saved_from_keras
 from fastinfer.formats.saved_model import SavedModel
-from fastinfer.formats.snapshot import describe, saved_from_snapshot
+from fastinfer.formats.snapshot import describe, saved_from_snapshot, without_weights
 from fastinfer.formats.structure import flatten, map_structure
 
 __all__ = [
     "Call",
     "FileSource",
+    "FunctionName",
     "Layer",
     "Needs",
     "Network",
     "OtherLayout",
     "SavedModel",
     "Source",
+    "WeightKey",
     "WeightSpec",
     "Writer",
     "describe",
@@ -41,4 +45,5 @@ __all__ = [
     "open_model",
     "saved_from_keras",
     "saved_from_snapshot",
+    "without_weights",
 ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -16,13 +16,25 @@ from fastinfer.formats.structure import flatten
 class Writer:
     """The Keras that saved a file. The meaning of some layers depends on it."""
 
-    version: tuple[int, int, int]  # as recorded, or else the best guess from the file's spelling
+    version: tuple[int, int, int]  # as recorded, or else the latest that the file's spelling allows
     backend: str | None = None  # "tensorflow", "theano", ...
     standalone: bool = False  # multi-backend Keras 1 or 2, as opposed to tf.keras, tf-keras and Keras 3
+    rivals: tuple[Writer, ...] = ()  # the other releases that may have written a file that records none
 
     @property
     def generation(self) -> int:
         return self.version[0]
+
+
+@dataclass(frozen=True)
+class FunctionName:
+    """An activation that the config does not give as the bare name of one of Keras's own."""
+
+    module: str | None  # None for a function of the user's
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.name}" if self.module else self.name
 
 
 @dataclass(eq=False, repr=False)
@@ -65,10 +77,10 @@ class Layer:
 
 @dataclass(frozen=True)
 class Source:
-    """The tensor that a call produced: `index` counts through the call's flattened results."""
+    """What a call produced: one of its flattened results, or with no `index` all, in their structure."""
 
     call: Call
-    index: int = 0
+    index: int | None = 0
 
 
 @dataclass(eq=False, repr=False)
@@ -105,6 +117,7 @@ class Network(Layer):
     inputs: Any = None  # a `Source`, or lists and dicts of them
     outputs: Any = None  # likewise
     is_sequential: bool = False
+    checks_input_shape: bool = True  # or else Keras runs it on any size that its layers take
 
     def children(self) -> list[Layer]:
         return self.layers
@@ -120,6 +133,19 @@ class WeightSpec:
     # The built-in sub-layer that owns it in a .keras file: "cell" for an LSTM, "query_dense" for attention.
     folder: str = ""
     dtype: str = ""  # only for a custom layer's weight that does not hold floats
+
+
+class WeightKey(NamedTuple):
+    """Names one weight of a model, alike in all its lowerings."""
+
+    layer: Layer
+    folder: str
+    name: str
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def of(layer: Layer, spec: WeightSpec) -> WeightKey:
+        return WeightKey(layer, spec.folder, spec.name, spec.shape)
 
 
 @dataclass(frozen=True)

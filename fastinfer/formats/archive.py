@@ -16,7 +16,7 @@ from fastinfer.formats import limits
 from fastinfer.formats.accidents import DOWNLOAD_AGAIN
 from fastinfer.formats.files import File, Window, open_inside
 
-# A member up to this size is copied to memory, which is quick and verifies its checksum.
+# A member up to this size is copied to memory, where HDF5's many small reads are quicker.
 _IN_PLACE_BYTES = 16 << 20
 
 
@@ -88,11 +88,13 @@ class ZipArchive:
 
     def _in_place(self, member: zipfile.ZipInfo) -> Window:
         with self._reading():
-            self._zip.open(member).close()  # checks the member's own header, which its data follows
+            with self._zip.open(member) as stream:  # zipfile verifies the checksum once all is read
+                while stream.read(1 << 20):
+                    pass
             name_size, extra_size = struct.unpack("<26xHH", self._file.read(member.header_offset, 30))
             start = member.header_offset + 30 + name_size + extra_size
-            if start + member.file_size > self._file.size:
-                raise EOFError(f"{member.filename} runs past the end")
+            if member.file_size != member.compress_size:
+                raise EOFError(f"{member.filename} has two sizes")
         return Window(self._file.stream, start, member.file_size)
 
     @contextmanager

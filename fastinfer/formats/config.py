@@ -5,17 +5,19 @@ from typing import Any
 
 from fastinfer.errors import ModelFileError, UnsupportedError
 from fastinfer.formats import keras1, limits, settings
-from fastinfer.formats.applications import application_class
-from fastinfer.formats.architecture import Layer, Network, Writer
+from fastinfer.formats.architecture import FunctionName, Layer, Network, Writer
 from fastinfer.formats.extent import Extent, measure
 from fastinfer.formats.functional import wire_functional
 from fastinfer.formats.json_values import decode, expect, malformed
+from fastinfer.formats.namesakes import identify_class
+from fastinfer.formats.output_order import restore_output_order
+from fastinfer.formats.policies import layer_policy, read_policy, scopes_within
 from fastinfer.formats.sequential import wire_branches, wire_sequential
 
 _MODEL_CLASSES = ("Sequential", "Functional", "Model")
 _BOOKKEEPING = ("name", "trainable", "batch_input_shape", "batch_shape", "input_shape", "input_dtype")
 # For each wrapper, the config key that holds what it wraps, and the role of that in `Layer.inner`.
-_WRAPPED = {
+WRAPPED = {
     "TimeDistributed": {"layer": "layer"},
     "SpectralNormalization": {"layer": "layer"},
     "PruneLowMagnitude": {"layer": "layer"},
@@ -25,12 +27,12 @@ _WRAPPED = {
     "Pipeline": {"layers": "layers"},
 }
 # The beginnings of the names of the layers whose config, in Keras 3, lacks what all other layers save.
-_OMIT_TRAINABLE = ("Discretization", "FeatureSpace", "HashedCrossing", "SpatialDropout", *_WRAPPED)
+_OMIT_TRAINABLE = ("Discretization", "FeatureSpace", "HashedCrossing", "SpatialDropout", "TFD", *WRAPPED)
 
 
 def read_network(document: Any, writer: Writer) -> Network:
     """Reads a whole serialised model, or the bare result of its `get_config()`."""
-    entry = _with_class_name(document)
+    entry = with_class_name(document)
     network = _Reader(writer).layer(entry)
     if not isinstance(network, Network):
         raise no_graph_error(network.class_name)
@@ -45,7 +47,7 @@ def no_graph_error(class_name: str) -> UnsupportedError:
     )
 
 
-def _with_class_name(document: Any) -> Any:
+def with_class_name(document: Any) -> Any:
     match document:
         case {"class_name": _}:
             return document
@@ -64,6 +66,7 @@ class _Reader:
         self._layer_count = 0
         self._shared: dict[tuple[int, str, str], Layer] = {}
         self._extents: dict[Layer, Extent] = {}
+        self._scopes = [[""]]  # for each level down to the layer in hand, how its path may start
 
     def layer(self, entry: Any) -> Layer:
         self._count_layers(1)
@@ -79,7 +82,11 @@ class _Reader:
         key = (identity, class_name, name) if isinstance(identity, int) else None
         if key in self._shared:
             return self._shared[key]
-        layer = self._new_layer(name, entry, config)
+        recorded = entry.get("path")  # see `live.py`
+        paths = [recorded] if isinstance(recorded, str) else [scope + name for scope in self._scopes[-1]]
+        self._scopes.append(scopes_within(class_name, paths))
+        layer = self._new_layer(name, entry, config, paths)
+        self._scopes.pop()
         measure(layer, self._extents)
         if key is not None:
             layer.is_shared = True
@@ -90,11 +97,8 @@ class _Reader:
         self._layer_count += count
         limits.enforce("MAX_NODES", self._layer_count, "The number of layers")
 
-    def _new_layer(self, name: str, entry: dict[str, Any], config: dict[str, Any]) -> Layer:
-        class_name, is_custom = application_class(entry) or (
-            entry["class_name"],
-            settings.is_custom_class(entry),
-        )
+    def _new_layer(self, name: str, entry: dict[str, Any], config: dict[str, Any], paths: list[str]) -> Layer:
+        class_name, is_custom = identify_class(entry, config, self._writer)
         trainable = bool(config.get("trainable", True))
         if class_name in _MODEL_CLASSES and not is_custom and "layers" in config:
             network = Network(name, class_name, {}, trainable, is_sequential=class_name == "Sequential")
@@ -103,14 +107,14 @@ class _Reader:
         if class_name == "InputLayer" and not is_custom:
             return Layer(name, class_name, _input_config(name, config))
 
-        wrapped = {} if is_custom else _WRAPPED.get(class_name, {})
+        wrapped = {} if is_custom else WRAPPED.get(class_name, {})
         own = {key: decode(value) for key, value in config.items() if key not in wrapped}
         layer = Layer(name, class_name, own, trainable, is_custom=is_custom)
         layer.is_operation = _is_operation(entry, config)
         if layer.is_operation:
             _tidy_operation(layer)
         else:
-            self._tidy_layer(layer)
+            self._tidy_layer(layer, paths)
         for key, role in wrapped.items():
             if key == "backward_layer" and config.get(key) is None:
                 self._count_layers(self._extents[layer.inner["forward_layer"][0]].nodes)
@@ -121,23 +125,23 @@ class _Reader:
                 layer.inner[role] = [self.layer(inner) for inner in entries]
         return layer
 
-    def _tidy_layer(self, layer: Layer) -> None:
+    def _tidy_layer(self, layer: Layer, paths: list[str]) -> None:
         config = {key: value for key, value in layer.config.items() if key not in _BOOKKEEPING}
         if layer.class_name == "Merge" and self._writer.standalone:
             layer.class_name, config = keras1.translate_merge(config)
         elif self._writer.generation == 1:
             layer.class_name, config = keras1.translate_layer(layer.class_name, config)
 
-        config["dtype"], mode = settings.dtype_policy(config.get("dtype"))
+        config["dtype"], mode = layer_policy(config.get("dtype"), layer, paths, self._writer)
         if mode is not None:
             config["quantization_mode"] = mode
-        for key in ("activation", "recurrent_activation"):
+        for key in settings.ACTIVATION_KEYS:
             if key in config and not layer.is_custom:
                 config[key] = self._activation(config[key])
         layer.config = config
 
-    def _activation(self, activation: Any) -> str | Layer:
-        name = settings.activation_name(activation)
+    def _activation(self, activation: Any) -> str | FunctionName | Layer:
+        name = settings.activation_name(activation, self._writer)
         return self.layer(activation) if name is None else name
 
     def _fill_network(self, network: Network, entry: dict[str, Any], config: dict[str, Any]) -> None:
@@ -150,19 +154,21 @@ class _Reader:
             raise malformed(f"model {network.name!r} has no layers")
         if not network.is_sequential:
             wire_functional(network, layers, entries, config)
+            if len(self._scopes) > 2 and "output_items" not in config:
+                restore_output_order(network, self._writer)
             return
         match entries[0]:
             case {"class_name": "Merge", "config": {"layers": list(branches)}} if self._writer.standalone:
                 wire_branches(network, [self.layer(branch) for branch in branches], layers)
             case _:
-                wire_sequential(network, layers, entries[0], entry)
+                wire_sequential(network, layers, entries[0], entry, self._writer)
 
 
 def _input_config(name: str, config: dict[str, Any]) -> dict[str, Any]:
     shape = decode(config.get("batch_shape", config.get("batch_input_shape")))
     return {
         "batch_shape": settings.batch_shape(shape, f"the shape of input {name!r}"),
-        "dtype": settings.dtype_policy(config.get("dtype", config.get("input_dtype")))[0],
+        "dtype": read_policy(config.get("dtype", config.get("input_dtype"))).name,
         **{key: bool(config[key]) for key in ("sparse", "ragged", "optional") if key in config},
     }
 
@@ -180,7 +186,7 @@ def _is_operation(entry: dict[str, Any], config: dict[str, Any]) -> bool:
 def _tidy_operation(operation: Layer) -> None:
     operation.config.pop("name", None)
     if "dtype" in operation.config:
-        operation.config["dtype"] = settings.dtype_policy(operation.config["dtype"])[0]
+        operation.config["dtype"] = read_policy(operation.config["dtype"]).name
 
 
 def _derive_backward_layer(bidirectional: Layer) -> None:

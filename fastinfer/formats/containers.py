@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +27,8 @@ from fastinfer.formats.writers import identify_writer, with_keras_1_backend
 
 _HEAD_BYTES = 4096  # enough to recognise any container
 
+Edit = Callable[[Any, Writer], None]
+
 
 @dataclass(frozen=True)
 class _Contents:
@@ -40,8 +42,13 @@ class _Contents:
     archive: Archive | None = None
 
 
-def open_model(source: FileSource, weights: FileSource | None = None) -> SavedModel:
-    """Opens a model for use in a `with` block. `weights` completes a JSON, or replaces a file's own."""
+def open_model(
+    source: FileSource, weights: FileSource | None = None, edits: Sequence[Edit] = ()
+) -> SavedModel:
+    """Opens a model for use in a `with` block.
+
+    `weights` completes a JSON, or replaces a file's own. `edits` change the config before it is read.
+    """
     with ExitStack() as closer:
         model = _open(source, closer)
         if model.config is None:
@@ -50,13 +57,17 @@ def open_model(source: FileSource, weights: FileSource | None = None) -> SavedMo
         # Whether kernels are flipped depends on the backend that trained them, so the weights' comes first.
         backend = trained.backend or model.backend
         writer = identify_writer(model.config, model.version, trained.version, backend)
+        for edit in edits:
+            edit(model.config, writer)
         config_text = json.dumps(model.config, separators=(",", ":"))
         network = read_network(model.config, writer)
         if trained.weights is None:
             raise accidents.architecture_only(trained.label)
         store = trained.weights(network, writer)
         writer = with_keras_1_backend(writer, [array.name for array in store.arrays()])
-        vocabularies = _vocabularies(model, network, writer) or _vocabularies(trained, network, writer)
+        vocabularies = _vocabularies(trained.archive, lambda: store)
+        if trained is not model and (own := model.weights):
+            vocabularies = _vocabularies(model.archive, lambda: own(network, writer)) or vocabularies
         return SavedModel(config_text, network, writer, store, vocabularies, closer.pop_all())
 
 
@@ -69,7 +80,7 @@ def _open(source: FileSource, closer: ExitStack) -> _Contents:
         return _from_archive(ZipArchive(file, closer), closer)
     if is_hdf5(head):
         return _from_hdf5(Hdf5(file, closer))
-    if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith((b"{", b"[", b'"')):
+    if head.decode(json.detect_encoding(head), "replace").lstrip().startswith(("{", "[", '"')):
         return _from_json(file, closer)
     raise accidents.not_a_model(file.label, head)
 
@@ -156,13 +167,10 @@ def _from_shards(index: File, names: list[Any], closer: ExitStack) -> _Contents:
     return _Contents(index.label, weights=weights)
 
 
-def _vocabularies(contents: _Contents, network: Network, writer: Writer) -> dict[Layer, bytes]:
-    archive = contents.archive
-    if archive is None or contents.weights is None:
+def _vocabularies(archive: Archive | None, open_store: Callable[[], WeightStore]) -> dict[Layer, bytes]:
+    if archive is None or not any(name.endswith("/vocabulary.txt") for name in archive.names):
         return {}
-    if not any(name.endswith("/vocabulary.txt") for name in archive.names):
-        return {}
-    store = contents.weights(network, writer)
+    store = open_store()
     assert isinstance(store, WeightsByPath)
     vocabularies, size = {}, 0
     for layer, path in store.paths.items():

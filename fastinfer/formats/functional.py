@@ -7,8 +7,11 @@ A node is one call of a layer. It refers to a tensor as `[layer name, node index
 """
 
 import reprlib
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from fastinfer.formats import limits
 from fastinfer.formats.architecture import Call, Layer, Network, Source
@@ -20,6 +23,8 @@ _KEEP_INPUT_STRUCTURE = ("TFOpLambda", "SlicingOpLambda", "InstanceProperty", "I
 # What Keras 3's layers call their first argument, for the calls that pass it by keyword.
 _FIRST_ARGUMENTS = ("inputs", "x", "query", "sequences", "sequence", "data", "images")
 
+_TENSOR_KEYWORDS = {"attention_mask", "count_weights", "initial_state", "key", "mask", "states", "value"}
+
 
 def wire_functional(
     network: Network, layers: list[Layer], entries: list[dict[str, Any]], config: dict[str, Any]
@@ -28,7 +33,8 @@ def wire_functional(
     network.layers = layers
     network.calls = _in_execution_order(wiring.read_nodes())
     network.inputs = wiring.ends(config.get("input_layers"), f"the inputs of model {network.name!r}")
-    network.outputs = wiring.ends(config.get("output_layers"), f"the outputs of model {network.name!r}")
+    outputs = config.get("output_items", config.get("output_layers"))  # see `live.py` for the former
+    network.outputs = wiring.ends(outputs, f"the outputs of model {network.name!r}")
 
     inputs = [source.call.layer for source in flatten(network.inputs)]
     if len(set(inputs)) != len(inputs) or set(inputs) != set(filter(_is_input, layers)):
@@ -37,6 +43,10 @@ def wire_functional(
 
 def _is_input(layer: Layer) -> bool:
     return layer.class_name == "InputLayer" and not layer.is_custom
+
+
+def _is_item(pair: Any) -> bool:
+    return isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], str | int)
 
 
 class _Wiring:
@@ -89,6 +99,8 @@ class _Wiring:
                     return self._source(name, node - (name in self._from_one_as_output), index)
                 case [_, *_]:
                     return [read(item) for item in value]
+                case {"__items__": [_, *_] as items} if all(map(_is_item, items)):
+                    return OrderedDict((key, read(item)) for key, item in items)
                 case dict() if value:
                     return {key: read(item) for key, item in value.items()}
             raise malformed(f"{what} should refer to tensors, not be {reprlib.repr(value)}")
@@ -123,6 +135,8 @@ class _Wiring:
             call.args = tuple(call.kwargs.pop(key) for key in first)
 
     def _read_keras2_node(self, call: Call, node: Any) -> None:
+        is_operation = call.layer.class_name in _KEEP_INPUT_STRUCTURE
+
         def tensor(value: Any) -> Source | None:
             match value:
                 case [str(name), int(position), int(index)] if name in self._calls:
@@ -132,7 +146,7 @@ class _Wiring:
         def argument(value: Any) -> Any:
             match value:
                 case ["_CONSTANT_VALUE", -1, constant, *rest]:
-                    result = decode(constant)
+                    result = decode(constant) if is_operation else _as_array(decode(constant))
                 case [str(name), int(position), int(index), *rest]:
                     result = self._source(name, position, index)
                 case [_, *_]:
@@ -148,9 +162,23 @@ class _Wiring:
             return result
 
         first = argument(node)
-        if isinstance(first, list) and len(first) == 1 and call.layer.class_name not in _KEEP_INPUT_STRUCTURE:
-            first = first[0]
+        if not is_operation:
+            first = first[0] if isinstance(first, list) and len(first) == 1 else first
+            call.kwargs |= {key: _as_array(call.kwargs[key]) for key in _TENSOR_KEYWORDS & call.kwargs.keys()}
         call.args = (first,)
+
+
+def _as_array(value: Any) -> Any:
+    """Keras 2 saves a constant tensor as nested lists, without its dtype. Anything else is kept."""
+    if not isinstance(value, list | tuple):
+        return value
+    kinds = set(map(type, flatten(value)))
+    if not kinds or not kinds <= {bool, int, float}:
+        return [_as_array(item) for item in value]
+    try:
+        return np.array(value, "float64" if float in kinds else "int32" if int in kinds else "bool")
+    except (ValueError, OverflowError):  # such as the states of stacked cells, which differ in size
+        return [_as_array(item) for item in value]
 
 
 def _referred_to_as_node_zero(value: Any) -> Iterator[str]:

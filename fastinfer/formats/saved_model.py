@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from typing import Any, Self
 
 from numpy.typing import NDArray
 
-from fastinfer.formats.architecture import Layer, Needs, Network, WeightSpec, Writer
+from fastinfer.formats.architecture import Layer, Needs, Network, WeightKey, WeightSpec, Writer
 from fastinfer.formats.stored import WeightStore, enforce_budgets
+from fastinfer.formats.subnetwork import keep_only
 from fastinfer.formats.weight_order import WeightOrder
 
 
@@ -28,6 +29,8 @@ class SavedModel:
         self.config_text = config_text  # the JSON that `network` was read from
         self.network = network
         self.writer = writer
+        self.kept_for: list[str] | None = None  # the layers that `network` has been cut down to
+        self.opaque: set[Layer] = set()  # the layers that take whatever weights the file holds for them
         self._weights = weights
         self._vocabularies = vocabularies
         self._closer = closer
@@ -44,7 +47,7 @@ class SavedModel:
         self._is_closed = True
         self._closer.close()
 
-    def read_weights(self, needs: Mapping[Layer, Needs]) -> dict[WeightSpec, NDArray[Any]]:
+    def read_weights(self, needs: Mapping[Layer, Needs]) -> dict[WeightKey, NDArray[Any]]:
         """A fresh array for each needed weight, in the order of the writer's `model.get_weights()`.
 
         Arrays keep their stored dtype, except that bfloat16 is widened to float32. None is read unless
@@ -55,10 +58,16 @@ class SavedModel:
         enforce_budgets(array for binding in bindings for array in binding.arrays)
         values = {spec: value for binding in bindings for spec, value in binding.read().items()}
         order = WeightOrder(needs, self.writer).of_get_weights(self.network)
-        return {spec: values[spec] for _, spec in order}
+        return {WeightKey.of(layer, spec): values[spec] for layer, spec in order}
+
+    def keep_only(self, names: Collection[str]) -> None:
+        """Cuts away the layers that those with `names` do not need, and their weights."""
+        self._weights.forget(keep_only(self.network, names))
+        self.kept_for = list(names)
 
     def stored_weights(self, layer: Layer) -> list[WeightSpec]:
         """Whatever the file holds for a custom layer, in the file's order."""
+        self.opaque.add(layer)
         found = enumerate(self._weights.found_for(layer))
         return [
             WeightSpec(f"weight_{i}", shape, folder=folder, dtype=dtype)

@@ -2,56 +2,42 @@
 
 from typing import Any
 
+from fastinfer.formats.architecture import FunctionName, Writer
 from fastinfer.formats.json_values import expect, malformed
+from fastinfer.formats.namesakes import is_keras_module
 
-_KERAS_PACKAGES = ("keras.", "tf_keras.", "keras_core.", "tensorflow.keras.", "tensorflow.python.keras.")
-# Some releases file every function under "builtins", whoever wrote it, and read it back by its name alone.
-_FUNCTION_PACKAGES = (*_KERAS_PACKAGES, "tensorflow.", "builtins.")
+ACTIVATION_KEYS = ("activation", "recurrent_activation")
 
-
-def is_custom_class(entry: dict[str, Any]) -> bool:
-    """Whether the file says that the class of a serialised object is not Keras's own."""
-    class_name, module, registered = entry["class_name"], entry.get("module"), entry.get("registered_name")
-    if class_name == "PruneLowMagnitude" and str(module).startswith("tensorflow_model_optimization."):
-        return False
-    if ">" in class_name or registered not in (None, class_name):
-        return True
-    if module is None:
-        return registered is not None
-    return not f"{module}.".startswith(_KERAS_PACKAGES)
+# What Keras 2 finds by name. Any other name in one of its files stood for a function of the user's.
+_KERAS_2_ACTIVATIONS = {
+    "elu", "exponential", "gelu", "hard_sigmoid", "leaky_relu", "linear", "log_softmax", "mish", "relu",
+    "relu6", "selu", "sigmoid", "silu", "softmax", "softplus", "softsign", "swish", "tanh",
+}  # fmt: skip
 
 
-def activation_name(activation: Any) -> str | None:
-    """The name of an activation function, after "custom:" if it is the user's. None for a whole layer."""
+def is_library_module(module: object) -> bool:
+    """Whether it is part of Keras or TensorFlow."""
+    return is_keras_module(module) or f"{module}.".startswith("tensorflow.")
+
+
+def activation_name(activation: Any, writer: Writer) -> str | FunctionName | None:
+    """A bare name for one of the writer's own activations. None for a whole layer."""
     match activation:
         case None:
             return "linear"
+        case "softmax_v2" | {"module": "builtins" | "tensorflow.python.ops.nn_ops", "config": "softmax_v2"}:
+            return "softmax"  # that is the `__name__` of tf.nn.softmax
         case str(name):
-            is_custom = False
+            is_known = writer.generation >= 3 or name in _KERAS_2_ACTIVATIONS
+            return name if is_known and ">" not in name else FunctionName(None, name)
         case {"class_name": "function", "config": str(name)}:
-            is_custom = not f"{activation.get('module', 'builtins')}.".startswith(_FUNCTION_PACKAGES)
+            module = activation.get("module")
+            if module == "builtins" and writer.generation < 3:  # it files TensorFlow's functions there too
+                return activation_name(name, writer)
+            return FunctionName(module if is_library_module(module) and ">" not in name else None, name)
         case {"class_name": "__lambda__"}:
-            name, is_custom = "<lambda>", True
-        case _:
-            return None
-    if is_custom or ">" in name:  # a registered name is "package>name"
-        return f"custom:{name}"
-    return "softmax" if name == "softmax_v2" else name  # the `__name__` of tf.nn.softmax
-
-
-def dtype_policy(policy: Any) -> tuple[str | None, str | None]:
-    """The name of a dtype policy, and its quantization mode if it has one."""
-    match policy:
-        case None:
-            return None, None
-        case str(name):
-            mode, quantized, source = name.partition("_from_")  # as in "int8_from_float32"
-            return (source, mode.partition("/")[0]) if quantized else (name, None)
-        case {"config": {"mode": str(mode), "source_name": source}}:
-            return dtype_policy(source)[0], mode
-        case {"config": {"name": inner} | {"default_policy": inner}}:
-            return dtype_policy(inner)
-    raise malformed("a layer's dtype is neither a name nor a policy")
+            return FunctionName(None, "<lambda>")
+    return None
 
 
 def batch_shape(shape: Any, what: str) -> tuple[int | None, ...] | None:

@@ -19,14 +19,15 @@ from fastinfer.formats.config import read_network
 from fastinfer.formats.json_values import parse_json
 from fastinfer.formats.saved_model import SavedModel
 from fastinfer.formats.stored import Binding, Found, StoredArray
+from fastinfer.formats.subnetwork import keep_only
 from fastinfer.formats.weight_order import WeightOrder
 
 
-def describe(saved: SavedModel, replaced: Collection[Layer] = ()) -> dict[str, Any]:
-    """All of a model but its weights. The `replaced` layers take whatever weights their file held."""
+def describe(saved: SavedModel) -> dict[str, Any]:
+    """All of a model but its weights."""
     writer, vocabularies, found = saved.writer, {}, {}
     for layer, key in _keys(saved.network).items():
-        if layer in replaced:
+        if layer in saved.opaque:
             found[key] = [(spec.folder, spec.shape, spec.dtype) for spec in saved.stored_weights(layer)]
         if (vocabulary := saved.read_vocabulary(layer)) is not None:
             vocabularies[key] = vocabulary
@@ -35,18 +36,36 @@ def describe(saved: SavedModel, replaced: Collection[Layer] = ()) -> dict[str, A
         "keras": (writer.version, writer.backend, writer.standalone),
         "vocabularies": vocabularies,
         "custom_weights": found,
+        "kept_for": saved.kept_for,
     }
 
 
 def saved_from_snapshot(description: Mapping[str, Any], weights: Sequence[NDArray[Any]]) -> SavedModel:
     text, writer, known = description["config"], Writer(*description["keras"]), description["vocabularies"]
     network = read_network(parse_json(text, "the pickled config"), writer)
+    if kept_for := description.get("kept_for"):
+        keep_only(network, kept_for)
     vocabularies = {layer: known[key] for layer, key in _keys(network).items() if key in known}
     found = {
         layer: description.get("custom_weights", {}).get(key, []) for layer, key in _keys(network).items()
     }
     store = _WeightsInOrder(weights, network, writer, found)
-    return SavedModel(text, network, writer, store, vocabularies, ExitStack())
+    saved = SavedModel(text, network, writer, store, vocabularies, ExitStack())
+    saved.kept_for = kept_for
+    return saved
+
+
+def without_weights(saved: SavedModel) -> SavedModel:
+    """What it takes to lower the same layers again, and no more."""
+    layers = list(saved.network.walk())
+    vocabularies = {x: text for x in layers if (text := saved.read_vocabulary(x)) is not None}
+    found = {
+        x: [(spec.folder, spec.shape, spec.dtype) for spec in saved.stored_weights(x)] for x in saved.opaque
+    }
+    store = _WeightsInOrder([], saved.network, saved.writer, found)
+    bare = SavedModel(saved.config_text, saved.network, saved.writer, store, vocabularies, ExitStack())
+    bare.kept_for, bare.opaque = saved.kept_for, saved.opaque
+    return bare
 
 
 def _keys(network: Network) -> dict[Layer, tuple[str, int]]:
@@ -67,6 +86,9 @@ class _WeightsInOrder:
 
     def found_for(self, layer: Layer) -> list[Found]:
         return self.found[layer]
+
+    def forget(self, layers: Collection[Layer]) -> None:
+        raise AssertionError("a snapshot is cut down before it gets its weights")
 
     def arrays(self) -> list[StoredArray]:
         return [StoredArray(str(i), x.shape, x.dtype, x.view) for i, x in enumerate(self.weights)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -62,6 +62,9 @@ class WeightStore(Protocol):
 
     def found_for(self, layer: Layer) -> list[Found]:
         """Each array of a layer whose class does not say what it needs."""
+
+    def forget(self, layers: Collection[Layer]) -> None:
+        """Leaves out the arrays of layers that have been cut from the network."""
 
     def bind(self, needs: Mapping[Layer, Needs]) -> list[Binding]:
         """Accounts for every needed weight and every stored one, without reading any."""

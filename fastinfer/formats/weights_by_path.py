@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from fastinfer.errors import ModelFileError
@@ -72,6 +72,9 @@ class WeightsByPath:
 
     def found_for(self, layer: Layer) -> list[Found]:
         return [x.found_in(folder) for folder, arrays in self._folders.get(layer, {}).items() for x in arrays]
+
+    def forget(self, layers: Collection[Layer]) -> None:
+        self._folders = {layer: folders for layer, folders in self._folders.items() if layer not in layers}
 
     def bind(self, needs: Mapping[Layer, Needs]) -> list[Binding]:
         return [self._bind(layer, needs.get(layer, Needs())) for layer in self._folders]

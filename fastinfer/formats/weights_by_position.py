@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import groupby
 
 from fastinfer.errors import ModelFileError
@@ -51,6 +51,16 @@ class WeightsByPosition:
                 is_sole = all(layer in part.walk() for part in tops[name].walk())
                 return [x.found_in("") for x in arrays if is_sole or layer.name in x.name.split("/")[:-1]]
         return []
+
+    def forget(self, layers: Collection[Layer]) -> None:
+        """Here too only names can tell."""
+        gone = {layer.name for layer in layers} - {layer.name for layer in self._network.walk()}
+        groups = [
+            (name, [x for x in arrays if gone.isdisjoint(x.name.split("/")[:-1])])
+            for name, arrays in self._groups
+            if name not in gone
+        ]
+        self._groups = [(name, arrays) for name, arrays in groups if arrays]
 
     def bind(self, needs: Mapping[Layer, Needs]) -> list[Binding]:
         order = WeightOrder(needs, self._writer)

@@ -10,9 +10,18 @@ from fastinfer.formats.architecture import Writer
 _VERSION = re.compile(r"([1-9])\.(\d{1,4})(?:\.(\d{1,4}))?")
 _KERAS_1_KEYS = {"input_dtype", "nb_filter", "border_mode", "W_regularizer", "inner_activation"}
 
+_KERAS_3_MINORS = range(17)
+# For some classes, the minor version of Keras 3 that began to save each key.
+_NEW_KEYS = {
+    "InputLayer": {"ragged": 9, "optional": 13},
+    "MultiHeadAttention": {"use_gate": 14, "sliding_window": 15},
+    "GlorotUniform": {"input_axes": 15},
+    "HeNormal": {"input_axes": 15},
+}
+
 
 def identify_writer(document: Any, version: Any, weights_version: str | None, backend: Any) -> Writer:
-    """The writer of the config `document`, from the versions that the files record or else by guessing."""
+    """The writer of the config `document`, from the versions that the files record or else its spelling."""
     backend = backend if isinstance(backend, str) else None
     if recorded := _from_version(version, backend):
         return recorded
@@ -41,24 +50,54 @@ def _from_version(text: Any, backend: str | None) -> Writer | None:
 
 
 def _from_spelling(document: Any, backend: str | None) -> Writer:
-    """A late release of the period whose keys the config uses."""
-    keys: set[str] = set()
-    has_policy = False
-    for entry in _dicts(document):
-        keys.update(entry)
-        has_policy |= entry.get("class_name") in ("DTypePolicy", "FloatDTypePolicy")
-    if has_policy:
-        return Writer((3, 15, 0), backend)
-    if keys & {"batch_shape", "keras_history"}:
-        return Writer((3, 3, 3), backend)
-    if keys & _KERAS_1_KEYS:
-        return Writer((1, 2, 2), backend, standalone=True)
-    if keys & {"module", "ragged", "groups", "time_major"}:
-        return Writer((2, 15, 0), backend)
-    return Writer((2, 2, 4), backend, standalone=True)
+    """The latest release that could have written the config, with the others as its rivals."""
+    entries = list(dicts_in(document))
+    keys = {key for entry in entries for key in entry}
+    has_policy = any(entry.get("class_name") in ("DTypePolicy", "FloatDTypePolicy") for entry in entries)
+    if has_policy or keys & {"batch_shape", "keras_history"}:
+        minors = set(_KERAS_3_MINORS)
+        for first, is_reached in _keras_3_marks(entries, has_policy):
+            minors = {minor for minor in minors if (minor >= first) == is_reached}
+        # Marks contradict each other in a config that was edited by hand.
+        possible = [Writer((3, minor, 0), backend) for minor in sorted(minors or _KERAS_3_MINORS)]
+    elif keys & _KERAS_1_KEYS:
+        possible = [Writer((1, 2, 2), backend, standalone=True)]
+    elif "module" in keys:
+        possible = [Writer((2, 15, 0), backend)]
+    elif keys & {"ragged", "groups", "time_major"}:
+        minors = {2, 4, 7, 10, 15} - ({2} if "groups" in keys else set())
+        possible = [Writer((2, minor, 4 * (minor == 2)), backend) for minor in sorted(minors)]
+    else:
+        possible = [
+            Writer((2, 2, 4), backend),
+            *(Writer(x, backend, standalone=True) for x in ((2, 3, 1), (2, 2, 4))),
+        ]
+    return replace(possible[-1], rivals=tuple(possible[:-1]))
 
 
-def _dicts(value: Any) -> Iterator[dict[str, Any]]:
+def _keras_3_marks(entries: list[dict[str, Any]], has_policy: bool) -> Iterator[tuple[int, bool]]:
+    """Minor versions, each with whether the config shows that it was reached or that it was not."""
+    for entry in entries:
+        name, config = entry.get("class_name"), entry.get("config")
+        if not (isinstance(name, str) and isinstance(config, dict)):
+            continue
+        if name in _NEW_KEYS:
+            yield from ((minor, key in config) for key, minor in _NEW_KEYS[name].items())
+        if name in ("Orthogonal", "OrthogonalInitializer"):
+            yield 7, name == "Orthogonal"
+        if {"trainable", "dtype"} <= config.keys():
+            yield 4, has_policy
+        match name, config, entry.get("inbound_nodes"):
+            case "Sequential", {"layers": [{"class_name": "InputLayer"}, _, *_]}, _ if "module" in entry:
+                yield 16, "build_input_shape" not in config
+            case _, {"input_layers": [str(), *_]}, _:
+                yield 11, True
+            case "Dropout" | "LSTM" | "GRU" | "SimpleRNN", _, [{"kwargs": dict(given)}, *_]:
+                if "training" not in given:  # earlier releases write this argument's default too
+                    yield 16, True
+
+
+def dicts_in(value: Any) -> Iterator[dict[str, Any]]:
     pending = [value]
     while pending:
         value = pending.pop()

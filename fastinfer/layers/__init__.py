@@ -34,7 +34,7 @@ from fastinfer.layers import (  # noqa: F401  (importing them fills the registry
     wrappers,
 )
 from fastinfer.layers.feeds import Port
-from fastinfer.layers.lower import Lowered, lower
+from fastinfer.layers.lower import Lowered, Request, lower
 from fastinfer.layers.support import refuse_unsupported
 
-__all__ = ["Lowered", "Port", "lower", "refuse_unsupported"]
+__all__ = ["Lowered", "Port", "Request", "lower", "refuse_unsupported"]

@@ -122,4 +122,4 @@ def activation(
     name: Any = call.setting(key, default) or "linear"
     if isinstance(name, Layer):
         return lambda x: call.apply(name, x).value
-    return call.walker.custom_activation(call, name) or as_written_by(call.writer, name)
+    return call.walker.activation(call, name)

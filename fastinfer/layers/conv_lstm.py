@@ -29,8 +29,12 @@ def conv_lstm(
     if not space.channels_first:
         return run_cells(call, [_cell(space, steps.x)], steps, zero_masked)
 
-    if any(call.setting(key, None) in _ALONG_LAST_AXIS for key in ("activation", "recurrent_activation")):
-        raise call.unsupported("with channels_first, its activations must be elementwise")
+    names = [call.setting(key, "linear") for key in ("activation", "recurrent_activation")]
+    if any(
+        not isinstance(x, str) or x in _ALONG_LAST_AXIS or call.walker.custom_activation(call, x)
+        for x in names
+    ):
+        raise call.unsupported("with channels_first, its activations must be elementwise ones of Keras's own")
     channel_axis = 2 - steps.x.rank  # from the end, so that it is the same with and without a time axis
     steps = Steps(
         ops.move_axis(steps.x, channel_axis, -1),

@@ -20,6 +20,11 @@ def identity(call: LayerCall, x: Tensor | list[Tensor]) -> Masked | list[Tensor]
     return call.masked_since_keras_3(x) if isinstance(x, Tensor) else x
 
 
+@layer("TFDIdentity", takes_text=True, note="FeatureSpace's own")
+def feature_identity(call: LayerCall, x: Tensor) -> Tensor:
+    return x
+
+
 @layer("ActivityRegularization", passes_mask=True, ignores=["l1", "l2"])
 def activity_regularization(call: LayerCall, x: Tensor) -> Tensor:
     return x

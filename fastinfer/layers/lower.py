@@ -3,20 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from numpy.typing import NDArray
 
 from fastinfer.errors import InputError, ModelFileError, UnsupportedError
-from fastinfer.formats import Layer, Needs, SavedModel, WeightSpec, flatten, map_structure
+from fastinfer.formats import Layer, Needs, Network, SavedModel, Source, WeightKey, flatten, map_structure
+from fastinfer.formats.structure import map_dicts
+from fastinfer.formats.subnetwork import layers_read, part_for
 from fastinfer.graph.graph import Graph
 from fastinfer.graph.tensor import ShapeError, Tensor, watching
 from fastinfer.layers.budget import Budget
 from fastinfer.layers.call import Masked
 from fastinfer.layers.feeds import Port
+from fastinfer.layers.releases import lower_for_each_release
 from fastinfer.layers.support import refuse_unsupported
 from fastinfer.layers.walker import Walker
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a caller asks of a model. Inputs go by their position in its flattened inputs."""
+
+    outputs: Sequence[str] | None = None  # the names of layers to return instead of the model's outputs
+    custom_objects: Mapping[str, Any] = field(default_factory=dict)
+    input_shapes: Mapping[int, tuple[int | None, ...]] = field(default_factory=dict)  # in place of the file's
+    absent: frozenset[int] = frozenset()  # the inputs that are left out. The others then make a flat list
+
+
+_AS_SAVED = Request()
 
 
 @dataclass(frozen=True)
@@ -24,7 +40,7 @@ class Lowered:
     graph: Graph
     inputs: Any  # `Port`s in Keras's structure. Flat, they match `graph.inputs` unless there is `prepare`
     outputs: Any  # likewise; a port's dtype may be narrower than its tensor's
-    weights: list[WeightSpec]  # by the index of `Weight`
+    weights: list[WeightKey]  # by the index of `Weight`
     needs: dict[Layer, Needs]
     results: dict[Layer, list[Port]]  # of the first call of each layer
     # For a model that reads text: from the flat list of its inputs to `graph.inputs`. Numbers pass unchecked.
@@ -32,25 +48,41 @@ class Lowered:
     pads_to_longest: bool  # `prepare` has to see the batches that Keras would make
 
 
-def lower(
-    saved: SavedModel,
-    outputs: Sequence[str] | None = None,
-    input_shape: tuple[int | None, ...] | None = None,
-    custom_objects: Mapping[str, Any] | None = None,
-) -> Lowered:
-    """`outputs` names layers to return instead. `input_shape` is for a Sequential file that records none."""
-    network = saved.network
-    refuse_unsupported(saved, custom_objects or {})
-    walker = Walker(saved, custom_objects or {})
-    ports = map_structure(lambda source: _input_port(source.call.layer, input_shape), network.inputs)
+def lower(saved: SavedModel, request: Request = _AS_SAVED) -> Lowered:
+    refuse_unsupported(saved, request.custom_objects)
+    return lower_for_each_release(saved, lambda each: _lower(each, request))
+
+
+def optional_inputs(network: Network, outputs: Sequence[str] | None) -> set[int]:
+    """The positions of the inputs that are declared optional, or that `outputs` do not read."""
+    layers, part = [source.call.layer for source in flatten(network.inputs)], part_for(network, outputs or ())
+    needed = layers_read(part) | {source.call.layer for source in part.outputs} if outputs else set(layers)
+    return {i for i, layer in enumerate(layers) if layer.config.get("optional") or layer not in needed}
+
+
+def _lower(saved: SavedModel, request: Request) -> Lowered:
+    network, outputs, walker = saved.network, request.outputs, Walker(saved, request.custom_objects)
+    layers = [source.call.layer for source in flatten(network.inputs)]
+    given = {
+        i: _input_port(layer, request.input_shapes.get(i))
+        for i, layer in enumerate(layers)
+        if i not in request.absent
+    }
+    remaining = iter(given.values())
+    ports = list(remaining) if request.absent else map_structure(lambda _: next(remaining), network.inputs)
     try:
         with watching(Budget().admit):
-            fed = [walker.feeds.connect(port, position) for position, port in enumerate(flatten(ports))]
-            returned = walker.walk(network, fed, training=False)
+            fed = {
+                i: walker.feeds.connect(port, position) for position, (i, port) in enumerate(given.items())
+            }
+            walked = part_for(network, outputs) if outputs and request.absent else network
+            returned = walker.walk(walked, [*map(fed.get, range(len(layers)))], training=False)
     except ShapeError as error:  # those within a layer have been given its name
         raise ModelFileError(f"the model's inputs make no sense: {error}") from error
-    names = [source.call.layer.name for source in flatten(network.outputs)]
-    if outputs is not None:
+    if outputs is None:
+        returned = map_dicts(dict, returned)  # callers get plain dicts, which go by their sorted keys
+        names = _output_names(map_dicts(dict, network.outputs), len(flatten(returned)))
+    else:
         names, returned = _chosen(walker, outputs)
     results = flatten(returned)
     described = iter([_port(name, result) for name, result in zip(names, results, strict=True)])
@@ -58,15 +90,20 @@ def lower(
         Graph(tuple(walker.feeds.tensors), tuple(x.value for x in results), tuple(walker.updates.values())),
         ports,
         map_structure(lambda _: next(described), returned),
-        walker.specs,
+        list(walker.weights),
         dict(walker.needs),
         {
-            layer: [_port(layer.name, x) for x in flatten(calls[0]) if isinstance(x.value, Tensor)]
+            layer: [_port(layer.name, x) for x in flatten(calls[0]) if x and isinstance(x.value, Tensor)]
             for layer, calls in walker.results.items()
         },
         walker.feeds.prepare(),
         walker.feeds.pads_to_longest,
     )
+
+
+def _output_names(outputs: Any, count: int) -> list[str]:
+    sources = [outputs] * count if isinstance(outputs, Source) else flatten(outputs)
+    return [source.call.layer.name for source in sources]
 
 
 def _chosen(walker: Walker, outputs: Sequence[str]) -> tuple[list[str], list[Masked]]:
@@ -84,16 +121,15 @@ def _chosen(walker: Walker, outputs: Sequence[str]) -> tuple[list[str], list[Mas
     return names, results
 
 
-def _input_port(layer: Layer, fallback: tuple[int | None, ...] | None) -> Port:
-    shape = layer.config["batch_shape"] or fallback
+def _input_port(layer: Layer, chosen: tuple[int | None, ...] | None) -> Port:
+    shape = chosen or layer.config["batch_shape"]
     if shape is None:
         raise ModelFileError(f"the file gives no shape for the input {layer.name!r}")
     return Port(layer.name, tuple(shape), layer.config["dtype"] or "float32")
 
 
-def _port(name: str, result: Masked) -> Port:
-    x = result.value
-    if not isinstance(x, Tensor):
+def _port(name: str, result: Masked | None) -> Port:
+    if result is None or not isinstance(x := result.value, Tensor):
         raise UnsupportedError(f"the output {name!r} is not a tensor of numbers")
     shape = tuple(dim if isinstance(dim, int) else None for dim in x.shape)
     return Port(name, shape, result.half or x.dtype)

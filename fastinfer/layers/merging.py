@@ -83,6 +83,11 @@ def concatenate(call: LayerCall, inputs: Sequence[Any]) -> Masked:
     return Masked(joined, reduce(operator.or_ if _any_input_suffices(call) else operator.and_, steps))
 
 
+@layer("TFDConcat", note="FeatureSpace's own")
+def feature_concatenate(call: LayerCall, inputs: Sequence[Any]) -> Tensor:
+    return ops.concat(_promoted(call, inputs), call.setting("axis"))
+
+
 @layer("Dot", note="before Keras 2.2.5, on inputs of at most three axes")
 def dot(call: LayerCall, inputs: Sequence[Any]) -> Tensor:
     left, right = _promoted(call, inputs)
@@ -127,10 +132,21 @@ def _merged_mask(call: LayerCall) -> Tensor | None:
 
 
 def _promoted(call: LayerCall, inputs: Sequence[Any]) -> list[Tensor]:
-    """The inputs in one dtype. Keras 3 allows constants among them."""
+    """The inputs in one dtype. Numbers may be among them."""
+    if call.layer.name in _first_in_sequential(call) and isinstance(inputs, Tensor):
+        raise call.unsupported("it starts a Sequential model, whose file does not say how many inputs it has")
     inputs = _as_list(inputs)
+    if call.writer.generation < 3 and (variable := [x for x in inputs if not getattr(x, "is_static", True)]):
+        inputs = [
+            x if x in variable else ops.cast(x, variable[0].dtype) for x in inputs
+        ]  # saved without a dtype
     dtype = common_dtype(call.writer, (x.dtype if isinstance(x, Tensor) else call.dtype for x in inputs))
     return [ops.cast(x, dtype) for x in inputs]
+
+
+def _first_in_sequential(call: LayerCall) -> list[str]:
+    network = call.walker.saved.network
+    return [layer.name for layer in network.layers[1:2] if network.is_sequential]
 
 
 def _aligned(call: LayerCall, inputs: Sequence[Any]) -> list[Tensor]:

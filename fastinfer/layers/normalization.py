@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
-from fastinfer.graph import ops
+import numpy as np
+
+from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.call import LayerCall, Masked, axis_list
 from fastinfer.layers.registry import layer
@@ -61,23 +64,59 @@ def normalization(call: LayerCall, x: Tensor) -> Masked:
         statistics = [call.weight(name, shape, trainable=False) for name in ("mean", "variance")]
         call.weight("count", (), trainable=False, dtype="int64")
     else:
-        constants = [ops.constant(values, call.dtype) for values in given]
-        # Values may come with axes of size 1 to spare, as (1, 1, 3) for the channels of an image.
-        statistics = [
-            ops.broadcast_to(ops.reshape(each, each.shape[max(each.rank - len(shape), 0) :]), shape)
-            for each in constants
-        ]
+        statistics = [_given_statistic(call, values, x, axes) for values in given]
     mean, variance = (spread(values, x, axes) for values in statistics)
     deviation, x = ops.maximum(ops.sqrt(variance), KERAS_EPSILON), call.floats(x)
     y = x * deviation + mean if call.setting("invert", False) else (x - mean) * (1 / deviation)
     return call.masked_since_keras_3(y)
 
 
+def _given_statistic(call: LayerCall, values: Any, x: Tensor, axes: list[int]) -> Tensor:
+    """A mean or variance of the config, with one value for each position along `axes`."""
+    shape, given = [x.shape[axis] for axis in axes], _constant(call, values, call.writer.generation >= 3)
+    if dims.size(given.shape) in (1, dims.size(shape)):  # it may have axes of size 1 to spare, anywhere
+        return ops.broadcast_to(ops.reshape(given, shape if dims.size(given.shape) != 1 else ()), shape)
+    if (3, 8) <= call.writer.version < (3, 14):  # these align it with the input's axes, and not the kept ones
+        return ops.reshape(
+            ops.broadcast_to(given, [n if i in axes else 1 for i, n in enumerate(x.shape)]), shape
+        )
+    return ops.broadcast_to(ops.reshape(given, given.shape[max(given.rank - len(shape), 0) :]), shape)
+
+
+def _constant(call: LayerCall, values: Any, is_rounded: bool = True) -> Tensor:
+    """TensorFlow makes float32 of Python's floats, even on their way to float64."""
+    array = np.asarray(values)
+    is_rounded = is_rounded and array is not values and array.dtype.kind == "f"
+    return ops.constant(array.astype("float32") if is_rounded else array, call.dtype)
+
+
 @layer("Rescaling")
 def rescaling(call: LayerCall, x: Tensor) -> Masked:
     call.require_floats()
-    scale, offset = (ops.constant(call.setting(key, 0), call.dtype) for key in ("scale", "offset"))
-    return call.masked_since_keras_3(call.floats(x) * scale + offset)
+    scale, offset = (_constant(call, call.setting(key)) for key in ("scale", "offset"))
+    return call.masked_since_keras_3(call.floats(x) * _along_channels(call, scale, x) + offset)
+
+
+def _along_channels(call: LayerCall, scale: Tensor, x: Tensor) -> Tensor:
+    """Keras 3 applies a vector of scales as its global `image_data_format` says, which no file records."""
+    data_format = call.setting("image_data_format", None)  # that of a live model
+    if call.writer.generation < 3 or scale.rank not in (1, 2) or dims.size(scale.shape) == 1:
+        return scale
+    readings = {"channels_last": scale, "channels_first": ops.reshape(scale, (*scale.shape, 1, 1)[:3])}
+    fitting = {name for name, each in readings.items() if _broadcasts_to(each, x)}
+    shown = {each.config.get("data_format") for each in call.walker.saved.network.walk()} & readings.keys()
+    for formats in ({data_format} & readings.keys(), fitting, shown):
+        if len(formats) == 1:
+            return readings[str(formats.pop())]
+    raise call.unsupported(
+        "the axis that its scales run along depends on Keras's global image_data_format, which the file does "
+        "not show. Give them the shape (1, 1, n) or (n, 1, 1), or use from_keras"
+    )
+
+
+def _broadcasts_to(values: Tensor, x: Tensor) -> bool:
+    pairs = zip(values.shape[::-1], x.shape[::-1], strict=False)
+    return values.rank < x.rank and all(n in (1, size) for n, size in pairs)
 
 
 @layer("LayerNormalization", passes_mask=True, note="from Keras 3.11 on, not of integers")

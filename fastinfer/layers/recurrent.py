@@ -32,6 +32,10 @@ def read_steps(call: LayerCall, inputs: Any, initial_state: Any, mask: Any) -> S
     x, *initial = [item for item in flatten([inputs, initial_state]) if item is not None]
     if call.setting("num_constants", 0) or not all(isinstance(state, Tensor) for state in initial):
         raise call.unsupported("it is given constants, and not only a sequence and its initial states")
+    if (
+        len(initial) == 1 and initial[0].is_static and initial[0].rank == x.rank
+    ):  # Keras 2's list of constants
+        initial = [ops.index(initial[0], [i]) for i in range(dims.fixed(initial[0].shape[0]))]
     obeyed, passed = sequence_masks(call, mask)
     if initial and mask is None and call.writer.generation >= 3:
         obeyed = None  # Keras 3 fills in `mask` only for a call with one tensor argument

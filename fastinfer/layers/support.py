@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastinfer.errors import UnsupportedError
-from fastinfer.formats import Call, Layer, Network, SavedModel, flatten
+from fastinfer.formats import Call, FunctionName, Layer, Network, SavedModel, flatten
+from fastinfer.formats.settings import ACTIVATION_KEYS
+from fastinfer.formats.subnetwork import layers_read
 from fastinfer.layers import registry
-from fastinfer.layers.activations import ACTIVATIONS
 from fastinfer.layers.code import custom
+from fastinfer.layers.code.named_activations import find_activation
 from fastinfer.layers.quantized import INT8_CLASSES
 from fastinfer.layers.registry import refuse
 
@@ -26,7 +28,11 @@ def refuse_unsupported(saved: SavedModel, custom_objects: Mapping[str, Any]) -> 
     nested = [layer for layer in layers if isinstance(layer, Network)]
     skipped = {call.layer for each in nested for call in each.calls}
     skipped -= {call.layer for each in nested for call in needed_calls(each)}
-    refused = {x: reason for x in layers if x not in skipped and (reason := _reason(x, custom_objects))}
+    if saved.kept_for:  # inputs that nothing reads any more
+        skipped |= {source.call.layer for source in flatten(saved.network.inputs)} - layers_read(
+            saved.network
+        )
+    refused = {x: why for x in layers if x not in skipped and (why := _reason(x, saved, custom_objects))}
     if refused:
         lines = [
             "the model has layers that fastinfer cannot run:",
@@ -50,8 +56,8 @@ def _way_out(saved: SavedModel, refused: list[Layer], custom_objects: Mapping[st
         ):
             shapes = [spec.shape for spec in saved.stored_weights(layer)]
             return [heading(layer), custom.example(layer, shapes=shapes)]
-        if name := _unknown_activation(layer, custom_objects):
-            return [heading(repr(name)), custom.example(layer, name)]
+        if name := _unknown_activation(layer, saved, custom_objects):
+            return [heading(repr(str(name))), custom.example(layer, name)]
     return []
 
 
@@ -71,7 +77,7 @@ def is_operation(layer: Layer) -> bool:
     return layer.is_operation or layer.class_name in _OPERATION_LAYERS
 
 
-def _reason(layer: Layer, custom_objects: Mapping[str, Any]) -> str | None:
+def _reason(layer: Layer, saved: SavedModel, custom_objects: Mapping[str, Any]) -> str | None:
     if isinstance(layer, Network):
         return None
     if (function := custom.replacement(layer, custom_objects)) is not None:
@@ -82,7 +88,8 @@ def _reason(layer: Layer, custom_objects: Mapping[str, Any]) -> str | None:
             None if is_function else "its entry in custom_objects must be a function, not a class or a value"
         )
     if layer.is_custom:
-        return "it is a custom class"
+        is_namesake = layer.class_name in registry.LAYERS
+        return "it is a custom class" + ", under the name of one of Keras's" * is_namesake
     if layer.class_name == "InputLayer":
         return "ragged inputs are not implemented" if layer.config.get("ragged") else None
     entry = registry.find(layer)
@@ -91,17 +98,15 @@ def _reason(layer: Layer, custom_objects: Mapping[str, Any]) -> str | None:
     mode = layer.config.get("quantization_mode")
     if mode and not (mode == "int8" and layer.class_name in INT8_CLASSES):
         return f"it is quantized ({mode}), and only int8 is implemented, for {', '.join(INT8_CLASSES)}"
-    if name := _unknown_activation(layer, custom_objects):
-        return f"the activation {name!r} is not one of Keras's own"
+    if name := _unknown_activation(layer, saved, custom_objects):
+        return f"the activation {str(name)!r} is not one of Keras's own"
     return entry.objection(layer)
 
 
-def _unknown_activation(layer: Layer, custom_objects: Mapping[str, Any]) -> str | None:
-    for name in map(layer.config.get, custom.ACTIVATION_KEYS):
-        if (
-            isinstance(name, str)
-            and name not in ACTIVATIONS
-            and not custom.activation_for(name, custom_objects)
-        ):
+def _unknown_activation(
+    layer: Layer, saved: SavedModel, custom_objects: Mapping[str, Any]
+) -> str | FunctionName | None:
+    for name in map(layer.config.get, ACTIVATION_KEYS):
+        if isinstance(name, str | FunctionName) and not find_activation(name, saved.writer, custom_objects):
             return name
     return None

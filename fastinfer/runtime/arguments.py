@@ -46,17 +46,31 @@ def match_inputs(ports: Any, x: Any) -> list[Any]:
     if len(flat) == 1:
         is_wrapped = is_sequence and len(x) == 1 and _is_batch(flat[0], x[0])
         return match_inputs(ports, x[0]) if is_wrapped else [x]
-    if is_sequence and len(x) == len(flat):
-        return list(x)
-    if is_sequence and isinstance(ports, list | tuple) and len(x) == len(ports):
-        return [item for part, given in zip(ports, x, strict=True) for item in match_inputs(part, given)]
+    if is_sequence:
+        # In the model's own structure, flat, or nested in any other way, all of which Keras takes.
+        own = list(ports) if isinstance(ports, list | tuple) else flat
+        for parts, items in ((own, x), (flat, x), (flat, flatten(x) if _holds_arrays(x) else ())):
+            if len(items) == len(parts):
+                return [item for pair in zip(parts, items, strict=True) for item in match_inputs(*pair)]
     given = f"{len(x)} items" if is_sequence else f"one {type(x).__name__}"
     raise InputError(f"the model takes {len(flat)} inputs, {names}, as a list or a dict, but got {given}")
 
 
+def only_input(x: Any) -> Any:
+    """The array of a model with one input of unknown shape, to which `[array]` is that array, as in Keras."""
+    is_wrapped = isinstance(x, list | tuple) and len(x) == 1 and getattr(x[0], "ndim", 0) > 1
+    return x[0] if is_wrapped else x
+
+
+def _holds_arrays(x: Any) -> bool:
+    if isinstance(x, list | tuple | dict):
+        return all(map(_holds_arrays, x.values() if isinstance(x, dict) else x))
+    return x is None or hasattr(x, "shape")
+
+
 def _is_batch(port: Port, item: Any) -> bool:
     """Whether `[item]` is the list of the model's one input, as opposed to a batch of one row."""
-    if isinstance(item, Mapping):
+    if item is None or isinstance(item, Mapping):
         return True
     if not hasattr(item, "shape"):
         return False

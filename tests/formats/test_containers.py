@@ -55,6 +55,15 @@ class Trickle(io.RawIOBase):
         return self.file.readinto(memoryview(buffer)[:7])
 
 
+@pytest.mark.parametrize("in_place_bytes", [0, 16 << 20])
+def test_a_flipped_bit_fails_the_checksum_of_a_member_of_any_size(in_place_bytes, monkeypatch):
+    monkeypatch.setattr("fastinfer.formats.archive._IN_PLACE_BYTES", in_place_bytes)
+    data = bytearray(WHOLE_MODELS["zip"])
+    data[data.index(KERNEL.tobytes())] ^= 1
+    with pytest.raises(ModelFileError, match="CRC"):
+        weights_of(data)
+
+
 @pytest.mark.parametrize("kind", WHOLE_MODELS)
 def test_paths_bytes_and_files_are_told_apart_by_content(kind, tmp_path):
     data, path = WHOLE_MODELS[kind], tmp_path / "misleading.json"

@@ -32,7 +32,7 @@ from handmade import (
 )
 
 from fastinfer.errors import ModelFileError
-from fastinfer.formats import limits, open_model
+from fastinfer.formats import FunctionName, limits, open_model
 
 JSON = json.dumps(ONE_DENSE).encode()
 KERNEL_PATHS = {legacy_h5: "model_weights/dense/dense/kernel:0", weights_h5: "layers/dense/vars/0"}
@@ -79,7 +79,7 @@ def test_modules_named_by_the_config_are_not_imported(tmp_path, monkeypatch):
     )
     _, first, second = network_of(config, "3.16.0").layers
     assert first.is_custom
-    assert second.config["activation"] == "custom:relu"
+    assert second.config["activation"] == FunctionName(None, "relu")
     assert "planted" not in sys.modules
 
 

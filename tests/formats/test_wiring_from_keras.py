@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fastinfer.formats import Layer, Source, map_structure, open_model, saved_from_keras
+from fastinfer.formats import FunctionName, Layer, Source, map_structure, open_model, saved_from_keras
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -155,7 +155,7 @@ def test_what_only_shares_a_built_in_name_is_custom(keras3, tmp_path):
     with open_model(tmp_path / "model.keras") as saved:
         _, impostor, activation, genuine = saved.network.layers
     assert impostor.is_custom and not genuine.is_custom
-    assert activation.config["activation"] == "custom:relu"
+    assert activation.config["activation"] == FunctionName(None, "relu")
 
 
 def test_a_quantized_policy_gives_its_mode(keras3, tmp_path):

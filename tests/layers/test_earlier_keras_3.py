@@ -24,6 +24,15 @@ def predictor_as(tmp_path):
     return load
 
 
+def test_statistics_are_aligned_with_the_input(keras3, predictor_as):
+    """In 3.8 to 3.13. Later releases reject these, so they are put in after the layer is built."""
+    layers = [keras3.layers.Normalization(axis, mean=0.0, variance=1.0) for axis in (1, (1, 2))]
+    model, x = side_by_side(keras3, (2, 2, 2), layers), np.zeros((1, 2, 2, 2), "float32")
+    layers[0].input_mean, layers[1].input_mean = [[[1.0]], [[2.0]]], [[1.0], [2.0]]
+    for y, layer in zip(predictor_as("3.10.0", model)(x), layers, strict=True):
+        np.testing.assert_allclose(y, x - layer.input_mean)
+
+
 def test_predict_overrides_the_training_flag(keras3, predictor_as):
     model = side_by_side(keras3, (50,), [lambda x: keras3.layers.Dropout(0.5)(x, training=True)])
     x = np.ones((2, 50), "float32")

@@ -84,3 +84,15 @@ def test_refused_columns(keras2, fc, tmp_path):
         predictor(save(model_of(keras2, groups), tmp_path, "h5"))
     for reason in ("'colour' is in another file", "normalizer_fn of 'age'", "named 'age_bucketized'"):
         assert reason in str(refusal.value)
+
+
+def test_a_sequential_takes_its_inputs_from_its_columns(keras2, fc):
+    tags = fc.categorical_column_with_vocabulary_list("tags", ["b", "a"])
+    rooms = fc.categorical_column_with_identity("rooms", 8)
+    columns = [fc.numeric_column("place", 2), fc.numeric_column("rooms"), fc.embedding_column(tags, 2)]
+    columns.append(fc.indicator_column(fc.crossed_column([rooms, "tags"], 9)))
+    model = keras2.Sequential([keras2.layers.DenseFeatures(columns), keras2.layers.Dense(2)])
+    model.predict(FEATURES, verbose=0)
+    assert_matches_keras(model, FEATURES, formats=["keras"])
+    # HDF5 records no shapes, so a categorical feature has one value in a row.
+    assert_matches_keras(model, {**FEATURES, "tags": FEATURES["colour"]}, formats=["h5"])

@@ -7,6 +7,7 @@ import pytest
 from reference import assert_close, assert_matches_keras, keras_result, predictor, save
 from side_by_side import side_by_side
 
+import fastinfer
 from fastinfer.errors import UnsupportedError
 
 TOKENS = np.array([[b"red"], ["grün".encode()], [b"gr\xfcn"], [b"[UNK]"], [b""], [b"a\r"], [b"a"]], object)
@@ -68,3 +69,18 @@ def test_special_tokens_that_keras_would_not_recognise_again_are_refused(keras2,
     model = side_by_side(keras2, (1,), [keras2.layers.StringLookup(vocabulary=tensor)], "string")
     with pytest.raises(UnsupportedError, match="2 tokens when it was saved, but Keras would read 3"):
         predictor(save(model, tmp_path, "h5"))
+
+
+@pytest.mark.parametrize(
+    ("token", "encoding"), [(b"a\r", "utf-8"), (b"gr\xfcn", "latin-1"), (b"\xfc", "utf-8")]
+)
+def test_a_live_token_that_saving_would_change_is_refused(keras, token, encoding):
+    with pytest.raises(UnsupportedError, match="cannot save the token"):
+        fastinfer.from_keras(adapted(keras, [token], encoding=encoding))
+
+
+def test_float64_reaches_lookups_whole(keras):
+    layers = [keras.layers.IntegerLookup(vocabulary=[2**24 + 1]), keras.layers.Discretization([0.1])]
+    layers += [keras.layers.Hashing(1000)] if keras.__name__ == "keras" else []
+    model = side_by_side(keras, (1,), layers, "float64")
+    assert_matches_keras(model, np.array([[2.0**24 + 1], [0.1]]), formats=["keras"])

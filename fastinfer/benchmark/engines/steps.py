@@ -29,8 +29,7 @@ def read_steps(
     if len(case.shapes) > 1:
         raise Declined("the adapter takes one input")
     with open_model(case.model) as saved:
-        network, needs = saved.network, lower(saved).needs
-        stored = saved.read_weights(needs)
+        network, stored = saved.network, saved.read_weights(lower(saved).needs)
 
     steps: list[Step] = []
     values = {source.call: 0 for source in flatten(network.inputs)}
@@ -43,7 +42,7 @@ def read_steps(
             activations
         ):
             raise Declined(f"the adapter cannot run {layer}")
-        specs = needs[layer].weights if layer in needs else []
-        steps.append(Step(layer.class_name, layer.config, {spec.name: stored[spec] for spec in specs}, reads))
+        weights = {key.name: array for key, array in stored.items() if key.layer is layer}
+        steps.append(Step(layer.class_name, layer.config, weights, reads))
         values[call] = len(steps)
     return steps, [values[source.call] for source in flatten(network.outputs)]

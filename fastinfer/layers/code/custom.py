@@ -3,33 +3,33 @@
 from __future__ import annotations
 
 import inspect
+import pickle
+import random
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from fastinfer.errors import FastInferError
-from fastinfer.formats import Layer, Network, flatten, map_structure
+from fastinfer.formats import FunctionName, Layer, Network, flatten, map_structure
+from fastinfer.formats.aliases import is_alias
 from fastinfer.formats.lambdas import function_name
-from fastinfer.graph.tensor import Tensor
+from fastinfer.formats.settings import ACTIVATION_KEYS
+from fastinfer.graph.equality import are_equal
+from fastinfer.graph.tensor import Tensor, watching
 from fastinfer.layers.call import LayerCall, Masked
 from fastinfer.layers.code.traced import Traced, run_kernel, tracing, wrapped
 from fastinfer.layers.registry import Entry
 
-_FRAMEWORKS = ("keras", "tf_keras", "tensorflow", "tensorflow_model_optimization")
-ACTIVATION_KEYS = ("activation", "recurrent_activation")
-
 
 def in_use(network: Network, custom_objects: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the entries that the model never names, and those that are Keras's own objects."""
+    """Without the entries that the model never names, and the aliases, which are in its config by now."""
     names = set()
     for layer in network.walk():
         names |= {*_names_of(layer)}
         names |= {x for key in ACTIVATION_KEYS for x in _spellings(layer.config.get(key))}
-    return {
-        name: value
-        for name, value in custom_objects.items()
-        if name in names and str(getattr(value, "__module__", "")).partition(".")[0] not in _FRAMEWORKS
-    }
+    return {name: value for name, value in custom_objects.items() if name in names and not is_alias(value)}
 
 
 def replacement(layer: Layer, custom_objects: Mapping[str, Any]) -> Any:
@@ -50,8 +50,8 @@ def _names_of(layer: Layer) -> list[str]:
 
 def _spellings(name: object) -> list[str]:
     """A registered name is "package>name"."""
-    whole = name.removeprefix("custom:") if isinstance(name, str) else None
-    return [] if whole is None else [whole, whole.rpartition(">")[2]]
+    name = name.name if isinstance(name, FunctionName) else name
+    return [name, name.rpartition(">")[2]] if isinstance(name, str) else []
 
 
 def entry_for(function: Any) -> Entry:
@@ -110,6 +110,28 @@ def _require_no_mask(call: LayerCall, parameters: Mapping[str, object]) -> None:
 def trace(call: LayerCall, function: Callable[..., Any], args: Any, keywords: dict[str, Any]) -> Any:
     if hasattr(function, "py_func"):
         return Masked(run_kernel(call, function, args, args[0].shape[1:], args[0].dtype))
+    results, generators = _traced_once(call, function, args, keywords), _global_generators()
+    with watching(lambda _: None):  # these tensors do not count against the limits
+        again = _traced_once(call, function, args, keywords)
+    given = {x for x in flatten((args, keywords)) if isinstance(x, Tensor)}
+    if generators != _global_generators() or not are_equal(_tensors(results), _tensors(again), given):
+        raise call.unsupported(
+            "its function does something else each time, as with NumPy's or Python's random numbers. "
+            "It runs only while the model loads, so every call would get the same ones"
+        )
+    return results
+
+
+def _global_generators() -> bytes:
+    """Their state shows a draw even where two draws come out alike."""
+    return pickle.dumps((np.random.get_state(), random.getstate()))
+
+
+def _tensors(results: Any) -> list[Tensor]:
+    return [x for each in flatten(results) for x in (each.value, each.mask) if x is not None]
+
+
+def _traced_once(call: LayerCall, function: Callable[..., Any], args: Any, keywords: dict[str, Any]) -> Any:
     try:
         with tracing(call):
             results = function(*wrapped(args), **wrapped(keywords))
@@ -125,7 +147,7 @@ def trace(call: LayerCall, function: Callable[..., Any], args: Any, keywords: di
     return map_structure(lambda y: Masked(y._tensor, y._mask), results)
 
 
-def example(layer: Layer, activation: str | None = None, shapes: list[tuple[int, ...]] | None = None) -> str:
+def example(layer: Layer, activation: object = None, shapes: list[tuple[int, ...]] | None = None) -> str:
     """Code to fill in. The names come from the file, so they appear only as literals."""
     name = (
         _spellings(activation)[1]

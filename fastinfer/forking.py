@@ -1,0 +1,58 @@
+"""Keeps `os.fork` apart from work that a child could neither finish nor repeat.
+
+A child has only the thread that forked. A lock that another thread held, in LLVM, Numba or NumPy's BLAS,
+would stay held for good. So a fork waits until no other thread is in a `with unforked:` block, and none
+enters one meanwhile.
+"""
+
+from __future__ import annotations
+
+# A fork takes these modules' locks too, in the reverse order of import. Ours has to come first, since
+# the threads that it waits for may need theirs.
+import logging  # noqa: F401
+import os
+import threading
+from collections import Counter
+
+import h5py  # noqa: F401
+
+
+class _Gate:
+    """A readers-writer lock, whose writer is the fork."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._depths = Counter[int]()  # of the blocks that each thread is in
+        self._waiting_forks = 0
+
+    def __enter__(self) -> None:
+        thread = threading.get_ident()
+        with self._changed:
+            self._changed.wait_for(lambda: thread in self._depths or not self._waiting_forks)
+            self._depths[thread] += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._changed:
+            self._depths -= Counter([threading.get_ident()])
+            self._changed.notify_all()
+
+    def before_fork(self) -> None:
+        self._changed.acquire()
+        self._waiting_forks += 1
+        self._changed.wait_for(lambda: self._depths.keys() <= {threading.get_ident()})
+
+    def after_fork_in_parent(self) -> None:
+        self._waiting_forks -= 1
+        self._changed.notify_all()
+        self._changed.release()
+
+    def after_fork_in_child(self) -> None:
+        self._changed, self._waiting_forks = threading.Condition(), 0
+
+
+unforked = _Gate()
+os.register_at_fork(
+    before=unforked.before_fork,
+    after_in_parent=unforked.after_fork_in_parent,
+    after_in_child=unforked.after_fork_in_child,
+)
