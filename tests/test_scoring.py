@@ -172,6 +172,8 @@ def test_what_is_ambiguous_is_refused_with_its_cure(score, content, words, cure,
     ("name", "content", "words"),
     [
         ("in.csv", "", "no rows"),
+        ("in.csv", ".,.,.\n" + BARE, "may be a header"),
+        ("in.csv", "#DIV/0!,#REF!,NA\n" + BARE, "may be a header"),
         ("in.csv", CLEAN + "1,5%,3\n", "row 5, column 'b': '5%' is not a number"),
         ("in.csv", CLEAN + "1,2,3,4\n", "row 5 has 4 cells"),
         ("in.csv", CLEAN + "\n \n1,2,3\n" * 30_000 + "1,x,3\n", "row 90005, column 'b'"),

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import itertools
 import re
+from typing import Any
 
 import numpy as np
 
 from fastinfer.errors import InputError
-from fastinfer.graph.oracle import Array
 from fastinfer.scoring.numbers import is_missing, looks_numeric, marks_that_fit, plainly
 from fastinfer.scoring.parts import Request
 
 JUDGED_COLUMNS = 256
+
+_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]")
 
 
 def has_header(number: int, top: list[str], body: list[list[str]], request: Request) -> bool:
@@ -28,7 +30,8 @@ def has_header(number: int, top: list[str], body: list[list[str]], request: Requ
     if is_counting and not top[0]:
         return True
     if texts and not labels:
-        if body or all(port.dtype != "string" for port in request.ports):
+        are_gaps = len(set(texts)) == 1 < len(texts) or any(map(_SPREADSHEET_ERROR.fullmatch, texts))
+        if not are_gaps and (body or all(port.dtype != "string" for port in request.ports)):
             return True
     elif not body:
         return False
@@ -58,7 +61,7 @@ def _stands_out(columns: list[tuple[str, ...]]) -> bool:
         steps = np.diff(rows)
         is_ordered = (steps > 0).all(1) | (steps < 0).all(1)
         is_whole = np.array([all(map(str.isdecimal, row)) for row in zip(*columns, strict=True)])
-        traits: list[Array] = [
+        traits: list[Any] = [
             is_ordered & (count >= 6),
             is_ordered & (count >= 3) & np.isclose(steps, steps[:, :1], rtol=0.01).all(1),
             is_whole & ((rows >= 1900) & (rows <= 2100)).all(1),

@@ -44,9 +44,8 @@ def read(path: Path, as_lines: bool, request: Request) -> Iterator[Table]:
             if not (is_by_line and array and (array := _parsed_as(array.type, part))):
                 rows = [_decoded(*x, decoder) for x in enumerate(part, first)] if is_by_line else part
                 orders = list(dict.fromkeys(tuple(row) for row in rows if isinstance(row, dict)))
-                names = names or list(
-                    dict.fromkeys(itertools.chain(max(orders, key=len, default=()), *orders))
-                )
+                fullest = max(orders or [()], key=len)
+                names = names or list(dict.fromkeys(itertools.chain(fullest, *orders)))
                 array = _array(rows, names, first, request)
             yield Table(*_columns(array, first), numbers, orders)
             first += len(part)

@@ -43,12 +43,13 @@ def records(lines: Iterable[str], delimiter: str, first: int, is_multiline: bool
 
 
 def _are_records(lines: list[str], cells: list[str], delimiter: str) -> bool:
-    """Whether each line, without its odd quote, has the record's width and no text under its numbers."""
+    """Whether most lines, without their odd quote, have the record's width and no text under its numbers."""
     if len(cells) == 1:
         return len(lines) > _MOST_LONE_LINES
     mended = ("".join(x.rsplit('"', x.count('"') % 2)) for x in lines if x.strip())
     numeric = [i for i, cell in enumerate(cells) if looks_numeric(cell)]
-    return all(
+    are_alike = [
         len(row) == len(cells) and all(looks_numeric(row[i]) or is_missing(row[i]) for i in numeric)
         for row in csv.reader(mended, delimiter=delimiter)
-    )
+    ]
+    return sum(are_alike) > 0.8 * len(are_alike)

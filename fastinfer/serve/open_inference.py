@@ -123,7 +123,7 @@ def _read_input(entry: dict[str, Any], data: memoryview | None, port: Port, most
 
 def _read_strings(data: memoryview, port: Port, most: int) -> Array:
     """Each follows its length, in four bytes."""
-    items, end = [], 0
+    items, end = list[bytes](), 0
     while end < len(data):
         if len(items) == most:
             raise InputError(f"input {port.name!r}: its data has more than the {most} strings of its shape")
