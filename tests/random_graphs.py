@@ -4,13 +4,13 @@ Every step is also run on sample inputs. One that Keras itself rejects, or that 
 compare, is left out, so a recipe need not know every rule of its layer.
 """
 
-from contextlib import suppress
+from collections import OrderedDict
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from random import Random
 
 import numpy as np
 from hypothesis import note
-from hypothesis import strategies as st
 from random_layers import RECIPES
 from reference import randomize
 
@@ -57,6 +57,7 @@ class Node:
 class Builder:
     keras: object
     random: Random
+    dtype: str = "float32"
     depth: int = 0
     inputs: list = field(default_factory=list)
     nodes: list = field(default_factory=list)  # the float tensors that later steps may use
@@ -87,11 +88,11 @@ class Builder:
         self.note(f"{layer.name} = {class_name}(*{args}, **{options})")
         return self._sometimes_frozen(layer)
 
-    def input(self, shape, samples, dtype="float32"):
+    def input(self, shape, samples, dtype=None):
         import tensorflow as tf
 
-        symbol = self.keras.Input(shape, dtype=dtype)
-        self.inputs.append(Node(symbol, [tf.constant(sample) for sample in samples], symbol.name))
+        symbol = self.keras.Input(shape, dtype=(dtype := dtype or self.dtype))
+        self.inputs.append(Node(symbol, [tf.constant(np.asarray(x, dtype)) for x in samples], symbol.name))
         self.note(
             f"{symbol.name} = Input({shape}, {dtype}), fed {[tuple(sample.shape) for sample in samples]}"
         )
@@ -123,7 +124,7 @@ class Builder:
             raise Rejected
         self.note(f"{results} = {label}(*{args}, **{kwargs})  # {[x.shape for x in results]}")
         self.used.update(x for x in flatten([args, kwargs]) if isinstance(x, Node))
-        self.nodes += [x for x in results if x.samples[0].dtype == "float32"]
+        self.nodes += [x for x in results if x.samples[0].dtype == self.dtype]
         if is_new and len(args) == 1 and isinstance(args[0], Node) and not kwargs:
             self.unary_calls.append((function, args[0]))
         return results
@@ -153,13 +154,33 @@ class Builder:
         if not outputs:
             outputs = [self.apply("Dense", self.nodes[-1], 3)]
         inputs = [x for x in self.inputs if x in self.used]
-        symbols = ([x.symbol for x in each] for each in (inputs, outputs))
-        model = self.keras.Model(*(each if len(each) > 1 else each[0] for each in symbols))
-        self.note(f"{model.name} = Model({inputs}, {outputs})")
+        ends = [inputs if len(inputs) > 1 else inputs[0], self._structured(outputs)]
+        model = self.keras.Model(*map_structure(lambda x: x.symbol, ends))
+        self.note(f"{model.name} = Model(*{ends})")
         return model, inputs
 
+    def _structured(self, outputs):
+        """A file shows the order of an unusual dict only if each output has a layer of its own."""
+        if len(outputs) == 1:
+            return outputs[0]
+        kinds = [
+            list,
+            lambda x: dict(zip(self.random.sample("abcdefghijklmnopqrstuvwxyz", len(x)), x, strict=True)),
+        ]
+        if self.depth and len({x.name.partition("#")[0] for x in outputs}) == len(
+            outputs
+        ) == self._last_calls(outputs):
+            kinds.append(lambda x: {10 - i: each for i, each in enumerate(x)})
+            kinds += [lambda x: OrderedDict(zip("zyxwvuts", x, strict=False))] * self.is_keras_3
+        return self.pick(*kinds)(outputs)
+
+    def _last_calls(self, outputs):
+        """How many are the one result of a layer that is called once."""
+        layers = [x.symbol._keras_history[0] for x in outputs]
+        return sum(len(x._inbound_nodes) == 1 and len(flatten(x.output)) == 1 for x in layers)
+
     def submodel(self, shape, samples):
-        inner = Builder(self.keras, self.random, self.depth + 1)
+        inner = Builder(self.keras, self.random, self.dtype, self.depth + 1)
         inner.nodes.append(inner.input(shape, samples))
         inner.grow(self.pick(1, 2, 3))
         model, _ = inner.model()
@@ -222,19 +243,26 @@ def _add_input(graph, shapes, is_open, rng):
         graph.apply("Embedding", graph.input(declared[:1], ids, dtype), VOCABULARY, declared[1], **options)
 
 
-def graphs(keras):
-    """Hypothesis draws only a seed. Given each choice, it would spend most examples on near copies."""
-    return st.integers(0, 2**32 - 1).map(lambda seed: random_graph(keras, seed))
-
-
+@contextmanager
 def random_graph(keras, seed):
-    """A model, and one or two inputs for it. If it leaves sizes open, the two differ in them."""
+    """A model, and one or two inputs for it. Keras's global settings are those of the model meanwhile."""
     graph = Builder(keras, Random(seed))
-    graph.note(f"random_graph({keras.__name__}, {seed})")
+    graph.dtype = "float64" if graph.chance(6) else "float32"
+    data_format = "channels_first" if graph.is_keras_3 and graph.chance(6) else "channels_last"
+    graph.note(f"random_graph({keras.__name__}, {seed})  # {graph.dtype}, {data_format}")
     keras.backend.clear_session()
     keras.utils.set_random_seed(seed)
-    rng = np.random.default_rng(seed)
+    keras.mixed_precision.set_global_policy(graph.dtype)
+    keras.backend.set_image_data_format(data_format)
+    try:
+        yield _grown(graph, np.random.default_rng(seed))
+    finally:
+        keras.mixed_precision.set_global_policy("float32")
+        keras.backend.set_image_data_format("channels_last")
 
+
+def _grown(graph, rng):
+    """If the model leaves sizes open, its two inputs differ in them."""
     sizes = [graph.pick(*choices) for choices in SIZES[graph.pick(2, 3, 3, 3, 4, 4, 5)]]
     is_open = [graph.chance(3) for _ in sizes[:-1]] + [False]
     shapes = [(graph.pick(2, 1, 3, 7, 17), *sizes)]

@@ -38,6 +38,11 @@ def width(g):
 
 
 def activation(g):
+    if g.chance(8):  # a file of Keras 2 keeps only the name, so there it must be one that means the same
+        import tensorflow as tf
+
+        others = [g.keras.ops.gelu, g.keras.ops.sin, tf.keras.backend.hard_sigmoid] if g.is_keras_3 else []
+        return g.pick(tf.nn.relu6, tf.nn.leaky_relu, tf.nn.gelu, *others)
     return g.pick(*SMOOTH_ACTIVATIONS) if g.chance(3) else g.pick("linear", "relu", "tanh")
 
 
@@ -57,6 +62,38 @@ def inner_axis(g, x):
 @recipe("Dense", weight=3)
 def _(g, x, name):
     g.apply(name, x, width(g), activation(g), use_bias=not g.chance(4))
+
+
+@recipe("Dense")
+def _(g, x, name):
+    """One layer in the other float dtype, which Keras 3 may take from a map."""
+    dtype, own_name = "float64" if g.dtype == "float32" else "float32", f"other_{g.random.getrandbits(32)}"
+    if g.is_keras_3 and g.chance():
+        policies = g.keras.dtype_policies
+        dtype = policies.DTypePolicyMap(g.dtype, {f".*{own_name}": policies.get(dtype)})
+    g.apply(name, g.apply(name, x, width(g), "tanh", dtype=dtype, name=own_name), width(g))
+
+
+@recipe("Rescaling", ranks=(4,))
+def _(g, x, name):
+    """A scale for each channel. A file shows which axis that is only if the two candidates differ in size."""
+    channels = x.shape[1 if g.keras.backend.image_data_format() == "channels_first" else -1]
+    if channels and x.shape[1] != x.shape[-1]:
+        g.apply(name, x, np.linspace(0.5, 2, channels).tolist())
+
+
+@recipe("GRU", "GlobalAveragePooling1D", "Bidirectional", ranks=(3,), weight=2, reads_mask=True)
+def _(g, x, name):
+    """A mask by hand, or None. It comes from an input, since rounding could flip a computed value's sign."""
+    mask = None
+    for source in g.inputs if not g.depth and g.chance() else ():
+        if source.rank == 3 and [shape[:2] for shape in source.sizes] == [shape[:2] for shape in x.sizes]:
+            [mask] = g.call(
+                operator.gt, g.call(operator.getitem, source, (slice(None), slice(None), 0))[0], -1.0
+            )
+    recurrent = {"units": width(g), "return_sequences": g.chance()}
+    options = {"GRU": recurrent, "Bidirectional": {"layer": g.layer("LSTM", **recurrent)}}
+    g.call(g.layer(name, **options.get(name, {})), x, mask=mask)
 
 
 @recipe("EinsumDense", ranks=(3,))
@@ -258,13 +295,15 @@ def _(g, x, name):
     g.apply(name, x, [g.layer("Rescaling", 0.5), dense] if name == "Pipeline" else dense)
 
 
-@recipe("Discretization", "CategoryEncoding", "IntegerLookup", ranks=(2,))
+@recipe("Discretization", "CategoryEncoding", "IntegerLookup", "Hashing", ranks=(2,))
 def _(g, x, name):
     """Only of inputs, since rounding could move a computed value into the next bin."""
     x = g.pick(*(each for each in g.inputs if each.rank == 2 and not g.depth))
     bins = g.apply("Discretization", x, [-0.5, 0.1, 0.8])
     if name == "CategoryEncoding":
         g.apply(name, bins, 4, g.pick("multi_hot", "count"))
+    elif name == "Hashing":
+        g.apply("Embedding", g.apply(name, bins, 3), 3, width(g))
     else:
         ids = g.apply(name, bins, vocabulary=[3, 1]) if name == "IntegerLookup" else bins
         g.apply("Embedding", ids, 4, width(g), mask_zero=g.chance())

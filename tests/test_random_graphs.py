@@ -9,7 +9,8 @@ import tempfile
 from unittest import mock
 
 from hypothesis import HealthCheck, Phase, given, note, seed, settings
-from random_graphs import graphs
+from hypothesis import strategies as st
+from random_graphs import random_graph
 from random_layers import RECIPES
 from reference import FORMATS, assert_close, keras_result, save
 
@@ -29,6 +30,7 @@ def check(model, inputs):
         return results
 
     from_keras = [keras_result(model, x) for x in inputs]
+    assert_gives(from_keras, "against Keras, live", fastinfer.from_keras(model))
     with tempfile.TemporaryDirectory() as folder:
         for file_format in FORMATS:
             path = save(model, folder, file_format)
@@ -48,9 +50,12 @@ def test_random_graphs(keras):
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
-    @given(graphs(keras))
-    def run(graph):
-        check(*graph)
+    @given(
+        st.integers(0, 2**32 - 1)
+    )  # given each choice, Hypothesis would spend most examples on near copies
+    def run(graph_seed):
+        with random_graph(keras, graph_seed) as (model, inputs):
+            check(model, inputs)
 
     run()
 
@@ -61,5 +66,11 @@ def test_every_family_of_layers_is_drawn():
 
     drawn = [name.format("1D") for recipe in RECIPES for name in recipe.class_names]
     as_parts = ["Embedding", "LSTMCell"]  # of inputs, and of RNN
-    left_to_their_own_tests = {"applications", "lambda_layer", "pruning", "text_vectorization"}
+    left_to_their_own_tests = {
+        "applications",
+        "feature_columns",
+        "lambda_layer",
+        "pruning",
+        "text_vectorization",
+    }
     assert families(LAYERS) - families(drawn + as_parts) == left_to_their_own_tests
