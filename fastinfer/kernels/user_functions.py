@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 from fastinfer.graph.primitives import UserKernel
 
 
-class _LikeTensorFlow(callconv.PythonErrorModel):
+class _LikeTensorFlow(callconv.PythonErrorModel):  # type: ignore[misc]
     """Division by zero is an error for integers alone. Floats give an infinity or NaN."""
 
     def fp_zero_division(self, builder: Any, exc_args: Any = None, loc: Any = None) -> bool:
