@@ -49,7 +49,7 @@ def prelu(call: LayerCall, x: Tensor) -> Tensor:
 
 @layer("ThresholdedReLU", passes_mask=True)
 def thresholded_relu(call: LayerCall, x: Tensor) -> Tensor:
-    return activations.threshold(call.floats(x), call.number("theta", 1), 0)
+    return activations.relu(call.floats(x), threshold=call.number("theta", 1))
 
 
 @layer("Softmax", passes_mask=True)

@@ -26,7 +26,7 @@ def relu(x: Tensor, slope: float = 0, ceiling: float | None = None, threshold: f
 
 
 def threshold(x: Tensor, threshold: float, default_value: float) -> Tensor:
-    return ops.where(x <= threshold, default_value, x)
+    return ops.where(x > threshold, x, default_value)
 
 
 def elu(x: Tensor, alpha: float = 1) -> Tensor:
@@ -77,7 +77,7 @@ ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "exponential": ops.exp,
     "gelu": gelu,
     "glu": glu,
-    "hard_shrink": lambda x, threshold=0.5: ops.where(abs(x) <= threshold, 0, x),
+    "hard_shrink": lambda x, threshold=0.5: ops.where(abs(x) > threshold, x, 0),
     "hard_sigmoid": hard_sigmoid,
     "hard_silu": lambda x: x * hard_sigmoid(x),
     "hard_swish": lambda x: x * hard_sigmoid(x),
@@ -92,7 +92,9 @@ ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "selu": lambda x: elu(x, SELU_ALPHA) * SELU_SCALE,
     "sigmoid": ops.sigmoid,
     "silu": lambda x: x * ops.sigmoid(x),
-    "soft_shrink": lambda x, threshold=0.5: x - ops.clip(x, -threshold, threshold),
+    "soft_shrink": lambda x, threshold=0.5: ops.where(
+        abs(x) > threshold, x - ops.clip(x, -threshold, threshold), 0
+    ),
     "softmax": lambda x, axis=-1: ops.softmax(x, [axis]),
     "softplus": softplus,
     "softsign": lambda x: x / (1 + abs(x)),

@@ -6,6 +6,7 @@ For each phase r that is a convolution of x with every s-th tap, so no product w
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -57,7 +58,23 @@ def phases(x: Tensor, kernel: Tensor, axes: list[Axis], dilations: list[int]) ->
     strides = [axis.stride for axis in axes]
     require_parts(math.prod(strides))
     padded = pad_space(x, [axis.padding for axis in axes])
-    return ops.conv(padded, _by_phase(kernel, strides), [1] * len(axes), dilations)
+    window, by_phase = kernel.shape[:-2], _by_phase(kernel, strides)
+    y = ops.conv(padded, by_phase, [1] * len(axes), dilations)
+    if all(taps % stride == 0 for taps, stride in zip(window, strides, strict=True)):
+        return y
+    # Some phases have a tap less. A zero in its place would spread an infinity or NaN, so each runs alone.
+    parts, filters = [], kernel.shape[-1]
+    for number, phase in enumerate(itertools.product(*map(range, strides))):
+        pixels, taps = padded, cut(by_phase, by_phase.rank - 1, number * filters, filters)
+        for i, first in enumerate(phase):
+            missing = taps.shape[i] - len(range(first, dims.fixed(window[i]), strides[i]))
+            pixels = cut(pixels, i + 1, missing, pixels.shape[i + 1] - missing)
+            taps = cut(taps, i, missing, taps.shape[i] - missing)
+        if 0 in taps.shape:
+            parts.append(ops.full((*y.shape[:-1], filters), 0, y.dtype))
+        else:
+            parts.append(ops.conv(pixels, taps, [1] * len(axes), dilations))
+    return ops.concat(parts, -1)
 
 
 def keras_tail(span: int, stride: int, is_same: bool, output_padding: int | None) -> int:
