@@ -17,7 +17,6 @@ from fastinfer.formats.architecture import (
     Source,
     WeightKey,
     WeightSpec,
-    Writer,
 )
 from fastinfer.formats.containers import open_model
 from fastinfer.formats.files import FileSource
@@ -25,6 +24,7 @@ from fastinfer.formats.live import saved_from_keras
 from fastinfer.formats.saved_model import SavedModel
 from fastinfer.formats.snapshot import describe, saved_from_snapshot, without_weights
 from fastinfer.formats.structure import flatten, map_structure
+from fastinfer.formats.writer import Writer
 
 __all__ = [
     "Call",

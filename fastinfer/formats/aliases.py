@@ -7,8 +7,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from fastinfer.formats.architecture import Writer
 from fastinfer.formats.settings import ACTIVATION_KEYS, is_library_module
+from fastinfer.formats.writer import Writer
 from fastinfer.formats.writers import dicts_in
 
 
@@ -36,7 +36,7 @@ def apply_aliases(custom_objects: Mapping[str, Any], document: Any, writer: Writ
             entry["class_name"] = aliases[name].__name__
         for key in ACTIVATION_KEYS:
             match config.get(key):
-                case str() if names_module and writer.generation >= 3:
+                case str() if names_module and writer.prefers_own_activations:
                     pass  # Keras 3 looks among its own first
                 case str(function) | {"config": str(function)} if inspect.isfunction(aliases.get(function)):
                     config[key] = function_entry(aliases[function])

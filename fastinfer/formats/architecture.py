@@ -13,20 +13,6 @@ from fastinfer.formats.structure import flatten
 
 
 @dataclass(frozen=True)
-class Writer:
-    """The Keras that saved a file. The meaning of some layers depends on it."""
-
-    version: tuple[int, int, int]  # as recorded, or else the latest that the file's spelling allows
-    backend: str | None = None  # "tensorflow", "theano", ...
-    standalone: bool = False  # multi-backend Keras 1 or 2, as opposed to tf.keras, tf-keras and Keras 3
-    rivals: tuple[Writer, ...] = ()  # the other releases that may have written a file that records none
-
-    @property
-    def generation(self) -> int:
-        return self.version[0]
-
-
-@dataclass(frozen=True)
 class FunctionName:
     """An activation that the config does not give as the bare name of one of Keras's own."""
 

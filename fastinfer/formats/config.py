@@ -5,7 +5,7 @@ from typing import Any
 
 from fastinfer.errors import ModelFileError, UnsupportedError
 from fastinfer.formats import keras1, limits, settings
-from fastinfer.formats.architecture import FunctionName, Layer, Network, Writer
+from fastinfer.formats.architecture import FunctionName, Layer, Network
 from fastinfer.formats.extent import Extent, measure
 from fastinfer.formats.functional import wire_functional
 from fastinfer.formats.json_values import decode, expect, malformed
@@ -13,6 +13,7 @@ from fastinfer.formats.namesakes import identify_class
 from fastinfer.formats.output_order import restore_output_order
 from fastinfer.formats.policies import layer_policy, read_policy, scopes_within
 from fastinfer.formats.sequential import wire_branches, wire_sequential
+from fastinfer.formats.writer import Writer
 
 _MODEL_CLASSES = ("Sequential", "Functional", "Model")
 _BOOKKEEPING = ("name", "trainable", "batch_input_shape", "batch_shape", "input_shape", "input_dtype")
@@ -129,7 +130,7 @@ class _Reader:
         config = {key: value for key, value in layer.config.items() if key not in _BOOKKEEPING}
         if layer.class_name == "Merge" and self._writer.standalone:
             layer.class_name, config = keras1.translate_merge(config)
-        elif self._writer.generation == 1:
+        elif self._writer.has_keras_1_layouts:
             layer.class_name, config = keras1.translate_layer(layer.class_name, config)
 
         config["dtype"], mode = layer_policy(config.get("dtype"), layer, paths, self._writer)

@@ -12,7 +12,7 @@ from typing import Any
 
 from fastinfer.errors import ModelFileError
 from fastinfer.formats import accidents, limits
-from fastinfer.formats.architecture import Layer, Network, Writer
+from fastinfer.formats.architecture import Layer, Network
 from fastinfer.formats.archive import Archive, FolderArchive, ZipArchive
 from fastinfer.formats.config import read_network
 from fastinfer.formats.files import File, FileSource, open_file, open_inside
@@ -23,6 +23,7 @@ from fastinfer.formats.stored import WeightStore
 from fastinfer.formats.structure import flatten
 from fastinfer.formats.weights_by_path import WeightsByPath, index_tree
 from fastinfer.formats.weights_by_position import WeightsByPosition, index_groups
+from fastinfer.formats.writer import Writer
 from fastinfer.formats.writers import identify_writer, with_keras_1_backend
 
 _HEAD_BYTES = 4096  # enough to recognise any container

@@ -11,8 +11,9 @@ import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection
 
-from fastinfer.formats.architecture import Layer, Network, Writer
+from fastinfer.formats.architecture import Layer, Network
 from fastinfer.formats.extent import measure
+from fastinfer.formats.writer import Writer
 
 # The attribute through which Keras found the layers of a model or a Pipeline varied between releases.
 CONTAINERS = ("layers", "_layer_checkpoint_dependencies", "_layers", "_pipeline_layers")
@@ -80,7 +81,7 @@ class _Locator:
 
     def _visit_list(self, layers: list[Layer], container: str) -> list[Layer]:
         stored = [layer for layer in layers if not layer.is_operation and layer.class_name != "InputLayer"]
-        if self._writer.generation >= 3 and not container.endswith("_dependencies/"):
+        if self._writer.numbers_every_layer and not container.endswith("_dependencies/"):
             kept = self._visit_counting(stored, container)
         else:
             kept = self._visit_in_stored_order(stored, container)

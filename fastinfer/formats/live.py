@@ -9,12 +9,12 @@ from typing import Any
 
 from fastinfer.errors import InputError, UnsupportedError
 from fastinfer.formats.aliases import function_entry
-from fastinfer.formats.architecture import Writer
 from fastinfer.formats.config import WRAPPED, no_graph_error
 from fastinfer.formats.containers import Edit, open_model
 from fastinfer.formats.namesakes import is_keras_module
 from fastinfer.formats.saved_model import SavedModel
 from fastinfer.formats.settings import ACTIVATION_KEYS
+from fastinfer.formats.writer import Writer
 
 _READ_EPSILON = ("Dot", "Lambda", "Normalization", "STFTSpectrogram")
 _DEFAULT_EPSILON = 1e-7
@@ -120,7 +120,7 @@ def _outputs(live: Any) -> Any:
 def _with_true_keys(saved: Any, live: Any, writer: Writer) -> Any:
     """`output_layers`, with each dict as a list of its items: in Keras's order, and with integers as such."""
     if isinstance(live, Mapping) and isinstance(saved, dict):
-        keys = live if isinstance(live, OrderedDict) and writer.generation >= 3 else sorted(live)
+        keys = live if isinstance(live, OrderedDict) and writer.keeps_order_of_ordered_dicts else sorted(live)
         return {"__items__": [[key, _with_true_keys(saved[str(key)], live[key], writer)] for key in keys]}
     if isinstance(live, list | tuple) and isinstance(saved, list) and not isinstance(saved[0], str):
         return [_with_true_keys(*pair, writer) for pair in zip(saved, live, strict=True)]

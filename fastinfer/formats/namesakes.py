@@ -7,8 +7,8 @@ shows only by settings that are missing, or by a release of Keras that had no su
 import re
 from typing import Any
 
-from fastinfer.formats.architecture import Writer
 from fastinfer.formats.structure import flatten
+from fastinfer.formats.writer import Writer
 
 _KERAS_PACKAGES = ("keras.", "tf_keras.", "keras_core.", "tensorflow.keras.", "tensorflow.python.keras.")
 

@@ -9,16 +9,17 @@ from collections import OrderedDict
 from typing import Any
 
 from fastinfer.errors import UnsupportedError
-from fastinfer.formats.architecture import Network, Writer
+from fastinfer.formats.architecture import Network
 from fastinfer.formats.depths import layers_in_config_order
 from fastinfer.formats.structure import flatten, map_dicts
+from fastinfer.formats.writer import Writer
 
 
 def restore_output_order(network: Network, writer: Writer) -> None:
     """Makes `network.outputs` flatten as they did in the Keras that saved them."""
     as_text, as_numbers = network.outputs, map_dicts(_by_number, network.outputs)
     # Keras 2 sorts an OrderedDict too.
-    as_written = map_dicts(OrderedDict, network.outputs) if writer.generation >= 3 else as_text
+    as_written = map_dicts(OrderedDict, network.outputs) if writer.keeps_order_of_ordered_dicts else as_text
     if flatten(as_text) == flatten(as_numbers) == flatten(as_written):
         return
     fitting = [each for each in (as_text, as_numbers, as_written) if _fits_layers(each, network)]

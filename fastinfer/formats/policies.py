@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fastinfer.errors import UnsupportedError
-from fastinfer.formats.architecture import Layer, Writer
+from fastinfer.formats.architecture import Layer
 from fastinfer.formats.json_values import malformed
+from fastinfer.formats.writer import Writer
 
 # The layers that Keras's own classes make inside themselves, and hand their policy to.
 _SUBLAYERS = {
@@ -82,6 +83,6 @@ def _matches(pattern: str, path: str, writer: Writer) -> bool:
     if is_long or len(re.findall(r"[*+?{(]", pattern)) > _MOST_REPETITIONS or re.search(r"\)[*+{]", pattern):
         raise UnsupportedError(f"the key {pattern[:_LONGEST_TEXT]!r} of a DTypePolicyMap is too intricate")
     try:
-        return bool((re.fullmatch if writer.version >= (3, 12) else re.search)(pattern, path))
+        return bool((re.fullmatch if writer.policy_maps_match_whole_paths else re.search)(pattern, path))
     except re.error as error:
         raise malformed(f"the key {pattern!r} of a DTypePolicyMap is no pattern ({error})") from None

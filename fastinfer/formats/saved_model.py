@@ -8,10 +8,11 @@ from typing import Any, Self
 
 from numpy.typing import NDArray
 
-from fastinfer.formats.architecture import Layer, Needs, Network, WeightKey, WeightSpec, Writer
+from fastinfer.formats.architecture import Layer, Needs, Network, WeightKey, WeightSpec
 from fastinfer.formats.stored import WeightStore, enforce_budgets
 from fastinfer.formats.subnetwork import keep_only
 from fastinfer.formats.weight_order import WeightOrder
+from fastinfer.formats.writer import Writer
 
 
 class SavedModel:

@@ -3,11 +3,12 @@
 from typing import Any
 
 from fastinfer.formats import settings
-from fastinfer.formats.architecture import Call, Layer, Network, Source, Writer
+from fastinfer.formats.architecture import Call, Layer, Network, Source
 from fastinfer.formats.feature_inputs import feature_inputs
 from fastinfer.formats.json_values import decode, malformed
 from fastinfer.formats.policies import read_policy
 from fastinfer.formats.structure import flatten, map_structure
+from fastinfer.formats.writer import Writer
 
 
 def wire_sequential(
@@ -32,7 +33,7 @@ def wire_sequential(
         inputs, is_declared = _built_inputs(shapes, f"{first.name}_input"), False
         network.inputs = map_structure(lambda layer: _add_input(network, layer), inputs)
     is_declared = is_declared and not model_entry.get("is_built_by_call")  # see `live.py`
-    network.checks_input_shape = is_declared and writer.generation < 3
+    network.checks_input_shape = is_declared and writer.sequential_checks_input_shape
     _add_chain(network, layers, network.inputs)
 
 

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from fastinfer.formats.architecture import FunctionName, Writer
+from fastinfer.formats.architecture import FunctionName
 from fastinfer.formats.json_values import expect, malformed
 from fastinfer.formats.namesakes import is_keras_module
+from fastinfer.formats.writer import Writer
 
 ACTIVATION_KEYS = ("activation", "recurrent_activation")
 
@@ -28,11 +29,13 @@ def activation_name(activation: Any, writer: Writer) -> str | FunctionName | Non
         case "softmax_v2" | {"module": "builtins" | "tensorflow.python.ops.nn_ops", "config": "softmax_v2"}:
             return "softmax"  # that is the `__name__` of tf.nn.softmax
         case str(name):
-            is_known = writer.generation >= 3 or name in _KERAS_2_ACTIVATIONS
+            is_known = writer.saves_modules_of_functions or name in _KERAS_2_ACTIVATIONS
             return name if is_known and ">" not in name else FunctionName(None, name)
         case {"class_name": "function", "config": str(name)}:
             module = activation.get("module")
-            if module == "builtins" and writer.generation < 3:  # it files TensorFlow's functions there too
+            if (
+                module == "builtins" and not writer.saves_modules_of_functions
+            ):  # it files TensorFlow's functions there too
                 return activation_name(name, writer)
             return FunctionName(module if is_library_module(module) and ">" not in name else None, name)
         case {"class_name": "__lambda__"}:

@@ -14,13 +14,14 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fastinfer.errors import ModelFileError
-from fastinfer.formats.architecture import Layer, Needs, Network, Writer
+from fastinfer.formats.architecture import Layer, Needs, Network
 from fastinfer.formats.config import read_network
 from fastinfer.formats.json_values import parse_json
 from fastinfer.formats.saved_model import SavedModel
 from fastinfer.formats.stored import Binding, Found, StoredArray
 from fastinfer.formats.subnetwork import keep_only
 from fastinfer.formats.weight_order import WeightOrder
+from fastinfer.formats.writer import Writer
 
 
 def describe(saved: SavedModel) -> dict[str, Any]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from fastinfer.formats.architecture import Layer, Needs, Network, WeightSpec, Writer
+from fastinfer.formats.architecture import Layer, Needs, Network, WeightSpec
+from fastinfer.formats.writer import Writer
 
 Slot = tuple[Layer, WeightSpec]
 
@@ -19,13 +20,13 @@ class WeightOrder:
         self._splits: dict[Layer, tuple[list[Slot], list[Slot]]] = {}
 
     def of_get_weights(self, network: Network) -> list[Slot]:
-        if self._writer.generation >= 3:
+        if self._writer.lists_weights_layer_by_layer:
             return self._plain(network)
         return _joined(self._variables(layer) for layer in network.layers)
 
     def in_hdf5_group(self, layer: Layer) -> list[Slot]:
         """Keras's `layer.trainable_weights + layer.non_trainable_weights`."""
-        if self._writer.generation < 3:
+        if not self._writer.lists_weights_layer_by_layer:
             return _joined(self._split(layer))
         slots = self._plain(layer)
         if layer.trainable:

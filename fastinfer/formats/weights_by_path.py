@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from fastinfer.errors import ModelFileError
-from fastinfer.formats.architecture import Layer, Needs, Network, WeightSpec, Writer
+from fastinfer.formats.architecture import Layer, Needs, Network, WeightSpec
 from fastinfer.formats.hdf5 import Hdf5
 from fastinfer.formats.layer_paths import CONTAINERS, locate_layers
 from fastinfer.formats.stored import (
@@ -19,6 +19,7 @@ from fastinfer.formats.stored import (
     left_over_error,
 )
 from fastinfer.formats.weight_order import trainable_first
+from fastinfer.formats.writer import Writer
 
 # Parts of a layer whose variables are no weights, or repeat the layer's own.
 _IGNORED_FOLDERS = {"seed_generator", "generator", "metrics", "lookup_layer"}

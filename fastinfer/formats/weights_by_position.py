@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from itertools import groupby
 
 from fastinfer.errors import ModelFileError
-from fastinfer.formats.architecture import Layer, Needs, Network, WeightSpec, Writer
+from fastinfer.formats.architecture import Layer, Needs, Network, WeightSpec
 from fastinfer.formats.hdf5 import Handle, Hdf5
 from fastinfer.formats.stored import (
     TALLYING_CLASSES,
@@ -17,6 +17,7 @@ from fastinfer.formats.stored import (
     left_over_error,
 )
 from fastinfer.formats.weight_order import Slot, WeightOrder, trainable_first
+from fastinfer.formats.writer import Writer
 
 # These all have one shape, so that only their names can reveal a mix-up.
 _NORMALIZATION_WEIGHTS = {"gamma", "beta", "moving_mean", "moving_variance"}

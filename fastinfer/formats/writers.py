@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from fastinfer.formats.architecture import Writer
+from fastinfer.formats.writer import Writer
 
 _VERSION = re.compile(r"([1-9])\.(\d{1,4})(?:\.(\d{1,4}))?")
 _KERAS_1_KEYS = {"input_dtype", "nb_filter", "border_mode", "W_regularizer", "inner_activation"}

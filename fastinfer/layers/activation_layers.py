@@ -55,7 +55,7 @@ def thresholded_relu(call: LayerCall, x: Tensor) -> Tensor:
 @layer("Softmax", passes_mask=True)
 def softmax(call: LayerCall, x: Tensor, mask: Tensor | None = None) -> Tensor:
     x, axes = call.floats(x), axis_list(call.setting("axis", -1))
-    replaces_logits = call.setting("robust_masking", False) or call.writer.version >= (3, 13)
+    replaces_logits = call.setting("robust_masking", False) or call.writer.softmax_replaces_masked_logits
     mask = call.mask if mask is None else mask
     if mask is None:
         return ops.softmax(x, axes)
@@ -66,4 +66,4 @@ def softmax(call: LayerCall, x: Tensor, mask: Tensor | None = None) -> Tensor:
         y = ops.softmax(ops.where(mask, x, _MASKED_LOGIT), axes)
     else:
         y = ops.softmax(x + (1 - call.floats(mask)) * _MASKED_LOGIT, axes)
-    return y * call.floats(mask) if call.writer.version >= (3, 10) else y
+    return y * call.floats(mask) if call.writer.softmax_zeroes_masked_results else y

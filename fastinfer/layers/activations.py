@@ -110,9 +110,11 @@ ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
 
 def as_written_by(writer: Writer, name: str) -> Callable[..., Tensor]:
     """The function that a name stood for. Keras has changed two and kept their names."""
-    if name == "hard_sigmoid" and writer.generation < 3:
+    if name == "hard_sigmoid" and writer.hard_sigmoid_has_slope_of_a_fifth:
         return partial(hard_sigmoid, slope=0.2)
-    if name == "sparsemax" and writer.version < (3, 16):  # a mistake, but the one the model was trained with
+    if (
+        name == "sparsemax" and writer.sparsemax_sums_twice
+    ):  # a mistake, but the one the model was trained with
         return partial(sparsemax, sums_twice=True)
     return ACTIVATIONS[name]
 

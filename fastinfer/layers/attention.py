@@ -42,15 +42,14 @@ def attention(
     )
     if allowed is None:
         weights = ops.softmax(scores)
-    elif call.writer.version >= (3, 16):
+    elif call.writer.attention_zeroes_masked_weights:
         weights = ops.where(allowed, ops.softmax(ops.where(allowed, scores, MASKED_SCORE)), 0)
     else:
         weights = ops.softmax(scores + call.floats(~allowed) * MASKED_SCORE)
     y = ops.matmul(weights, value)
     if query_mask is not None:
         y = ops.where(ops.expand_dims(query_mask, -1), y, 0)
-    # Early Keras 3 looked for a mask on the list of inputs itself.
-    output = Masked(y, None if (3, 0) <= call.writer.version < (3, 4) else query_mask)
+    output = Masked(y, None if call.writer.merges_overlook_masks else query_mask)
     return [output, weights] if return_attention_scores else output
 
 

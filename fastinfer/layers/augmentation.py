@@ -27,7 +27,7 @@ def augmentation(call: LayerCall, x: Tensor) -> Tensor:
 
 @layer("Solarization", note=f"{_NOTE}; not from Keras 3.6 or 3.7")
 def solarization(call: LayerCall, x: Tensor) -> Tensor:
-    if call.writer.version < (3, 8):
+    if call.writer.solarization_acts_in_predict:
         raise call.unsupported("before Keras 3.8 it altered images at random in `predict` too")
     return augmentation(call, x)
 

@@ -49,8 +49,7 @@ class LayerCall:
     @property
     def is_from_tensorflow(self) -> bool:
         """Whether the file shows that backend. Keras 3 does not name it in a .keras file."""
-        writer = self.writer
-        return writer.backend == "tensorflow" or (writer.generation == 2 and not writer.standalone)
+        return self.writer.backend == "tensorflow" or self.writer.is_tf_keras
 
     @property
     def mask(self) -> Any:
@@ -99,9 +98,9 @@ class LayerCall:
         """Integers and booleans too in the layer's float dtype. Float arguments already are."""
         return ops.cast(x, self.dtype)
 
-    def masked_since_keras_3(self, y: Tensor) -> Masked:
+    def with_preprocessing_mask(self, y: Tensor) -> Masked:
         """`y` with the first argument's mask, for the layers that dropped it in Keras 2."""
-        return Masked(y, self.mask if self.writer.generation >= 3 else None)
+        return Masked(y, self.mask if self.writer.preprocessing_passes_masks else None)
 
     def uniform(self, shape: Sequence[Dim]) -> Tensor:
         """Noise in [0, 1), new at each `predict` and independent of all other noise in the model."""

@@ -55,7 +55,7 @@ def _encode_categories(
     call: LayerCall, ids: Tensor, depth: int, dtype: str, weights: Tensor | None = None
 ) -> Tensor:
     mode = output_mode(call)
-    if mode == "one_hot" and (3, 0) <= call.writer.version < (3, 4):  # these keep a last axis of size 1
+    if mode == "one_hot" and call.writer.one_hot_keeps_unit_axis:  # these keep a last axis of size 1
         ids = ops.expand_dims(ids, -1)
     return encode(ids, mode, depth, dtype, weights)
 
@@ -64,7 +64,7 @@ def _encode_categories(
 def category_encoding(call: LayerCall, x: Tensor, count_weights: Tensor | None = None) -> Tensor:
     depth, mode, ids = call.setting("num_tokens"), output_mode(call), ops.cast(x, "int64")
     message = f"a category is outside 0 to {depth - 1}"
-    if call.writer.generation < 3:
+    if call.writer.category_encoding_checks_range:
         ids = ops.check(ids, (ids < 0) | (ids >= depth), message)
     elif mode != "one_hot" and ids.rank <= 2:  # Keras 3 leaves out all others that are out of range
         ids = ops.check(ids, ids < 0, message)
@@ -82,6 +82,6 @@ def discretization(call: LayerCall, x: Tensor) -> Tensor:
     boundaries, mode = ops.constant(call.setting("bin_boundaries"), "float32"), output_mode(call)
     x = x if x.is_float else ops.cast(x, "float32")
     bins = ops.search(ops.cast(boundaries, x.dtype), x)
-    dtype = result_dtype(call) if call.writer.generation < 3 else declared_dtype(call)
-    dtype = "int32" if mode == "int" and call.writer.version >= (3, 12) else dtype
+    dtype = result_dtype(call) if not call.writer.encodings_use_declared_dtype else declared_dtype(call)
+    dtype = "int32" if mode == "int" and call.writer.discretization_gives_int32 else dtype
     return _encode_categories(call, bins, len(call.setting("bin_boundaries")) + 1, dtype)

@@ -23,7 +23,7 @@ def spectral_normalization(call: LayerCall, x: Tensor) -> Any:
     """Training has left the wrapped kernel normalised already."""
     if call.training:
         raise call.unsupported("it was saved with training=True, so each call changes its kernel")
-    if call.writer.generation >= 3:
+    if call.writer.normalizations_keep_integers:
         call.require_float_input(x)
     [inner] = call.layer.inner["layer"]
     result = call.apply(inner, Masked(x, call.mask))

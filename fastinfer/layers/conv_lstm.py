@@ -24,7 +24,7 @@ def conv_lstm(
 ) -> Any:
     steps = read_steps(call, inputs, initial_state, mask)
     space = Space.of(call)
-    if call.writer.generation < 3:
+    if call.writer.conv_lstm_ignores_zero_output_for_mask:
         zero_masked = False  # it saves the setting, and never looks at it
     if not space.channels_first:
         return run_cells(call, [_cell(space, steps.x)], steps, zero_masked)

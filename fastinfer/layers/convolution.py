@@ -51,7 +51,7 @@ def separable_convolution(call: LayerCall, x: Tensor) -> Tensor:
 def read_kernel(space: Space, name: str, rows: Dim, columns: Dim, window: list[int] | None = None) -> Tensor:
     """A weight as [*window, rows, columns], however the file lays it out."""
     call, window = space.call, window or space.sizes("kernel_size")
-    if call.writer.generation > 1:
+    if not call.writer.has_keras_1_layouts:
         return call.weight(name, (*window, rows, columns))
     if space.rank == 1:  # Keras 1 ran these as images of width 1
         kernel = call.weight(name, (*window, 1, rows, columns))

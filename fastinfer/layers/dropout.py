@@ -17,7 +17,7 @@ _STAYS_RANDOM = "stays random if saved with `training=True`"
 
 @layer("Identity")
 def identity(call: LayerCall, x: Tensor | list[Tensor]) -> Masked | list[Tensor]:
-    return call.masked_since_keras_3(x) if isinstance(x, Tensor) else x
+    return call.with_preprocessing_mask(x) if isinstance(x, Tensor) else x
 
 
 @layer("TFDIdentity", takes_text=True, note="FeatureSpace's own")

@@ -16,7 +16,7 @@ def common_dtype(writer: Writer, dtypes: Iterable[str]) -> str:
     given = set(dtypes)
     floats = {dtype for dtype in given if dtype.startswith("float")}
     dtype = np.result_type(*(floats or given)).name
-    is_capped = dtype == "int64" and dtype not in given and writer.version >= (3, 16)
+    is_capped = dtype == "int64" and dtype not in given and writer.promotion_stops_at_int32
     return "int32" if is_capped else dtype
 
 

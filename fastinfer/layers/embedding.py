@@ -66,7 +66,8 @@ def _accept_unmerged_lora(call: LayerCall, rows: int, columns: int) -> None:
 
 def _look_up(call: LayerCall, table: Tensor, ids: Tensor) -> Masked:
     size = call.setting("input_dim")
-    lowest = -size if call.writer.version >= (3, 3) else 0  # from then on, negative ids count from the end
+    # Earlier releases refuse a negative id, so their doubt about it cannot make a result wrong.
+    lowest = -size if any(x.embedding_wraps_negative_ids for x in (call.writer, *call.writer.rivals)) else 0
     if not ids.is_float and ids.dtype != "int64":
         ids = ops.cast(ids, "int64" if ids.dtype == "uint32" else "int32")
     # Floats are truncated, so the bounds are open. NaN fails both comparisons.
@@ -83,7 +84,7 @@ def _look_up(call: LayerCall, table: Tensor, ids: Tensor) -> Masked:
 def _mask_value(call: LayerCall, x: Tensor) -> NDArray[np.float64]:
     """Keras 3 rounds a float to 32 bits, whatever the dtype of the input that it compares with it."""
     value = call.setting("mask_value", 0)
-    if call.writer.generation < 3 or not isinstance(value, float):
+    if not call.writer.rounds_mask_value or not isinstance(value, float):
         return np.asarray(value, "float64")
     with np.errstate(over="ignore"):
         single = np.float32(value)

@@ -37,7 +37,7 @@ def hashing(call: LayerCall, x: Any) -> Tensor:
     else:
         raise call.unsupported("crossing a list of inputs, as it could up to Keras 2.5, is not implemented")
     mode = output_mode(call)
-    if mode == "one_hot" and call.writer.version >= (3, 4) and ids.shape[1:][-2:] == (1, 1):
+    if mode == "one_hot" and call.writer.one_hot_drops_unit_axis_twice and ids.shape[1:][-2:] == (1, 1):
         ids = ops.squeeze(ids, -1)  # Keras drops such an axis twice
     return encode(ids, mode, depth, result_dtype(call))
 
@@ -47,7 +47,7 @@ def hashed_crossing(call: LayerCall, inputs: Sequence[Any]) -> Tensor:
     features = [crossable(call, x) for x in inputs]
     if any(x.shape != features[0].shape or x.shape[1:] not in ((), (1,)) for x in features):
         raise call.malformed("each of its inputs must have one value in a row")
-    dtype = declared_dtype(call) if call.writer.generation >= 3 else result_dtype(call)
+    dtype = declared_dtype(call) if call.writer.encodings_use_declared_dtype else result_dtype(call)
     return encode(crossed(features, _bins(call)), output_mode(call), _bins(call), dtype)
 
 

@@ -40,14 +40,14 @@ def average(call: LayerCall, inputs: Sequence[Any]) -> Masked:
 
 @layer("Multiply", note="in Keras 2 on TensorFlow, not of booleans")
 def multiply(call: LayerCall, inputs: Sequence[Any]) -> Masked:
-    uses_operator = call.is_from_tensorflow and call.writer.generation < 3
+    uses_operator = call.is_from_tensorflow and call.writer.multiply_uses_operator
     if uses_operator and any(x.dtype == "bool" for x in _as_list(inputs)):
         raise call.unsupported("TensorFlow cuts a product with booleans to booleans: cast them first")
     factors = [
         x if valid is None else ops.where(valid, x, 1) for x, valid in _with_skipped_entries(call, inputs)
     ]
     product, mask = reduce(operator.mul, factors), _merged_mask(call)
-    if _any_input_suffices(call) and mask is not None:
+    if call.writer.merges_need_one_valid_input and mask is not None:
         product = ops.where(ops.expand_dims(mask, -1), product, 0)
     return Masked(product, mask)
 
@@ -75,12 +75,14 @@ def concatenate(call: LayerCall, inputs: Sequence[Any]) -> Masked:
             return ops.full(x.shape[:-1], True, "bool")
         if mask.rank < x.rank:
             return mask
-        return ops.reduce("max" if _any_input_suffices(call) else "min", mask, [-1])
+        return ops.reduce("max" if call.writer.merges_need_one_valid_input else "min", mask, [-1])
 
     steps = [by_step(x, mask) for x, mask in zip(parts, masks, strict=True)]
     if axis < joined.rank - 1:
         return Masked(joined, ops.concat(steps, axis))
-    return Masked(joined, reduce(operator.or_ if _any_input_suffices(call) else operator.and_, steps))
+    return Masked(
+        joined, reduce(operator.or_ if call.writer.merges_need_one_valid_input else operator.and_, steps)
+    )
 
 
 @layer("TFDConcat", note="FeatureSpace's own")
@@ -91,13 +93,13 @@ def feature_concatenate(call: LayerCall, inputs: Sequence[Any]) -> Tensor:
 @layer("Dot", note="before Keras 2.2.5, on inputs of at most three axes")
 def dot(call: LayerCall, inputs: Sequence[Any]) -> Tensor:
     left, right = _promoted(call, inputs)
-    if call.writer.version < (2, 2, 5) and max(left.rank, right.rank) > 3:
+    if not call.writer.dot_takes_any_rank and max(left.rank, right.rank) > 3:
         raise call.unsupported("early versions of Keras disagree on inputs of more than three axes")
     axes = call.setting("axes")
     i, j = (axes, axes) if isinstance(axes, int) else axes
     i, j = ops.normal_axis(i, left.rank), ops.normal_axis(j, right.rank)
     if call.setting("normalize", False):
-        least_square = KERAS_EPSILON**2 if call.writer.generation >= 3 else 1e-12
+        least_square = KERAS_EPSILON**2 if call.writer.dot_normalizes_with_epsilon else 1e-12
         left = unit_length(call.floats(left), [i], least_square)
         right = unit_length(call.floats(right), [j], least_square)
     if left.rank == right.rank == 2:
@@ -108,25 +110,19 @@ def dot(call: LayerCall, inputs: Sequence[Any]) -> Tensor:
     return ops.einsum(f"{of_left},{of_right}->{(of_left + of_right[1:]).replace('Z', '')}", left, right)
 
 
-def _any_input_suffices(call: LayerCall) -> bool:
-    """Whether a step is valid if it is so in one input. In Keras 2 it had to be in all."""
-    return call.writer.generation >= 3
-
-
 def _as_list(items: Any) -> list[Any]:
     """Keras 2's files do not tell a list of one from its item."""
     return list(items) if isinstance(items, list | tuple) else [items]
 
 
 def _input_masks(call: LayerCall) -> list[Tensor | None]:
-    overlooked = (3, 0) <= call.writer.version < (3, 4)  # these look for a mask on the list itself
-    return [None if overlooked else mask for mask in _as_list(call.mask)]
+    return [None if call.writer.merges_overlook_masks else mask for mask in _as_list(call.mask)]
 
 
 def _merged_mask(call: LayerCall) -> Tensor | None:
     masks = _input_masks(call)
     present = [mask for mask in masks if mask is not None]
-    if _any_input_suffices(call):
+    if call.writer.merges_need_one_valid_input:
         return reduce(operator.or_, present) if len(present) == len(masks) else None
     return reduce(operator.and_, present) if present else None
 
@@ -136,7 +132,9 @@ def _promoted(call: LayerCall, inputs: Sequence[Any]) -> list[Tensor]:
     if call.layer.name in _first_in_sequential(call) and isinstance(inputs, Tensor):
         raise call.unsupported("it starts a Sequential model, whose file does not say how many inputs it has")
     inputs = _as_list(inputs)
-    if call.writer.generation < 3 and (variable := [x for x in inputs if not getattr(x, "is_static", True)]):
+    if call.writer.saves_constants_without_dtype and (
+        variable := [x for x in inputs if not getattr(x, "is_static", True)]
+    ):
         inputs = [
             x if x in variable else ops.cast(x, variable[0].dtype) for x in inputs
         ]  # saved without a dtype
@@ -159,7 +157,7 @@ def _aligned(call: LayerCall, inputs: Sequence[Any]) -> list[Tensor]:
 def _with_skipped_entries(call: LayerCall, inputs: Sequence[Any]) -> list[tuple[Tensor, Tensor | None]]:
     """Each input, with where it takes part if that is not everywhere."""
     parts = _aligned(call, inputs)
-    masks = _input_masks(call) if _any_input_suffices(call) else [None] * len(parts)
+    masks = _input_masks(call) if call.writer.merges_need_one_valid_input else [None] * len(parts)
     return [
         (x, ops.expand_dims(mask, -1) if mask is not None and mask.rank == x.rank - 1 else None)
         for x, mask in zip(parts, masks, strict=True)

@@ -50,7 +50,7 @@ def multi_head_attention(
     refuse_active_dropout(call, "dropout")
     heads, axes = _heads(call), _attention_axes(call, query.rank)
     implicit = _implicit_masks(call)
-    takes_masks_off = call.layer.class_name == "MultiHeadAttention" and call.writer.version >= (3, 8)
+    takes_masks_off = call.layer.class_name == "MultiHeadAttention" and call.writer.attention_strips_masks
     if takes_masks_off:  # it overwrites this argument with the mask that it takes off the query
         query_mask = None
     masks = [
@@ -139,7 +139,7 @@ def _by_head(x: Tensor, count: int, repeated_count: int, axes: list[int]) -> Ten
 
 
 def _implicit_masks(call: LayerCall) -> dict[str, Tensor | None]:
-    if call.writer.version < (2, 10):
+    if not call.writer.attention_takes_implicit_masks:
         return {}
     names = ("query", "value", "key")
     masks = dict(zip(names, call.masks, strict=False)) | call.keyword_masks
@@ -161,7 +161,7 @@ def _pair_masks(
     call: LayerCall, query: Tensor, value: Tensor, masks: list[Tensor | None], is_causal: bool
 ) -> list[Tensor | None]:
     """Each rule for which query may see which key, to be broadcast to [batch, queries, keys]."""
-    new_axes = (-1, -2, -2) if call.writer.generation >= 3 else (2, 1, 1)
+    new_axes = (-1, -2, -2) if call.writer.attention_aligns_masks_from_the_end else (2, 1, 1)
     lags, window = lag(query.shape[1], value.shape[1]), call.setting("sliding_window", None)
     return [
         *(
@@ -185,7 +185,7 @@ def _weights(
         allowed = ops.expand_dims(allowed, -2 * count - 1)
     # Where it can, newer Keras takes a shortcut on which a query with no key left attends evenly.
     if (
-        call.writer.version >= (3, 7)
+        call.writer.attention_has_fused_shortcut
         and scores.rank == 4
         and not (are_returned or call.setting("dropout", 0))
     ):
@@ -197,7 +197,7 @@ def _weights(
         "robust_masking": call.setting("softmax_robust_masking", False),
     }
     weights = softmax(LayerCall(call.walker, replace(call.layer, config=config)), scores, allowed)
-    if count > 1 and call.writer.version < (3, 10) and call.dtype == "float32":
+    if count > 1 and not call.writer.softmax_zeroes_masked_results and call.dtype == "float32":
         # Over several axes it subtracts a logarithm, which is lost in rounding next to the masked scores.
         weights = ops.where(ops.reduce("max", allowed, axes, keepdims=True), weights, 1)
     return weights

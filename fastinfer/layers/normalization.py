@@ -36,7 +36,7 @@ def spread(values: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
 def batch_normalization(call: LayerCall, x: Tensor) -> Tensor:
     call.choice("mode", [0], 0)  # Keras 1's other modes never use the stored statistics
     # Freezing has switched the layer to its stored statistics only since TensorFlow 2.
-    if call.training and (call.layer.trainable or call.writer.version < (2, 4)):
+    if call.training and (call.layer.trainable or not call.writer.freezing_fixes_batch_statistics):
         raise call.unsupported("it was saved with training=True, so it uses the statistics of each batch")
     axes = [ops.normal_axis(axis, x.rank) for axis in axis_list(call.setting("axis", -1))]
     shape = [x.shape[axes[0]]] if len(axes) == 1 else [n if i in axes else 1 for i, n in enumerate(x.shape)]
@@ -68,15 +68,20 @@ def normalization(call: LayerCall, x: Tensor) -> Masked:
     mean, variance = (spread(values, x, axes) for values in statistics)
     deviation, x = ops.maximum(ops.sqrt(variance), KERAS_EPSILON), call.floats(x)
     y = x * deviation + mean if call.setting("invert", False) else (x - mean) * (1 / deviation)
-    return call.masked_since_keras_3(y)
+    return call.with_preprocessing_mask(y)
 
 
 def _given_statistic(call: LayerCall, values: Any, x: Tensor, axes: list[int]) -> Tensor:
     """A mean or variance of the config, with one value for each position along `axes`."""
-    shape, given = [x.shape[axis] for axis in axes], _constant(call, values, call.writer.generation >= 3)
+    shape, given = (
+        [x.shape[axis] for axis in axes],
+        _constant(call, values, call.writer.rounds_given_statistics),
+    )
     if dims.size(given.shape) in (1, dims.size(shape)):  # it may have axes of size 1 to spare, anywhere
         return ops.broadcast_to(ops.reshape(given, shape if dims.size(given.shape) != 1 else ()), shape)
-    if (3, 8) <= call.writer.version < (3, 14):  # these align it with the input's axes, and not the kept ones
+    if (
+        call.writer.aligns_statistics_with_input
+    ):  # these align it with the input's axes, and not the kept ones
         return ops.reshape(
             ops.broadcast_to(given, [n if i in axes else 1 for i, n in enumerate(x.shape)]), shape
         )
@@ -94,13 +99,13 @@ def _constant(call: LayerCall, values: Any, is_rounded: bool = True) -> Tensor:
 def rescaling(call: LayerCall, x: Tensor) -> Masked:
     call.require_floats()
     scale, offset = (_constant(call, call.setting(key)) for key in ("scale", "offset"))
-    return call.masked_since_keras_3(call.floats(x) * _along_channels(call, scale, x) + offset)
+    return call.with_preprocessing_mask(call.floats(x) * _along_channels(call, scale, x) + offset)
 
 
 def _along_channels(call: LayerCall, scale: Tensor, x: Tensor) -> Tensor:
     """Keras 3 applies a vector of scales as its global `image_data_format` says, which no file records."""
     data_format = call.setting("image_data_format", None)  # that of a live model
-    if call.writer.generation < 3 or scale.rank not in (1, 2) or dims.size(scale.shape) == 1:
+    if not call.writer.rescaling_reads_data_format or scale.rank not in (1, 2) or dims.size(scale.shape) == 1:
         return scale
     readings = {"channels_last": scale, "channels_first": ops.reshape(scale, (*scale.shape, 1, 1)[:3])}
     fitting = {name for name, each in readings.items() if _broadcasts_to(each, x)}
@@ -122,7 +127,7 @@ def _broadcasts_to(values: Tensor, x: Tensor) -> bool:
 @layer("LayerNormalization", passes_mask=True, note="from Keras 3.11 on, not of integers")
 def layer_normalization(call: LayerCall, x: Tensor) -> Tensor:
     call.require_floats()
-    if call.writer.version >= (3, 11):
+    if call.writer.layer_normalization_keeps_integers:
         call.require_float_input(x)
     x, axes, epsilon = call.floats(x), axis_list(call.setting("axis", -1)), call.number("epsilon", 1e-3)
     scale, center = call.setting("scale", True), call.setting("center", True)
@@ -146,9 +151,9 @@ def rms_normalization(call: LayerCall, x: Tensor) -> Tensor:
     "GroupNormalization", passes_mask=True, note="in Keras 2, not with a mask; in Keras 3, not of integers"
 )
 def group_normalization(call: LayerCall, x: Tensor, mask: Tensor | None = None) -> Tensor:
-    if call.writer.generation < 3 and (mask is not None or call.mask is not None):
+    if call.writer.group_normalization_weighs_by_mask and (mask is not None or call.mask is not None):
         raise call.unsupported("statistics that are weighted by a mask are not implemented")
-    if call.writer.generation >= 3:
+    if call.writer.normalizations_keep_integers:
         call.require_float_input(x)
     axis = ops.normal_axis(call.setting("axis", -1), x.rank)
     channels, groups = x.shape[axis], call.setting("groups", 32)
@@ -161,7 +166,7 @@ def group_normalization(call: LayerCall, x: Tensor, mask: Tensor | None = None) 
 
 @layer("UnitNormalization", passes_mask=True)
 def unit_normalization(call: LayerCall, x: Tensor) -> Tensor:
-    least_square = 1e-24 if call.writer.version >= (3, 6) else 1e-12
+    least_square = 1e-24 if call.writer.unit_normalization_bounds_the_norm else 1e-12
     return unit_length(call.floats(x), axis_list(call.setting("axis", -1)), least_square)
 
 

@@ -37,11 +37,11 @@ def global_max_pooling(call: LayerCall, x: Tensor) -> Tensor:
 @layer(*in_ranks("GlobalAveragePooling{}"))
 def global_average_pooling(call: LayerCall, x: Tensor, mask: Tensor | None = None) -> Tensor:
     space, keepdims = Space.of(call), call.setting("keepdims", False)
-    x = call.floats(x) if call.writer.generation >= 3 else x
+    x = call.floats(x) if call.writer.global_average_casts_integers else x
     mask = call.mask if mask is None else mask
     if mask is None or space.rank > 1:
         return ops.mean(x, space.axes(x), keepdims)
-    is_weighted = call.writer.version < (3, 15)  # later ones take any mask as booleans
+    is_weighted = call.writer.global_average_weighs_by_mask  # later ones take any mask as booleans
     counts = ops.cast(mask if is_weighted else ops.cast(mask, "bool"), x.dtype)
     counts = ops.expand_dims(counts, 1 if space.channels_first else 2)
     kept = x * counts if is_weighted else ops.where(counts, x, 0)

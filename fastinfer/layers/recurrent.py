@@ -37,7 +37,7 @@ def read_steps(call: LayerCall, inputs: Any, initial_state: Any, mask: Any) -> S
     ):  # Keras 2's list of constants
         initial = [ops.index(initial[0], [i]) for i in range(dims.fixed(initial[0].shape[0]))]
     obeyed, passed = sequence_masks(call, mask)
-    if initial and mask is None and call.writer.generation >= 3:
+    if initial and mask is None and call.writer.initial_state_hides_mask:
         obeyed = None  # Keras 3 fills in `mask` only for a call with one tensor argument
     return Steps(call.floats(x), [call.floats(state) for state in initial], obeyed, passed)
 
@@ -46,9 +46,9 @@ def sequence_masks(call: LayerCall, explicit: Any) -> tuple[Tensor | None, Tenso
     """The mask that a recurrent layer or a wrapper obeys, and the one that it hands on."""
     implicit, explicit = flatten(call.mask)[0], flatten(explicit)[0]
     obeyed = implicit if explicit is None else ops.cast(explicit, "bool")
-    if call.writer.version >= (3, 16):  # these layers stopped declaring that they support masks
+    if call.writer.recurrent_layers_drop_masks:  # these layers stopped declaring that they support masks
         return obeyed, None
-    return obeyed, implicit if (3, 0) <= call.writer.version < (3, 11) else obeyed
+    return obeyed, implicit if call.writer.passes_implicit_mask else obeyed
 
 
 @layer("SimpleRNN", "LSTM", "GRU", "CuDNNLSTM", "CuDNNGRU", "RNN", ignores=IGNORED_KEYS)
@@ -140,7 +140,7 @@ def _shown_steps(
     # A masked step repeats the last output. That is the state, except before the first unmasked step,
     # where only the oldest loops on TensorFlow show the initial state.
     writer = call.writer
-    shows_initial = writer.version < ((2, 2, 5) if writer.standalone else (2, 2, 4))
+    shows_initial = writer.masked_steps_show_initial_state
     if starts_from_zero or (shows_initial and writer.backend != "theano" and not unrolled):
         return None
     return ops.cumsum(mask, 1) > 0
@@ -165,7 +165,7 @@ def _resume(
     resumed = [ops.reshape(checked(state), shape) for state, shape in zip(kept, shapes, strict=True)]
     if not given:
         return kept, resumed
-    if call.writer.generation == 2 and not call.writer.standalone:
+    if call.writer.is_tf_keras:
         # tf.keras uses the given states only while all that it has kept is zero.
         values = ops.concat([ops.reshape(state, [-1]) for state in kept], 0)
         has_begun = ops.reduce("max", ops.not_equal(values, 0), [0])

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from fastinfer.errors import ModelFileError, UnsupportedError
-from fastinfer.formats import SavedModel, Writer
+from fastinfer.formats import SavedModel
 from fastinfer.graph.equality import are_equal
 
 if TYPE_CHECKING:
@@ -30,8 +30,8 @@ def lower_for_each_release(saved: SavedModel, lower: Callable[[SavedModel], Lowe
         if not is_same:
             raise UnsupportedError(
                 f"The file does not say which Keras wrote it, and this model gives other results in "
-                f"{_name(rival)} than in {_name(saved.writer)}. Add the version that it was trained with to "
-                f'the outermost object of its JSON, as in {{"keras_version": "{_name(rival)}", ...}}, '
+                f"{rival} than in {saved.writer}. Add the version that it was trained with to "
+                f'the outermost object of its JSON, as in {{"keras_version": "{rival}", ...}}, '
                 "or save it whole as .keras."
             )
     return lowered
@@ -40,8 +40,3 @@ def lower_for_each_release(saved: SavedModel, lower: Callable[[SavedModel], Lowe
 def _mean_the_same(a: Lowered, b: Lowered) -> bool:
     left, right = ([*x.graph.outputs, *x.graph.updates] for x in (a, b))
     return a.outputs == b.outputs and are_equal(left, right)
-
-
-def _name(writer: Writer) -> str:
-    is_marked = writer.version < (2, 4) and not writer.standalone
-    return ".".join(map(str, writer.version)) + "-tf" * is_marked

@@ -24,7 +24,7 @@ def upsampling(call: LayerCall, x: Tensor) -> Tensor:
     if method != "nearest":
         # Multi-backend Keras kept TensorFlow 1's way of resizing to the end.
         y = resize(x, sizes, method, centred=not (call.writer.standalone and method == "bilinear"))
-        return space.leave(y if call.writer.generation >= 3 else ops.cast(y, "float32"))
+        return space.leave(y if call.writer.upsampling_keeps_dtype else ops.cast(y, "float32"))
     batch, *lengths, channels = x.shape
     x = ops.reshape(x, (batch, *(size for length in lengths for size in (length, 1)), channels))
     repeated = [size for pair in zip(lengths, factors, strict=True) for size in pair]
@@ -72,13 +72,14 @@ def center_crop(call: LayerCall, x: Tensor) -> Tensor:
 def random_crop(call: LayerCall, x: Tensor) -> Tensor:
     refuse_training(call)
     space, x, target = _image_and_target(call, x)
-    version = call.writer.version
-    if version < (2, 7):
+    if call.writer.random_crop_resizes_first:
         cover = [dims.maximum(*pair) for pair in _at_aspect_ratio(target, x.shape[1:3])]
         x = _middle(resize(x, cover, "bilinear"), target)
-    elif version < (3, 6):
+    elif not call.writer.random_crop_ignores_aspect_ratio:
         x = resize(cropped_to_aspect_ratio(x, target), target, "bilinear")
-    elif version < (3, 8):  # a box of the target's size, from the corner of the box that it used to resize
+    elif (
+        not call.writer.random_crop_does_nothing
+    ):  # a box of the target's size, from the corner of the box that it used to resize
         for axis, (size, inner) in enumerate(zip(target, _inner_box(x, target), strict=True), 1):
             start = (x.shape[axis] - inner) // 2
             x = cut(x, axis, start, dims.minimum(size, x.shape[axis] - start))

@@ -60,7 +60,7 @@ class Space:
     @property
     def is_theano(self) -> bool:
         writer = self.call.writer
-        if writer.backend is None and writer.generation == 1:
+        if writer.backend is None and writer.has_keras_1_layouts:
             return self.channels_first  # this was Theano's own order, and slow with TensorFlow
         return writer.backend == "theano"
 

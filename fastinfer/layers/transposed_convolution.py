@@ -42,7 +42,7 @@ def transposed_convolution(call: LayerCall, x: Tensor) -> Tensor:
     space = Space.of(call)
     x = space.enter(call.floats(x))
     filters, channels = call.setting("filters"), x.shape[-1]
-    if call.writer.generation == 1:
+    if call.writer.has_keras_1_layouts:
         kernel = read_kernel(space, "kernel", channels, filters)
     else:
         kernel = ops.move_axis(read_kernel(space, "kernel", filters, channels), -1, -2)
@@ -94,7 +94,7 @@ def _geometry(space: Space, x: Tensor) -> list[Axis]:
         if stride > 1 and dilation > 1:
             raise space.call.unsupported("it has both a stride and a dilation")
         length, span = x.shape[i + 1], (taps - 1) * dilation + 1
-        if space.call.writer.generation == 1:
+        if space.call.writer.has_keras_1_layouts:
             tail = _declared_length(space, i) - (length - 1) * stride
         else:
             tail = keras_tail(span, stride, is_same, extra)

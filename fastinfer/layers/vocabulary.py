@@ -64,7 +64,7 @@ def read_vocabulary(
     if len(set(tokens)) < len(tokens):
         raise call.unsupported("a token occurs twice in its saved vocabulary, which Keras refuses too")
     is_padded = call.setting("pad_to_max_tokens", False) and mode != "int"
-    counted = "int64" if call.writer.generation >= 3 else result_dtype(call)
+    counted = "int64" if call.writer.lookups_count_in_int64 else result_dtype(call)
     dtype = call.dtype if mode == "tf_idf" else counted
     padded_size = call.setting("max_tokens") if is_padded else None
     return Vocabulary(tokens, None if mask is None else parse(mask), buckets, mode, padded_size, dtype)
@@ -120,7 +120,7 @@ def weigh(call: LayerCall, vocabulary: Vocabulary, encoded: Tensor) -> Tensor:
 
 def _inverse_frequencies(call: LayerCall, vocabulary: Vocabulary) -> Tensor:
     given = call.setting("idf_weights", None)
-    is_keras_3_hdf5 = call.writer.generation >= 3 and call.writer.backend is not None
+    is_keras_3_hdf5 = call.writer.hdf5_lacks_idf_weights and call.writer.backend is not None
     if given is None or not is_keras_3_hdf5 or call.walker.saved.stored_weights(call.layer):
         return call.weight("idf_weights", [vocabulary.depth], trainable=False)
     # Only the config has them. Special tokens that it leaves out get their average.

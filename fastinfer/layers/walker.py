@@ -112,8 +112,7 @@ class Walker:
     def apply(self, layer: Layer, args: Sequence[Any], kwargs: dict[str, Any], training: bool) -> Any:
         kwargs = dict(kwargs)
         own = kwargs.pop("training", None)
-        # In Keras 3.0 to 3.15, `predict` overrides the flag of every node.
-        if own is not None and not (3, 0) <= self.saved.writer.version < (3, 16):
+        if own is not None and not self.saved.writer.predict_overrides_training:
             training = bool(own)
         args = map_structure(lambda x: Masked(x) if isinstance(x, Tensor) else x, tuple(args))
         if isinstance(layer, Network):
@@ -134,7 +133,7 @@ def _as_keras_passes(
     writer = walker.saved.writer
     is_masked = any(isinstance(x, Masked) and x.mask is not None for x in flatten(args))
     if (
-        is_masked and kwargs.get("mask", ...) is None and writer.generation < 3
+        is_masked and kwargs.get("mask", ...) is None and writer.mask_none_turns_mask_off
     ):  # to Keras 3, None is no choice
         if writer.standalone or isinstance(layer, Network):
             raise UnsupportedError(
@@ -178,8 +177,7 @@ def _lower_call(call: LayerCall, args: Sequence[Any], kwargs: dict[str, Any]) ->
         raise strings.refusal(call) if moves_text else _failure(call, (values, keywords), error) from error
     _refuse_unread_settings(call, entry)
 
-    # A mask given by hand is passed on in place of the implicit one, except in Keras 3 before 3.11.
-    explicit = None if (3, 0) <= call.writer.version < (3, 11) else keywords.get("mask")
+    explicit = None if call.writer.passes_implicit_mask else keywords.get("mask")
     passed = explicit if isinstance(explicit, Tensor) and explicit.dtype == "bool" else call.mask
 
     def wrap(result: Any) -> Masked:
@@ -216,14 +214,18 @@ def _half_of_results(call: LayerCall, given: list[Masked]) -> str | None:
 def _casts_floats(call: LayerCall) -> bool:
     """Ids and timestamps reach some layers in float64, whatever the layer's own dtype."""
     name = call.layer.class_name
-    if call.writer.generation >= 3:
+    if call.writer.casts_floats_to_any_dtype:
         return not is_operation(call.layer) and name not in ("Hashing", "IntegerLookup")
     return not is_operation(call.layer) and not (name in _NOT_CASTING and "int" in call.policy)
 
 
 def _integers_of(call: LayerCall) -> str | None:
     """Keras 3 casts floats to a layer's dtype even if that is no float. Keras 2 then leaves them alone."""
-    if call.writer.generation < 3 or is_operation(call.layer) or call.layer.class_name in _NOT_CASTING:
+    if (
+        not call.writer.casts_floats_to_any_dtype
+        or is_operation(call.layer)
+        or call.layer.class_name in _NOT_CASTING
+    ):
         return None
     return call.policy if call.policy in DTYPES and not call.policy.startswith("float") else None
 

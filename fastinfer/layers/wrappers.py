@@ -31,7 +31,7 @@ def bidirectional(call: LayerCall, inputs: Any, initial_state: Any = None, mask:
     [forward], [backward] = call.layer.inner["forward_layer"], call.layer.inner["backward_layer"]
     returns_sequences = bool(forward.config.get("return_sequences"))
     # From tf.keras 2.2.4 on, the masked steps of a sequence are zero, whatever the wrapped layers say.
-    zero_masked = returns_sequences and call.writer.version >= (2, 2, 4) and not call.writer.standalone
+    zero_masked = returns_sequences and call.writer.may_run_on_tensorflow_2 and not call.writer.standalone
     half = len(steps.initial) // 2
     (ahead, *ahead_states), (behind, *behind_states) = (
         flatten(call.apply(inner, steps.x, initial_state=initial, mask=steps.mask, zero_masked=zero_masked))
@@ -63,7 +63,7 @@ def time_distributed(call: LayerCall, inputs: Any, mask: Any = None) -> Any:
         return x if keeps_time else ops.reshape(x, (batch, count, *x.shape[1:]))
 
     def result(y: Masked) -> Masked:
-        if call.writer.generation >= 3:  # it never asks the wrapped layer for a mask
+        if call.writer.time_distributed_ignores_inner_mask:  # it never asks the wrapped layer for a mask
             mask = passed
         elif y.mask is not None:
             mask = unfold(y.mask)

@@ -44,12 +44,12 @@ class Untranslatable(Exception):
 
 
 def tensorflow_rules(call: LayerCall) -> Writer:
-    return call.writer if call.writer.generation < 3 else TENSORFLOW
+    return call.writer if not call.writer.has_keras_ops else TENSORFLOW
 
 
 def apply(call: LayerCall, rules: Writer, name: str, *operands: Any, **settings: Any) -> Any:
     """`rules` picks whose meaning holds where they differ: TensorFlow's, or that of `keras.ops`."""
-    node = replace(call.layer, is_operation=rules.generation >= 3)
+    node = replace(call.layer, is_operation=rules.has_keras_ops)
     found = table.find(name)
     if found is None:
         raise Untranslatable(f"the operation {name} is not implemented")

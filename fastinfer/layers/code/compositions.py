@@ -65,7 +65,7 @@ def batch_dot(call: LayerCall, x: Tensor, y: Tensor, axes: Any = None) -> Any:
     first, second = given or (x.rank - 1, max(y.rank - 2, 1))
     # The older function was a matmul. It agrees for plain axes of vectors and matrices.
     is_plain = min(first, second) > 0 and max(x.rank, y.rank) <= 3 and (given or y.rank == 3)
-    if call.writer.version < (2, 3, 0) and not is_plain:
+    if not call.writer.surely_runs_on_tensorflow_2 and not is_plain:
         raise Untranslatable("batch_dot changed around Keras 2.3 for negative axes and more than three axes")
     first, second = ops.normal_axis(first, x.rank), ops.normal_axis(second, y.rank)
     if not (first and second):
@@ -126,8 +126,10 @@ def resize_by_factors(
     if interpolation == "nearest":
         return _run("repeat", call, _run("repeat", call, x, height, axis=rows), width, axis=rows + 1)
     # Multi-backend Keras, and tf.keras before TensorFlow 1.15, have no half-pixel centres.
-    is_old = call.writer.standalone or call.writer.version < (2, 2, 4)
-    if call.writer.backend not in ("tensorflow", None) or (not is_old and call.writer.version < (2, 3, 0)):
+    is_old = call.writer.standalone or not call.writer.may_run_on_tensorflow_2
+    if call.writer.backend not in ("tensorflow", None) or (
+        not is_old and not call.writer.surely_runs_on_tensorflow_2
+    ):
         raise Untranslatable("where resize_images samples the image is in doubt for the Keras that saved it")
     x = ops.move_axis(x, 1, -1) if rows == 2 else x
     size = [x.shape[1] * height, x.shape[2] * width]

@@ -111,7 +111,7 @@ def _apply(call: LayerCall, dotted: str, callee: Callee, arguments: _Arguments) 
     if callee.module == "ops":
         if "data_format" in settings:
             settings["data_format"] = settings["data_format"] or image_data_format(call)
-        rules = call.writer if call.writer.generation >= 3 else KERAS_3
+        rules = call.writer if call.writer.has_keras_ops else KERAS_3
     elif callee.module == "activations" and not dotted.startswith("tf_keras."):
         rules = call.writer
     else:

@@ -188,9 +188,11 @@ class Translation:
         suspects = tensors if call.is_from_tensorflow else tensors[:1]
         if kind in _ARITHMETIC and any(x.dtype == "bool" for x in suspects):
             raise Untranslatable("what arithmetic on booleans gives depends on the backend: cast them first")
-        if kind is ast.Div and call.writer.generation >= 3 and not all(x.is_float for x in tensors):
+        if kind is ast.Div and call.writer.has_any_backend and not all(x.is_float for x in tensors):
             raise Untranslatable("the dtype of a quotient of integers depends on the backend")
-        if kind in (ast.Eq, ast.NotEq) and (call.writer.standalone or call.writer.version < (2, 3, 0)):
+        if kind in (ast.Eq, ast.NotEq) and (
+            call.writer.standalone or not call.writer.surely_runs_on_tensorflow_2
+        ):
             raise Untranslatable("before TensorFlow 2, == and != do not compare the elements of tensors")
         require_one_kind(operands)
         return apply(call, tensorflow_rules(call), OPERATORS[kind], *operands)

@@ -209,7 +209,9 @@ for _names, _binary in (_OF_TWO_FLOATS | _OF_TWO).items():
 def floor_divide(call: LayerCall, x: Any, y: Any) -> Tensor:
     x, y = promoted(call, x, y)
     # `call.writer` is the newest Keras 3 for a user's function, whichever Keras saved the file.
-    is_exact = x.is_float and min(call.writer.version, call.walker.saved.writer.version) >= (3, 16)
+    is_exact = (
+        x.is_float and call.writer.floor_divide_is_exact and call.walker.saved.writer.floor_divide_is_exact
+    )
     return _floor_of_exact_quotient(x, y) if is_exact else _floor_divide(x, y)
 
 

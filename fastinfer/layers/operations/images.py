@@ -61,7 +61,7 @@ def keras_resize(
     elif pad_to_aspect_ratio:
         x = padded_to_aspect_ratio(x, size, fill_value)
     y = _resized(call, x, size, interpolation, antialias=antialias)
-    if call.writer.version < (3, 6):
+    if not call.writer.resize_keeps_dtype:
         return space.leave(y)
     if y.is_float and not images.is_float:
         y = saturate_cast(call, ops.rint(y), images.dtype)
@@ -305,7 +305,7 @@ def gaussian_blur(
     call: LayerCall, x: Tensor, kernel_size: Any = (3, 3), sigma: Any = (1, 1), data_format: str | None = None
 ) -> Tensor:
     space, window = Arrangement.of(call, x, data_format), as_integers(call, kernel_size)
-    if call.writer.version < (3, 16) and (window[0] != window[1] or sigma[0] != sigma[1]):
+    if not call.writer.gaussian_blur_has_settled_axes and (window[0] != window[1] or sigma[0] != sigma[1]):
         raise call.unsupported("before Keras 3.16, releases differ in which axis each size and sigma is for")
     rows, columns = (gaussian(size, width, x.dtype) for size, width in zip(window, sigma, strict=True))
     return space.leave(blurred(call, space.enter(x), rows, columns, "same"))

@@ -239,7 +239,7 @@ def diagonal_numbers(x: Tensor) -> Tensor:
 
 def _checked(call: LayerCall, indices: Tensor, length: Dim) -> Tensor:
     """The indices, on the condition that all are in range. Keras 3 counts negative ones from the end."""
-    return in_range(indices, length, wraps=call.writer.generation >= 3)
+    return in_range(indices, length, wraps=call.writer.has_keras_ops)
 
 
 def in_range(indices: Tensor, length: Dim, wraps: bool = False) -> Tensor:

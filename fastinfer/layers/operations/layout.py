@@ -143,7 +143,7 @@ def swapaxes(
 ) -> Tensor | Masked:
     order = list(range(x.rank))
     order[axis1], order[axis2] = order[axis2], order[axis1]
-    is_idle = call.writer.generation >= 3 and order == sorted(order)
+    is_idle = call.writer.has_keras_ops and order == sorted(order)
     return untouched(call, x) if is_idle else ops.transpose(x, order)
 
 
@@ -152,7 +152,7 @@ def moveaxis(call: LayerCall, x: Tensor, source: Any, destination: Any) -> Tenso
     sources, targets = (
         [ops.normal_axis(i, x.rank) for i in axis_list(each)] for each in (source, destination)
     )
-    if call.writer.generation >= 3 and sources == targets:
+    if call.writer.has_keras_ops and sources == targets:
         return untouched(call, x)
     order = [axis for axis in range(x.rank) if axis not in sources]
     for target, axis in sorted(zip(targets, sources, strict=True)):

@@ -153,7 +153,7 @@ def signed_log_determinant(call: LayerCall, a: Tensor) -> tuple[Tensor, Tensor]:
 @operation("solve matrix_solve", rhs="b")
 def solve(call: LayerCall, a: Any, b: Any, adjoint: bool = False) -> Tensor:
     a, b = promoted(call, a, b)
-    if call.writer.generation >= 3 and b.rank == a.rank - 1:
+    if call.writer.has_keras_ops and b.rank == a.rank - 1:
         return ops.squeeze(solve(call, a, ops.expand_dims(b, -1)), -1)
     return _solved(call, ops.move_axis(a, -1, -2) if adjoint else a, b)
 
@@ -194,7 +194,7 @@ def _lower_factor(call: LayerCall, a: Tensor) -> Tensor:
 @operation("cholesky")
 def cholesky(call: LayerCall, a: Tensor, upper: bool = False) -> Tensor:
     factor = _lower_factor(call, a)
-    if call.writer.generation >= 3:
+    if call.writer.has_keras_ops:
         factor = ops.check(factor, ops.not_equal(factor, factor), "a matrix is not positive definite")
     return ops.move_axis(factor, -1, -2) if upper else factor
 

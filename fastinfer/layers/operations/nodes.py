@@ -44,7 +44,7 @@ def keras_operation(call: LayerCall, *operands: Any, **keywords: Any) -> Any:
         operands = (settings.pop("subscripts"), *operands)
     # This node saves its method and then does not use it, although the function does.
     drops_method = call.layer.class_name == "Quantile" and settings.pop("method", "linear") != "linear"
-    if drops_method and call.writer.version >= (3, 17):
+    if drops_method and not call.writer.quantile_ignores_method:
         raise call.unsupported("up to Keras 3.16 it ignores its method, and what later ones do is not known")
     return _operation(call).apply_node(call, operands, settings, keywords)
 

@@ -38,7 +38,7 @@ def promoted(call: LayerCall, *operands: Any) -> list[Tensor]:
 
 def promoted_to_floats(call: LayerCall, *operands: Any) -> list[Tensor]:
     """Like `promoted`, for a function of real numbers."""
-    if call.writer.generation < 3:
+    if not call.writer.has_keras_ops:
         return [ops.cast(x, quotient_dtype(x.dtype)) for x in promoted(call, *operands)]
     dtype = _float_dtype(call, _common_dtype(call, operands))
     return [tensor(x, dtype) for x in operands]  # at once, or the 256 of `pixels / 256` would be a uint8
@@ -46,7 +46,7 @@ def promoted_to_floats(call: LayerCall, *operands: Any) -> list[Tensor]:
 
 def with_own_dtype(call: LayerCall, operand: Any) -> Any:
     """For where Keras 3 gives a number 32 bits, and not the dtype of the tensor beside it."""
-    if call.writer.generation < 3 or type(operand) not in (int, float):
+    if not call.writer.has_keras_ops or type(operand) not in (int, float):
         return operand
     if isinstance(operand, float):
         return np.array(operand, "float32")
@@ -54,12 +54,12 @@ def with_own_dtype(call: LayerCall, operand: Any) -> Any:
 
 
 def _common_dtype(call: LayerCall, operands: Sequence[Any]) -> str:
-    if call.writer.generation < 3:  # TensorFlow gives every constant the dtype of the tensors beside it
+    if not call.writer.has_keras_ops:  # TensorFlow gives every constant the dtype of the tensors beside it
         deciding = [x for x in flatten(operands) if isinstance(x, Tensor)]
     else:  # Keras 3 does so only for Python's numbers, and not if they are of a higher kind
         deciding = [x for x in operands if not isinstance(x, int | float)]
     dtype = common_dtype(call.writer, map(_dtype_of, deciding or operands))
-    if call.writer.generation >= 3:
+    if call.writer.has_keras_ops:
         for number in (x for x in operands if type(x) in (int, float)):
             if dtype == "bool" or (isinstance(number, float) and not dtype.startswith("float")):
                 dtype = _dtype_of(number)
@@ -77,7 +77,7 @@ def floating(call: LayerCall, operand: Any) -> Tensor:
 def _float_dtype(call: LayerCall, dtype: str) -> str:
     if dtype.startswith("float"):
         return dtype
-    return "float64" if dtype == "int64" and call.writer.version >= (3, 16) else "float32"
+    return "float64" if dtype == "int64" and call.writer.int64_promotes_to_float64 else "float32"
 
 
 def result_dtype(call: LayerCall, name: str | None, default: str) -> str:
@@ -100,7 +100,7 @@ def along(
 ) -> tuple[Tensor, int]:
     """An operand and one of its axes. With none given, NumPy's convention is to flatten it."""
     x = tensor(operand)
-    if axis is None and call.writer.generation < 3:
+    if axis is None and not call.writer.has_keras_ops:
         axis = tensorflow_default
     if axis is None:
         return ops.reshape(x, [-1]), 0

@@ -33,7 +33,7 @@ def matmul(call: LayerCall, a: Any, b: Any, transpose_a: bool = False, transpose
 @operation("einsum")
 def einsum(call: LayerCall, equation: str, *operands: Any, optimize: Any = None) -> Tensor:
     factors = promoted(call, *operands)
-    if call.writer.version >= (3, 1):
+    if call.writer.einsum_renames_letters:
         # It renames the letters in order of appearance, which is then the order of an implicit result.
         letters = dict.fromkeys(filter(str.isalpha, equation))
         equation = equation.translate(str.maketrans(dict(zip(letters, ascii_letters, strict=False))))

@@ -23,13 +23,13 @@ _Axes = list[int]
 
 def _total_dtype(call: LayerCall, x: Tensor) -> str:
     """Keras 3 sums narrow integers in 32 bits."""
-    if call.writer.generation < 3 or x.dtype not in ("bool", "int8", "int16", "uint8", "uint16"):
+    if not call.writer.has_keras_ops or x.dtype not in ("bool", "int8", "int16", "uint8", "uint16"):
         return x.dtype
     return "uint32" if x.dtype.startswith("u") else "int32"
 
 
 def _mean(call: LayerCall, x: Tensor, axes: _Axes) -> Tensor:
-    if x.is_float or call.writer.generation >= 3:
+    if x.is_float or call.writer.has_keras_ops:
         return ops.mean(floating(call, x), axes, keepdims=True)
     return _whole_mean(x, axes)
 
@@ -110,7 +110,7 @@ def moments(call: LayerCall, x: Tensor, axes: Any | None, keepdims: bool = False
 @operation("norm", ord="order", keep_dims="keepdims")
 def norm(call: LayerCall, x: Tensor, order: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
     x, axes = floating(call, x), axes_of(call, x, axis)
-    is_vector = len(axes) == 1 or (axis is None and call.writer.generation < 3)
+    is_vector = len(axes) == 1 or (axis is None and not call.writer.has_keras_ops)
     if order in (None, "euclidean", "fro") or (is_vector and order == 2):
         return ops.sqrt(ops.reduce("sum", x * x, axes, keepdims))
     sizes = abs(x)
@@ -242,14 +242,14 @@ def _position(
     call: LayerCall, kind: Any, operand: Any, axis: Any, dtype: str | None, keepdims: bool
 ) -> Tensor:
     x, only = along(call, operand, axis, tensorflow_default=0)
-    if x.is_float and call.writer.version >= (3, 9):  # which counts -0.0 as less than 0.0
+    if x.is_float and call.writer.argmax_orders_signed_zeros:  # which counts -0.0 as less than 0.0
         x = ops.where(ops.equal(x, 0) & has_sign_bit(x), -float(np.finfo(x.dtype).tiny), x)
     found = ops.cast(ops.reduce(kind, x, [only], keepdims), _position_dtype(call, dtype))
     return ops.reshape(found, [1] * tensor(operand).rank) if keepdims and axis is None else found
 
 
 def _position_dtype(call: LayerCall, given: str | None) -> str:
-    return result_dtype(call, given, "int32" if call.writer.generation >= 3 else "int64")
+    return result_dtype(call, given, "int32" if call.writer.has_keras_ops else "int64")
 
 
 def kept_or_dropped(x: Tensor, axes: _Axes, keepdims: bool) -> Tensor:

@@ -28,7 +28,7 @@ def search_sorted(
         y = ops.where(ops.equal(x, x), table.shape[0] - ops.search(*opposite), 0)
     else:
         y = ops.search(table, x)
-    is_open = call.writer.generation >= 3 and not isinstance(table.shape[-1], int)
+    is_open = call.writer.has_keras_ops and not isinstance(table.shape[-1], int)
     return ops.cast(y, out_type or ("int64" if is_open else "int32"))
 
 

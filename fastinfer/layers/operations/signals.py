@@ -28,7 +28,7 @@ def _given(call: LayerCall, z: Any) -> Complex:
 
 
 def _returned(call: LayerCall, z: Complex) -> Spectrum:
-    return (z.real, z.imag) if call.writer.generation >= 3 else z
+    return (z.real, z.imag) if call.writer.has_keras_ops else z
 
 
 def _register_transforms(count: int, suffixes: list[str]) -> None:

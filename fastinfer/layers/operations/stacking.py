@@ -66,7 +66,7 @@ def unstack(call: LayerCall, x: Tensor, num: int | None = None, axis: int = 0) -
 def split(call: LayerCall, x: Tensor, sections: Any, axis: Any = 0, num: int | None = None) -> list[Tensor]:
     sections, axis = as_sizes(call, sections), as_integers(call, axis)
     length = x.shape[axis]
-    if isinstance(sections, list) and call.writer.generation >= 3:  # where to cut, not the parts' sizes
+    if isinstance(sections, list) and call.writer.has_keras_ops:  # where to cut, not the parts' sizes
         return [ops.slice_axis(x, axis, start, stop) for start, stop in pairwise([None, *sections, None])]
     require_parts(len(sections) if isinstance(sections, list) else sections)
     sizes = sections if isinstance(sections, list) else [length // sections] * sections

@@ -64,7 +64,7 @@ def depthwise_convolution(
     x, kernel = promoted(call, x, kernel)
     space = Arrangement.of(call, x, data_format, kernel.rank - 2)
     steps = space.sizes(strides, "strides"), space.sizes(dilations, "dilations")
-    if call.writer.generation < 3 and min(map(max, steps)) > 1:
+    if not call.writer.has_keras_ops and min(map(max, steps)) > 1:
         raise call.unsupported("TensorFlow does not define it with both a stride and a dilation")
     x, padding = space.padded(space.enter(x), padding, explicit_paddings)
     *window, channels, _ = as_integers(call, kernel.shape)
