@@ -13,11 +13,11 @@ from pathlib import Path
 from bench import footprint, machine, speed, store, tables
 from bench.catalog import CATALOG
 from bench.results import Check, Results, Row
-from fastinfer.benchmark.compare import ROUNDS, Comparison
-from fastinfer.benchmark.engines import FLOAT32_ENGINES
-from fastinfer.benchmark.process import usable_cores
-from fastinfer.benchmark.table import results_table
 from fastinfer.cli.arguments import positive_int
+from fastinfer.compare.compare import ROUNDS, Comparison
+from fastinfer.compare.engines import FLOAT32_ENGINES
+from fastinfer.compare.process import usable_cores
+from fastinfer.compare.table import results_table
 
 _SPEED_SECTIONS = {"latency": speed.latency, "sweep": speed.sweep, "threads": speed.threads}
 _SECTIONS = (*_SPEED_SECTIONS, "startup", "memory")

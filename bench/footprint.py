@@ -13,9 +13,9 @@ from tempfile import TemporaryDirectory
 from bench import probes, store
 from bench.catalog import CATALOG
 from bench.results import Check
-from fastinfer.benchmark.case import Declined
-from fastinfer.benchmark.process import environment, pinned
-from fastinfer.benchmark.text import figure
+from fastinfer.compare.case import Declined
+from fastinfer.compare.process import environment, pinned
+from fastinfer.compare.text import figure
 
 _MEGABYTE = 1e6
 _BASE_MEGABYTES = 200

@@ -16,8 +16,8 @@ import h5py
 import numpy as np
 
 from fastinfer import DeviceError
-from fastinfer.benchmark import gpu
-from fastinfer.benchmark.case import Case
+from fastinfer.compare import gpu
+from fastinfer.compare.case import Case
 
 _SMALL_BATCHES = (1, 64, 1000, 100_000)
 NETWORKS = {  # the widths, the activation between them, and the batch sizes

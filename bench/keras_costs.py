@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from bench.results import Row
 from bench.tables import MISSING, Table
-from fastinfer.benchmark.engines import ENGINES
-from fastinfer.benchmark.text import figure, microseconds
+from fastinfer.compare.engines import ENGINES
+from fastinfer.compare.text import figure, microseconds
 
 _WORK_OF_A_CALL = {
     "keras-predict": "builds a `tf.data` pipeline and callbacks, then runs the traced graph",

@@ -12,7 +12,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from fastinfer._version import __version__
-from fastinfer.benchmark.process import pinned, usable_cores
+from fastinfer.compare.process import pinned, usable_cores
 
 _PACKAGES = (
     *("numpy", "numba", "llvmlite", "keras", "tf-keras", "tensorflow"),

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from bench.results import Row
-from fastinfer.benchmark.engines import ENGINES
+from fastinfer.compare.engines import ENGINES
 
 # Colour and marker. fastinfer is red, and Keras and TensorFlow are grey, so that the close rivals stand out.
 _STYLES = {

@@ -14,10 +14,10 @@ import fastinfer
 from bench import machine, store
 from bench.catalog import CATALOG
 from bench.tables import Table
-from fastinfer.benchmark.case import Case
-from fastinfer.benchmark.compare import Comparison, Result
-from fastinfer.benchmark.engines import engines_for
-from fastinfer.benchmark.text import microseconds
+from fastinfer.compare.case import Case
+from fastinfer.compare.compare import Comparison, Result
+from fastinfer.compare.engines import engines_for
+from fastinfer.compare.text import microseconds
 from fastinfer.cpu.target import host_target
 
 _DENSE = [("dense-large", 1), ("dense-large", 64)]

@@ -36,7 +36,7 @@ def keras_start(path: str) -> dict[str, float]:
 
 def one_batch(path: str, rows: str) -> dict[str, float]:
     import fastinfer
-    from fastinfer.formats import flatten
+    from fastinfer.util.nest import flatten
 
     model = fastinfer.load(path)
     x = _rows(model, int(rows))

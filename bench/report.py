@@ -10,9 +10,9 @@ from bench.catalog import CATALOG
 from bench.results import Results, Row
 from bench.store import PROJECT
 from bench.tables import Table
-from fastinfer.benchmark.engines import ENGINES
-from fastinfer.benchmark.timing import GROUP_SECONDS, P99_CALLS
-from fastinfer.benchmark.worker import TOLERANCE
+from fastinfer.compare.engines import ENGINES
+from fastinfer.compare.timing import GROUP_SECONDS, P99_CALLS
+from fastinfer.compare.worker import TOLERANCE
 
 LATENCY_PLOT = "benchmarks-latency.png"
 THROUGHPUT_PLOT = "benchmarks-throughput.png"

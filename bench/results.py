@@ -6,7 +6,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from fastinfer.benchmark.compare import Result, fastest_peer
+from fastinfer.compare.compare import Result, fastest_peer
 
 
 @dataclass(frozen=True)

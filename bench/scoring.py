@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from bench.store import PROJECT
-from fastinfer.benchmark.text import columns
+from fastinfer.compare.text import columns
 
 _MODEL = PROJECT / "examples" / "digits.keras"
 _BLOCK_ROWS, _BLOCKS, _TURNS = 10_000, 30, 3

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from bench import machine, store
 from bench.catalog import CATALOG, Entry
 from bench.results import Check, Row
-from fastinfer.benchmark.compare import Comparison, Entrant
-from fastinfer.benchmark.engines import ENGINES, FLOAT32_ENGINES
-from fastinfer.benchmark.process import usable_cores
-from fastinfer.benchmark.text import microseconds
+from fastinfer.compare.compare import Comparison, Entrant
+from fastinfer.compare.engines import ENGINES, FLOAT32_ENGINES
+from fastinfer.compare.process import usable_cores
+from fastinfer.compare.text import microseconds
 
 # Enough where only the fastest peer matters: Keras's own calls add Python to the graph of `tf.function`.
 _RIVALS = (*(name for name in FLOAT32_ENGINES if ENGINES[name].is_fast), "numpy", "tf-function")

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from bench.catalog import Entry
 from bench.machine import versions
-from fastinfer.benchmark import convert
-from fastinfer.benchmark.case import Case
-from fastinfer.benchmark.process import environment
+from fastinfer.compare import convert
+from fastinfer.compare.case import Case
+from fastinfer.compare.process import environment
 
 PROJECT = Path(__file__).parent.parent
 

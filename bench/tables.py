@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bench.results import Check, Row
-from fastinfer.benchmark.engines import ENGINES
-from fastinfer.benchmark.text import columns, figure, microseconds
+from fastinfer.compare.engines import ENGINES
+from fastinfer.compare.text import columns, figure, microseconds
 
 MISSING = "-"
 

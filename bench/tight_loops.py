@@ -13,10 +13,10 @@ import fastinfer
 from bench import machine, store
 from bench.catalog import CATALOG
 from bench.tables import Table
-from fastinfer.benchmark.compare import Comparison
-from fastinfer.benchmark.engines import ENGINES
-from fastinfer.benchmark.process import pinned
-from fastinfer.benchmark.text import microseconds
+from fastinfer.compare.compare import Comparison
+from fastinfer.compare.engines import ENGINES
+from fastinfer.compare.process import pinned
+from fastinfer.compare.text import microseconds
 
 _CALLS, _ROUNDS = 5000, 31
 

@@ -4,10 +4,11 @@ import textwrap
 from collections import defaultdict
 from pathlib import Path
 
-from fastinfer.layers import registry
-from fastinfer.layers.activations import ACTIVATIONS
+from fastinfer.layers.activation.functions import ACTIVATIONS
 from fastinfer.layers.operations.table import OPERATIONS
+from fastinfer.lowering import registry
 
+registry.load_all()
 PAGE = Path(__file__).with_name("layers.md")
 
 TEMPLATE = """\

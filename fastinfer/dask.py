@@ -18,15 +18,15 @@ from typing import Any
 import numpy as np
 
 from fastinfer import pickling
+from fastinfer.api.arguments import holds_numbers, match_inputs
+from fastinfer.api.foreign_arrays import as_array
+from fastinfer.api.model import Model
 from fastinfer.errors import InputError, UnsupportedError
-from fastinfer.formats import flatten
 from fastinfer.graph.oracle import Array
-from fastinfer.layers import Port
-from fastinfer.model import Model
-from fastinfer.runtime.arguments import holds_numbers, match_inputs
-from fastinfer.runtime.foreign import as_array
+from fastinfer.lowering.feeds import Port
 from fastinfer.scoring.parts import row_size
 from fastinfer.scoring.results import flat_columns, output_names
+from fastinfer.util.nest import flatten
 
 try:
     import dask

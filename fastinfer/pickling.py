@@ -6,13 +6,12 @@ They hold no compiled code and nothing of the graph: the receiving machine compi
 
 from __future__ import annotations
 
-import copyreg
 from typing import Any
 
+from fastinfer.api.model import Model
 from fastinfer.errors import InputError, ModelFileError
 from fastinfer.formats import describe, saved_from_snapshot
-from fastinfer.model import Model
-from fastinfer.options import Options
+from fastinfer.runtime.options import Options
 
 VERSION = 2  # it added `calibration`, `custom_objects` and `custom_weights`
 
@@ -24,10 +23,10 @@ def contents_of(model: Model) -> dict[str, Any]:
     return {
         "description": describe(pipeline.saved),
         "weights": pipeline.weights,
-        "states": pipeline.engine.states(),
+        "states": pipeline.engine.state.get(),
         "input_shape": model._found_input_shape,
         "outputs": model._chosen_outputs,
-        "options": dict(vars(pipeline.engine.options)),
+        "options": dict(vars(pipeline.build.options)),
     }
 
 
@@ -38,8 +37,5 @@ def restore(version: int, contents: dict[str, Any]) -> Model:
         )
     saved = saved_from_snapshot(contents["description"], contents["weights"])
     model = Model(saved, contents["outputs"], Options(**contents["options"]), contents["input_shape"])
-    model._built.engine.set_states(contents["states"])
+    model._built.engine.state.set(contents["states"])
     return model
-
-
-copyreg.pickle(Model, lambda model: (restore, (VERSION, contents_of(model))))

@@ -14,7 +14,7 @@ from hypothesis import note
 from random_layers import RECIPES
 from reference import randomize
 
-from fastinfer.formats import flatten, map_structure
+from fastinfer.util.nest import flatten, map_structure
 
 SIZES = {  # by rank, around the widths of vectors and tiles
     2: [(1, 2, 3, 7, 8, 15, 16, 17, 33, 64)],

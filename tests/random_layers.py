@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastinfer.layers.activations import ACTIVATIONS
+from fastinfer.layers.activation.functions import ACTIVATIONS
 
 ANY, SPATIAL = (2, 3, 4, 5), (3, 4, 5)
 # Rounding can push a value across the jump of hard_shrink, and glu's result is not as wide as declared.

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import fastinfer
-from fastinfer.formats import flatten, map_structure
+from fastinfer.util.nest import flatten, map_structure
 
 FORMATS = ("keras", "h5")
 

@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 from reference import assert_close, keras_result, randomize, save
 
-from fastinfer.benchmark import convert, worker
-from fastinfer.benchmark.case import OPEN_AXIS_SIZE, Case, Declined
-from fastinfer.benchmark.compare import Comparison, Result, fastest_peer
-from fastinfer.benchmark.engines import ENGINES, Engine
-from fastinfer.benchmark.keras_models import load_keras, load_tf_keras
-from fastinfer.benchmark.process import WorkerProcess, environment, usable_cores
-from fastinfer.benchmark.spellings import load_respelled
-from fastinfer.benchmark.table import results_table
-from fastinfer.benchmark.timing import Samples, Stopwatch
+from fastinfer.compare import convert, worker
+from fastinfer.compare.case import OPEN_AXIS_SIZE, Case, Declined
+from fastinfer.compare.compare import Comparison, Result, fastest_peer
+from fastinfer.compare.engines import ENGINES, Engine
+from fastinfer.compare.keras_models import load_keras, load_tf_keras
+from fastinfer.compare.process import WorkerProcess, environment, usable_cores
+from fastinfer.compare.spellings import load_respelled
+from fastinfer.compare.table import results_table
+from fastinfer.compare.timing import Samples, Stopwatch
 
 
 def case_of(model, folder, batch=3):

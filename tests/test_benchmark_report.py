@@ -9,7 +9,7 @@ from bench import __main__ as command
 from bench import keras_costs, machine, report, tables
 from bench.catalog import CATALOG
 from bench.results import Check, Results, Row
-from fastinfer.benchmark.compare import Result
+from fastinfer.compare.compare import Result
 
 
 def row(model="tiny", batch=1, target=2, section="latency", **microseconds):

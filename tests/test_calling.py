@@ -164,7 +164,7 @@ def test_open_sizes_compile_nothing_and_are_checked(keras3, monkeypatch):
     a, b = keras3.Input((None, 2)), keras3.Input((None, 2))
     original = randomize(keras3.Model([a, b], keras3.layers.Conv1D(3, 4, name="wide")(a + b)))
     model = fastinfer.from_keras(original)
-    monkeypatch.setattr("fastinfer.cpu.compiler.Build.load", None)
+    monkeypatch.setattr("fastinfer.cpu.codegen.Build.load", None)
     for length in (4, 5, 333):
         x = [normal(2, length, 2), normal(2, length, 2, seed=1)]
         assert_close(model.predict(x), keras_result(original, x))
@@ -203,7 +203,7 @@ def test_weights_can_be_read_and_replaced(keras, monkeypatch):
     assert_close(model.get_weights(), original.get_weights(), 0)
     assert model.count_params() == original.count_params()
     with monkeypatch.context() as patch:
-        patch.setattr("fastinfer.cpu.compiler.Build.load", None)
+        patch.setattr("fastinfer.cpu.codegen.Build.load", None)
         model.set_weights(randomize(original, seed=1).get_weights())
     assert_close(model.predict(x), keras_result(original, x))
 

@@ -9,7 +9,7 @@ import pytest
 from reference import save
 
 from fastinfer.cli import main
-from fastinfer.layers.activations import ACTIVATIONS
+from fastinfer.layers.activation.functions import ACTIVATIONS
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 DIGITS = str(EXAMPLES / "digits.keras")
@@ -44,7 +44,7 @@ def test_the_package_runs_as_a_module():
 
 @pytest.mark.parametrize(
     ("module", "unwanted"),
-    [("fastinfer", "fastinfer.benchmark"), ("fastinfer.cli", "keras tensorflow torch onnxruntime openvino")],
+    [("fastinfer", "fastinfer.compare"), ("fastinfer.cli", "keras tensorflow torch onnxruntime openvino")],
 )
 def test_an_import_brings_in_no_more_than_it_needs(module, unwanted):
     assert set(python("-c", f"import sys, {module}; print(*sys.modules)").split()).isdisjoint(

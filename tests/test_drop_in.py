@@ -13,7 +13,8 @@ import scipy.sparse
 from reference import assert_close, normal, randomize
 
 import fastinfer
-from fastinfer.runtime import datasets, progress
+from fastinfer.api import datasets
+from fastinfer.runtime import progress
 
 tf = pytest.importorskip("tensorflow")
 A, B, COLUMN = normal(70, 3), normal(70, 2, seed=1), normal(70, 1, seed=2)

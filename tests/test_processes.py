@@ -112,7 +112,7 @@ def test_multiprocessing(digits, method):
 
 
 FORK_WHILE_COMPILING = """
-import os, signal, sys, threading, time, llvmlite.binding as llvm, fastinfer.cpu.native
+import os, signal, sys, threading, time, llvmlite.binding as llvm, fastinfer.cpu.llvm
 is_compiling = threading.Event()
 
 def slow_passes(*_):
@@ -120,7 +120,7 @@ def slow_passes(*_):
         is_compiling.set()
         time.sleep(0.3)
 
-fastinfer.cpu.native._run_passes = slow_passes
+fastinfer.cpu.llvm._run_passes = slow_passes
 threading.Thread(target=fastinfer.load, args=sys.argv[1:]).start()
 assert is_compiling.wait(60)
 if os.fork() == 0:

@@ -15,7 +15,7 @@ from random_layers import RECIPES
 from reference import FORMATS, assert_close, keras_result, save
 
 import fastinfer
-from fastinfer.layers.registry import LAYERS
+from fastinfer.lowering.registry import LAYERS
 
 GRAPHS = int(os.environ.get("FASTINFER_TEST_GRAPHS", "24"))
 SEED = int(os.environ.get("FASTINFER_TEST_SEED", "0"))

@@ -15,7 +15,7 @@ from reference import assert_close, normal, randomize, save
 
 import fastinfer
 from fastinfer.cli import main
-from fastinfer.layers import Port
+from fastinfer.lowering.feeds import Port
 from fastinfer.scoring import results
 from fastinfer.scoring.parts import Request
 from fastinfer.scoring.sources import read_parts

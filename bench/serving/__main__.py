@@ -23,7 +23,7 @@ from bench import machine, store
 from bench.catalog import CATALOG
 from bench.serving.process import free_port, running
 from bench.tables import Table
-from fastinfer.benchmark.process import environment, pinned, usable_cores
+from fastinfer.compare.process import environment, pinned, usable_cores
 
 _CONNECTIONS = (1, 64)
 _SCRIPT = """

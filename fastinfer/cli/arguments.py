@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import fastinfer
-from fastinfer.options import PRECISIONS
+from fastinfer.runtime.options import PRECISIONS
 from fastinfer.scoring.samples import load_calibrated
 
 

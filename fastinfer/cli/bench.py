@@ -5,15 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from fastinfer.benchmark import gpu
-from fastinfer.benchmark.case import Case
-from fastinfer.benchmark.compare import Comparison, fastest_peer
-from fastinfer.benchmark.engines import ENGINES, FLOAT32_ENGINES, engines_for
-from fastinfer.benchmark.process import usable_cores
-from fastinfer.benchmark.table import results_table
 from fastinfer.cli.arguments import add_model, load_model, positive_int
+from fastinfer.compare import gpu
+from fastinfer.compare.case import Case
+from fastinfer.compare.compare import Comparison, fastest_peer
+from fastinfer.compare.engines import ENGINES, FLOAT32_ENGINES, engines_for
+from fastinfer.compare.process import usable_cores
+from fastinfer.compare.table import results_table
 from fastinfer.errors import DeviceError, FastInferError, InputError
-from fastinfer.options import Options
+from fastinfer.runtime.options import Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

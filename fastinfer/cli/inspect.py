@@ -8,15 +8,15 @@ from pathlib import Path
 from textwrap import indent
 from typing import TYPE_CHECKING
 
-from fastinfer.benchmark.case import Case
-from fastinfer.benchmark.text import columns, microseconds
 from fastinfer.cli.arguments import add_model, load_model, positive_int
+from fastinfer.compare.case import Case
+from fastinfer.compare.text import columns, microseconds
 from fastinfer.errors import InputError, UnsupportedError
 from fastinfer.formats import Layer, Writer, open_model
-from fastinfer.formats.lambdas import Unreadable
+from fastinfer.formats.bytecode import Unreadable
 
 if TYPE_CHECKING:
-    from fastinfer.model import Model
+    from fastinfer.api.model import Model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

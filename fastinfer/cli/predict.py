@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from fastinfer.api.model import Model
 from fastinfer.cli.arguments import add_model, load_model, positive_int
 from fastinfer.errors import InputError
-from fastinfer.model import Model
 from fastinfer.runtime.batches import DEFAULT_BATCH_SIZE
 from fastinfer.runtime.progress import Progress
 from fastinfer.scoring.atomic import replacing

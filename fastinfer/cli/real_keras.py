@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from fastinfer.api.model import Model
 from fastinfer.errors import FastInferError, UnsupportedError
-from fastinfer.formats import flatten, map_structure
 from fastinfer.graph.oracle import Array
-from fastinfer.model import Model
+from fastinfer.util.nest import flatten, map_structure
 
 
 class RealKeras:

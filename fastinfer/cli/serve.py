@@ -9,8 +9,8 @@ from pathlib import Path
 
 from fastinfer.cli.arguments import add_running, positive_int, running_options
 from fastinfer.errors import InputError, UnsupportedError
-from fastinfer.options import Options
 from fastinfer.runtime.cores import usable_cores
+from fastinfer.runtime.options import Options
 from fastinfer.serve.settings import METRICS_PATH, Batching, Grpc, Limits, ModelSource, Settings, Tls
 from fastinfer.serve.status import log, start_logging
 

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 import fastinfer
-from fastinfer.benchmark.case import Case
 from fastinfer.cli.arguments import add_model, load_model, positive_int
 from fastinfer.cli.real_keras import RealKeras
+from fastinfer.compare.case import Case
 from fastinfer.errors import FastInferError, InputError
-from fastinfer.formats import flatten
 from fastinfer.graph.oracle import Array
 from fastinfer.scoring.samples import first_rows
+from fastinfer.util.nest import flatten
 
 _ROWS = 4
 _REPORT_ROWS = 10_000

@@ -23,9 +23,9 @@ from fastinfer.cpu.tuned.frame import SHARE_BITS
 from fastinfer.cpu.vector import Code, Module, Pointer, Value
 from fastinfer.graph import dims
 from fastinfer.graph.dims import BATCH, Dim
-from fastinfer.graph.memory import starts
-from fastinfer.graph.places import Buffer, Place
-from fastinfer.graph.program import Kernel, Launch, Repeat, Test
+from fastinfer.schedule.memory import starts
+from fastinfer.schedule.places import Buffer, Place
+from fastinfer.schedule.program import Kernel, Launch, Repeat, Test
 
 FIRST_SHAPE = 3  # among what `sizes` finds
 _RUN_PARAMETERS = ["uint8*"] * 3 + ["int64*"] * 4

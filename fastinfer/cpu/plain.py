@@ -14,13 +14,13 @@ from numba.core.errors import NumbaError
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
-from fastinfer.cpu.native import isolate
+from fastinfer.cpu.llvm import isolate
 from fastinfer.cpu.tuned.frame import SHARE_BITS
 from fastinfer.errors import UnsupportedError
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim
-from fastinfer.graph.program import Kernel
 from fastinfer.kernels import Arrays, assemble, identity, layouts
+from fastinfer.schedule.program import Kernel
 
 # No exceptions and no reference counts: either would need Numba's run-time library.
 # Inlining shows LLVM that no call fails, so that it drops the code that would report a failure to Python.

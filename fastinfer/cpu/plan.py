@@ -6,26 +6,30 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from fastinfer import debug
+import numpy as np
+
 from fastinfer.cpu import work
-from fastinfer.cpu.across_rows import ROWS, across_rows
-from fastinfer.cpu.packing import pack
-from fastinfer.cpu.quantize import quantize
-from fastinfer.cpu.sparse_packing import tile_height
-from fastinfer.cpu.stepwise import FEWEST_ROWS, stepwise
+from fastinfer.cpu.passes.across_rows import ROWS, across_rows
+from fastinfer.cpu.passes.pack import pack
+from fastinfer.cpu.passes.quantize import quantize
+from fastinfer.cpu.passes.sparse import tile_height
+from fastinfer.cpu.passes.stepwise import FEWEST_ROWS, stepwise
 from fastinfer.cpu.target import Target
 from fastinfer.cpu.tuned.matmul import Tiled
 from fastinfer.cpu.tuned.sparse import Sparse
-from fastinfer.graph import dims, memory
+from fastinfer.graph import dims
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.graph import Graph
-from fastinfer.graph.memory import MemoryPlan, plan_memory
-from fastinfer.graph.oracle import Array
-from fastinfer.graph.program import Launch, Program, Test
-from fastinfer.graph.rewrites import Guards, optimize
+from fastinfer.graph.oracle import Array, Oracle
 from fastinfer.graph.rows import rows_are_independent
-from fastinfer.graph.schedule import schedule
 from fastinfer.graph.tensor import Tensor
+from fastinfer.passes import Guards, optimize
+from fastinfer.runtime.state import aligned_zeros
+from fastinfer.schedule import memory
+from fastinfer.schedule.memory import MemoryPlan, plan_memory
+from fastinfer.schedule.program import Launch, Program, Test
+from fastinfer.schedule.scheduler import schedule
+from fastinfer.util import debug
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ class Form:
 
 @dataclass(frozen=True)
 class Plan:
+    target: Target
+    tuned: bool  # or else only plain Numba kernels
     forms: list[Form]  # each takes as many of a batch's rows as it can, and the last takes any number
     symbols: list[str]  # in the order in which the caller passes them
     block_rows: Dim | None  # what a thread takes at a time; None if the rows of a batch cannot be run apart
@@ -64,20 +70,26 @@ class Plan:
         open_sizes = dims.symbols_in(*(dim for x in graph.inputs for dim in x.shape[1:]))
         symbols = [str(dims.BATCH), str(dims.DRAW), *sorted(open_sizes)]
         if not rows_are_independent(graph):
-            return Plan([general], symbols, None)
+            return Plan(target, tuned, [general], symbols, None)
         weight_bytes = sum(weight.nbytes for weight in guards.weights)
         block = work.block_rows(general.memory, weight_bytes)
         if any(isinstance(x.kernel.op.core, Sparse) for x in general.program.launches()):
             block = _in_whole_tiles(block, tile_height(target))
         elif tuned and (transposed := across_rows(graph, guards, target)):
             bulk, block = replace(Form.of(transposed), fewest_rows=ROWS, most_rows=ROWS), 4 * ROWS
-            return Plan([bulk, replace(general, most_rows=ROWS - 1)], symbols, block)
+            return Plan(target, tuned, [bulk, replace(general, most_rows=ROWS - 1)], symbols, block)
         if tuned and (looped := stepwise(general.program.graph, target)):
             general = replace(general, most_rows=dims.minimum(block, FEWEST_ROWS - 1))
             bulk = Form.of(looped)
             block = dims.maximum(work.block_rows(bulk.memory, weight_bytes), FEWEST_ROWS)
-            return Plan([replace(bulk, fewest_rows=FEWEST_ROWS, most_rows=block), general], symbols, block)
-        return Plan([replace(general, most_rows=block)], symbols, block)
+            return Plan(
+                target,
+                tuned,
+                [replace(bulk, fewest_rows=FEWEST_ROWS, most_rows=block), general],
+                symbols,
+                block,
+            )
+        return Plan(target, tuned, [replace(general, most_rows=block)], symbols, block)
 
     @property
     def general(self) -> Form:
@@ -120,12 +132,30 @@ class Plan:
         """Of the buffers of the weights or the state, in bytes; the last is the total."""
         return memory.offsets(self.constants if space == "weights" else self.graph.updates)
 
+    def packed_weights(self, weights: Sequence[Array]) -> Array:
+        """Replay the recipe: the bytes of the "weights" space, for these weights of the file."""
+        constants, offsets = self.constants, self.offsets("weights")
+        packed = aligned_zeros(offsets[-1] + self.prefetch_margin)
+        packed[offsets[-1] :] = 0  # prefetching from a page that was never touched is very slow
+        # The largest first: their temporary copies then come while most of `packed` is not yet resident.
+        order = sorted(range(len(constants)), key=lambda i: offsets[i] - offsets[i + 1])
+        for i, value in zip(order, Oracle(weights).values([constants[i] for i in order]), strict=True):
+            np.ndarray(value.shape, value.dtype, packed, offsets[i])[...] = value
+        return packed
+
     def describe(self) -> str:
         """Equal for two plans only if their code is. It holds no name and no weight."""
         needs = [
             (x.requirement.left, x.requirement.relation, x.requirement.right) for x in self.graph.conditions
         ]
-        interface = (self.symbols, self.block_rows, needs, [x.shape for x in self.graph.outputs])
+        interface = (
+            self.target,
+            self.tuned,
+            self.symbols,
+            self.block_rows,
+            needs,
+            [x.shape for x in self.graph.outputs],
+        )
         forms = [(form.fewest_rows, form.most_rows, form.program.steps) for form in self.forms]
         return repr((interface, self.constant_offsets(), self.offsets("state"), forms))
 

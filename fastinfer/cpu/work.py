@@ -9,8 +9,8 @@ from fastinfer.cpu.tuned.matmul.tiling import ROW_MULTIPLE
 from fastinfer.cpu.tuned.sparse import Sparse
 from fastinfer.graph import dims
 from fastinfer.graph.dims import BATCH, Dim
-from fastinfer.graph.memory import MemoryPlan
-from fastinfer.graph.program import Kernel, Launch, Program, Repeat
+from fastinfer.schedule.memory import MemoryPlan
+from fastinfer.schedule.program import Kernel, Launch, Program, Repeat
 
 WORTH_SHARING = 1 << 20  # about ten microseconds: less is done before a second thread has its data
 _PER_ELEMENT = 8  # reading or writing an element that is in cache

@@ -5,67 +5,62 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fastinfer.cuda import arrays as on_gpu
-from fastinfer.cuda import driver, tuning
+from fastinfer.cuda import driver
 from fastinfer.cuda.driver import cuda
 from fastinfer.cuda.lane import Arrangement, Key, Lane, Sizes
 from fastinfer.cuda.plan import Plan
-from fastinfer.errors import DeviceError, InputError
+from fastinfer.errors import InputError
 from fastinfer.graph import dims
 from fastinfer.graph.dims import BATCH, DRAW
-from fastinfer.graph.graph import Graph
 from fastinfer.graph.oracle import Array, Oracle
-from fastinfer.graph.rewrites import Guards
-from fastinfer.layers import Port
-from fastinfer.options import Options
 from fastinfer.runtime.engine import Engine, converted
 from fastinfer.runtime.progress import Advance
+from fastinfer.runtime.state import State
 
 _MOST_SCRATCH = 2 << 30  # bytes for each lane, where rows can be run apart
 
 
-class CudaEngine(Engine):
-    """Calls take turns: one of them fills the GPU."""
+class Loaded:
+    """A plan's kernels on one GPU, with the lanes that launch them. Calls take turns: one fills the GPU."""
 
-    def __init__(self, graph: Graph, weights: Sequence[Array], options: Options, like: Any = None) -> None:
-        self._device = options.gpu_number
+    def __init__(self, plan: Plan, device: int) -> None:
+        self.plan, self.device, self.turn = plan, device, threading.Lock()
+        with driver.on_device(device):
+            self.lanes = [Lane(plan, device) for _ in range(2)]
+            for stage in plan.stages:
+                driver.compiled(stage.kernel, stage.signature, device)
+
+
+class CudaEngine(Engine):
+    def __init__(
+        self, loaded: Loaded, weights: Sequence[Array], seed: int | None, state: State | None
+    ) -> None:
+        self.plan, self._device, self._lanes, self._turn = (
+            loaded.plan,
+            loaded.device,
+            loaded.lanes,
+            loaded.turn,
+        )
+        super().__init__(self.plan.program.graph.signature(self.plan.rows_are_independent), state)
         with driver.on_device(self._device):
-            if like is not None and like._guards.hold_for(weights):
-                self._guards: Guards = replace(like._guards, weights=weights)
-                self.plan: Plan = like.plan
-                self._lanes: list[Lane] = like._lanes
-            else:
-                self._guards = Guards(weights)
-                self.plan = Plan.of(graph, self._guards, tuning.DEFAULT, options.backend == "auto")
-                self._lanes = [Lane(self.plan, self._device) for _ in range(2)]
-                for stage in self.plan.stages:
-                    driver.compiled(stage.kernel, stage.signature, self._device)
             constants = enumerate(Oracle(weights).values(self.plan.program.constants))
             self._weights: dict[Key, Any] = {
                 ("weights", i): cuda.to_device(x.flatten()) for i, x in constants
             }
             self._scratch_allowance = min(driver.free_bytes() / 4, _MOST_SCRATCH)
-        self._turn: threading.Lock = threading.Lock() if like is None else like._turn
-        self._random = np.random.default_rng(options.seed)
-        super().__init__(self.plan.program.graph, options, self.plan.rows_are_independent, like)
+        self._random = np.random.default_rng(seed)
 
-    def kernels(self) -> list[tuple[str, tuple[str, ...]]]:
-        return [(stage.name, stage.layers) for stage in self.plan.stages]
-
-    def profile(self, arrays: Sequence[Array], seconds: float) -> list[tuple[str, tuple[str, ...], float]]:
-        raise DeviceError("kernels are profiled on the CPU only. On a GPU, use NVIDIA's Nsight Systems")
-
-    def adopt(self, port: Port, item: Any) -> Any:
+    def adopt(self, name: str, dtype: str, item: Any) -> Any:
         item = item.detach() if hasattr(type(item), "detach") else item
         if not driver.is_on_device(item):
-            return super().adopt(port, item)
+            return None
         with driver.on_device(self._device):
-            return on_gpu.adopted(port.name, item, port.dtype, self.plan.tuning)
+            return on_gpu.adopted(name, item, dtype, self.plan.tuning)
 
     def _concatenated(self, parts: Sequence[Array]) -> Any:
         if not driver.is_on_device(parts[0]):
@@ -98,7 +93,7 @@ class CudaEngine(Engine):
 
         with self._turn, driver.on_device(self._device):
             if not is_staged:
-                pairs = zip(arrays, self.graph.inputs, strict=True)
+                pairs = zip(arrays, self.signature.inputs, strict=True)
                 arrays = [
                     x if driver.is_on_device(x) else cuda.to_device(converted(x, y.dtype)) for x, y in pairs
                 ]
@@ -123,7 +118,7 @@ class CudaEngine(Engine):
 
     def _rows_in_a_part(self, sizes: Sizes, staged: Sequence[Array]) -> int:
         rows = sizes[str(BATCH)]
-        if rows == 1 or not self.rows_are_independent:
+        if rows == 1 or not self.signature.rows_are_independent:
             return rows
         scratch = dims.evaluate(self.plan.memory.total, sizes) / self._scratch_allowance
         copied = sum(x.nbytes for x in staged) / self.plan.tuning.staged_bytes
@@ -140,14 +135,14 @@ class CudaEngine(Engine):
         else:
             outside = outside | {("inputs", i): on_gpu.flat(x) for i, x in enumerate(inputs)}
             outside |= {("outputs", i): on_gpu.flat(y) for i, y in enumerate(outputs)}
-        for pinned, state in zip(arrangement.states, self._state_views(), strict=True):
+        for pinned, state in zip(arrangement.states, self.state.views, strict=True):
             pinned[...] = state
-        copies = outputs is None or bool(self.plan.tests or self.graph.updates)
+        copies = outputs is None or bool(self.plan.tests or self.state.specs)
         lane.enqueue(arrangement, outside, {**sizes, str(DRAW): int(self._random.integers(2**62))}, copies)
 
     def _collect(self, arrangement: Arrangement, results: list[Array]) -> None:
         if self.plan.tests and (status := int(arrangement.status[0])):
             raise InputError(self.plan.tests[-status].message)
-        targets, sources = [*self._state_views(), *results], [*arrangement.states, *arrangement.outputs]
+        targets, sources = [*self.state.views, *results], [*arrangement.states, *arrangement.outputs]
         for target, pinned in zip(targets, sources, strict=True):
             target[...] = pinned

@@ -22,10 +22,10 @@ from fastinfer.cuda.plan import Plan
 from fastinfer.cuda.source import STATUS
 from fastinfer.cuda.stages import Repeated, Stage
 from fastinfer.graph import dims
-from fastinfer.graph.memory import starts
 from fastinfer.graph.oracle import Array
-from fastinfer.graph.places import Buffer
 from fastinfer.graph.tensor import Tensor
+from fastinfer.schedule.memory import starts
+from fastinfer.schedule.places import Buffer
 
 Sizes = Mapping[str, int]
 Key = tuple[str, int]  # a buffer's space and index

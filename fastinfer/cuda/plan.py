@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fastinfer import debug
 from fastinfer.cuda.stages import Repeated, Stage, Stager
 from fastinfer.cuda.tuning import Tuning
 from fastinfer.graph.graph import Graph
-from fastinfer.graph.memory import MemoryPlan, plan_memory
-from fastinfer.graph.program import Program, Test
-from fastinfer.graph.rewrites import Guards, optimize
 from fastinfer.graph.rows import rows_are_independent
-from fastinfer.graph.schedule import schedule
+from fastinfer.passes import Guards, optimize
+from fastinfer.schedule.memory import MemoryPlan, plan_memory
+from fastinfer.schedule.program import Program, Test
+from fastinfer.schedule.scheduler import schedule
+from fastinfer.util import debug
 
 
 @dataclass(frozen=True)

@@ -19,14 +19,14 @@ from typing import Any
 
 import numpy as np
 
-from fastinfer import debug
 from fastinfer.cuda.driver import cuda, strided
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim
-from fastinfer.graph.places import Buffer, Layout, Place
-from fastinfer.graph.program import Launch
 from fastinfer.kernels import layouts
+from fastinfer.schedule.places import Buffer, Layout, Place
+from fastinfer.schedule.program import Launch
+from fastinfer.util import debug
 
 STATUS = Buffer("outputs", -1, 4)  # one int32, which a failing test raises above 0
 

@@ -16,10 +16,10 @@ from fastinfer.cuda.tuning import Tuning
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import BATCH, Dim
-from fastinfer.graph.places import Buffer
-from fastinfer.graph.program import Launch, Program, Repeat, Test
 from fastinfer.kernels import Arrays, PlainKernel, assemble, identity, toolkit
 from fastinfer.kernels.bodies import unraveller
+from fastinfer.schedule.places import Buffer
+from fastinfer.schedule.program import Launch, Program, Repeat, Test
 
 _TYPICAL_SIZE = 128  # stands in for run-time sizes when kernels are chosen
 _BY_BLOCK: dict[type, Callable[..., Any]] = {p.Softmax: rowwise.softmax, p.Standardize: rowwise.standardize}

@@ -6,11 +6,12 @@ import re
 from dataclasses import dataclass
 
 from fastinfer.cpu.plan import Plan
-from fastinfer.formats import flatten
 from fastinfer.graph import dims
-from fastinfer.graph.memory import ALIGNMENT, starts
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers import Lowered
+from fastinfer.lowering.lower import Lowered
+from fastinfer.runtime.state import ALIGNMENT
+from fastinfer.schedule.memory import starts
+from fastinfer.util.nest import flatten
 
 
 @dataclass(frozen=True)

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import numpy as np
 
-from fastinfer.cpu.compiler import Build
+from fastinfer.cpu.emit import emit
 from fastinfer.cpu.entry import FIRST_SHAPE
-from fastinfer.cpu.native import build_object
+from fastinfer.cpu.llvm import build_object
 from fastinfer.cpu.vector import Code, Module, Pointer, Value
 from fastinfer.errors import UnsupportedError
 from fastinfer.export.interface import Interface
 from fastinfer.graph import dims
-from fastinfer.graph.memory import ALIGNMENT
 from fastinfer.graph.oracle import Array
+from fastinfer.runtime.state import ALIGNMENT
 
 
-def object_code(interface: Interface, build: Build, weights: Array) -> bytes:
-    module, libraries = build.modules()
-    if build.target.isa == "neon" and any("llvm.x86." in library for library in libraries):
+def object_code(interface: Interface, weights: Array) -> bytes:
+    module, libraries = emit(interface.plan)
+    if interface.plan.target.isa == "neon" and any("llvm.x86." in library for library in libraries):
         raise UnsupportedError(
             "Numba compiled a kernel of this model for x86: export it on the target itself"
         )
@@ -26,8 +26,8 @@ def object_code(interface: Interface, build: Build, weights: Array) -> bytes:
             "a Numba kernel reads a global array that is large or strided: give it to ops.kernel instead"
         )
     module.declarations["weights"] = "@weights = external hidden constant i8"
-    exported = [emit(module, interface) for emit in (_scratch_bytes, _output_shapes, _predict)]
-    return build_object(str(module), [*libraries, _data(weights)], build.target, exported)
+    exported = [write(module, interface) for write in (_scratch_bytes, _output_shapes, _predict)]
+    return build_object(str(module), [*libraries, _data(weights)], interface.plan.target, exported)
 
 
 def _data(weights: Array) -> str:

@@ -18,12 +18,10 @@ from fastinfer.formats.architecture import (
     WeightKey,
     WeightSpec,
 )
-from fastinfer.formats.containers import open_model
 from fastinfer.formats.files import FileSource
-from fastinfer.formats.live import saved_from_keras
-from fastinfer.formats.saved_model import SavedModel
+from fastinfer.formats.keras.containers import open_model
+from fastinfer.formats.model_file import ModelFile
 from fastinfer.formats.snapshot import describe, saved_from_snapshot, without_weights
-from fastinfer.formats.structure import flatten, map_structure
 from fastinfer.formats.writer import Writer
 
 __all__ = [
@@ -34,16 +32,13 @@ __all__ = [
     "Needs",
     "Network",
     "OtherLayout",
-    "SavedModel",
+    "ModelFile",
     "Source",
     "WeightKey",
     "WeightSpec",
     "Writer",
     "describe",
-    "flatten",
-    "map_structure",
     "open_model",
-    "saved_from_keras",
     "saved_from_snapshot",
     "without_weights",
 ]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from fastinfer.formats.structure import flatten
+from fastinfer.util.nest import flatten
 
 
 @dataclass(frozen=True)

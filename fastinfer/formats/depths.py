@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fastinfer.formats.architecture import Call, Layer
-from fastinfer.formats.structure import flatten
+from fastinfer.util.nest import flatten
 
 
 def call_depths(outputs: Any) -> dict[Call, int]:

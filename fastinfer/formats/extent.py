@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fastinfer.formats import limits
 from fastinfer.formats.architecture import Layer, Network
-from fastinfer.formats.structure import flatten
+from fastinfer.util.nest import flatten
 
 
 class Extent(NamedTuple):

@@ -15,16 +15,16 @@ from numpy.typing import NDArray
 
 from fastinfer.errors import ModelFileError
 from fastinfer.formats.architecture import Layer, Needs, Network
-from fastinfer.formats.config import read_network
 from fastinfer.formats.json_values import parse_json
-from fastinfer.formats.saved_model import SavedModel
+from fastinfer.formats.keras.config import read_network
+from fastinfer.formats.model_file import ModelFile
 from fastinfer.formats.stored import Binding, Found, StoredArray
 from fastinfer.formats.subnetwork import keep_only
 from fastinfer.formats.weight_order import WeightOrder
 from fastinfer.formats.writer import Writer
 
 
-def describe(saved: SavedModel) -> dict[str, Any]:
+def describe(saved: ModelFile) -> dict[str, Any]:
     """All of a model but its weights."""
     writer, vocabularies, found = saved.writer, {}, {}
     for layer, key in _keys(saved.network).items():
@@ -41,7 +41,7 @@ def describe(saved: SavedModel) -> dict[str, Any]:
     }
 
 
-def saved_from_snapshot(description: Mapping[str, Any], weights: Sequence[NDArray[Any]]) -> SavedModel:
+def saved_from_snapshot(description: Mapping[str, Any], weights: Sequence[NDArray[Any]]) -> ModelFile:
     text, writer, known = description["config"], Writer(*description["keras"]), description["vocabularies"]
     network = read_network(parse_json(text, "the pickled config"), writer)
     if kept_for := description.get("kept_for"):
@@ -51,12 +51,12 @@ def saved_from_snapshot(description: Mapping[str, Any], weights: Sequence[NDArra
         layer: description.get("custom_weights", {}).get(key, []) for layer, key in _keys(network).items()
     }
     store = _WeightsInOrder(weights, network, writer, found)
-    saved = SavedModel(text, network, writer, store, vocabularies, ExitStack())
+    saved = ModelFile(text, network, writer, store, vocabularies, ExitStack())
     saved.kept_for = kept_for
     return saved
 
 
-def without_weights(saved: SavedModel) -> SavedModel:
+def without_weights(saved: ModelFile) -> ModelFile:
     """What it takes to lower the same layers again, and no more."""
     layers = list(saved.network.walk())
     vocabularies = {x: text for x in layers if (text := saved.read_vocabulary(x)) is not None}
@@ -64,7 +64,7 @@ def without_weights(saved: SavedModel) -> SavedModel:
         x: [(spec.folder, spec.shape, spec.dtype) for spec in saved.stored_weights(x)] for x in saved.opaque
     }
     store = _WeightsInOrder([], saved.network, saved.writer, found)
-    bare = SavedModel(saved.config_text, saved.network, saved.writer, store, vocabularies, ExitStack())
+    bare = ModelFile(saved.config_text, saved.network, saved.writer, store, vocabularies, ExitStack())
     bare.kept_for, bare.opaque = saved.kept_for, saved.opaque
     return bare
 

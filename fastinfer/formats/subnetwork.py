@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from fastinfer.formats.architecture import Layer, Network, Source
-from fastinfer.formats.structure import flatten
+from fastinfer.util.nest import flatten
 
 
 def part_for(network: Network, names: Collection[str]) -> Network:

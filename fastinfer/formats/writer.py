@@ -125,3 +125,7 @@ class Writer:
 
     def __str__(self) -> str:
         return ".".join(map(str, self.version)) + "-tf" * (self.is_tf_keras and self.version < (2, 4))
+
+
+# Whose rules a bare function follows, if it is not of the Keras that saved the file.
+TENSORFLOW, KERAS_3 = Writer((2, 16, 0)), Writer((3, 16, 0))

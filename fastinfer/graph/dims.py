@@ -68,6 +68,9 @@ class Symbolic:
     def __rmod__(self, other: Dim) -> Dim:
         return other - other // self * self
 
+    def at(self, symbols: Mapping[str, int]) -> int:
+        return int(evaluate(self, symbols))
+
     def __repr__(self) -> str:
         products = ([str(c)] * (c != 1 or not p) + [str(factor) for factor in p] for p, c in self.terms)
         return " + ".join("*".join(product) for product in products).replace("+ -", "- ")

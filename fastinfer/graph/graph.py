@@ -8,12 +8,17 @@ from dataclasses import dataclass, replace
 
 from fastinfer.graph import primitives as p
 from fastinfer.graph.tensor import Tensor
+from fastinfer.runtime.compiled import Signature, SizeCheck, Spec
 
 
 @dataclass(frozen=True)
 class Condition:
     requirement: p.Require
     layers: tuple[str, ...]
+
+    def checked(self) -> SizeCheck:
+        need = self.requirement
+        return SizeCheck(need.left, need.relation, need.right, failure(self.layers, need.message))
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,14 @@ class Graph:
         for tensor in (*self.outputs, *self.updates):
             users[tensor].append(None)
         return users
+
+    def signature(self, rows_are_independent: bool) -> Signature:
+        inputs, outputs, states = (
+            [Spec(x.dtype, x.shape) for x in each] for each in (self.inputs, self.outputs, self.updates)
+        )
+        return Signature(
+            inputs, outputs, states, [x.checked() for x in self.conditions], rows_are_independent
+        )
 
     def rebuild(self, rule: Callable[[Tensor, Tensor], Tensor | None]) -> Graph:
         """Apply `rule(tensor, original)` from the inputs on, where `tensor` already has the new operands.
@@ -84,6 +97,10 @@ def label(roots: Iterable[Tensor], layers: tuple[str, ...]) -> None:
     if layers:
         for tensor in in_order(roots, descend=lambda x: not x.layers):
             tensor.layers = tensor.layers or layers
+
+
+def failure(layers: tuple[str, ...], message: str) -> str:
+    return f"layer {layers[0]!r}: {message}" if layers else message
 
 
 def layers_of(*tensors: Tensor) -> tuple[str, ...]:

@@ -19,7 +19,7 @@ from fastinfer.errors import InputError
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 from fastinfer.graph.formula import Term, numpy_value
-from fastinfer.graph.graph import Graph, in_order
+from fastinfer.graph.graph import Condition, Graph, failure, in_order
 from fastinfer.graph.tensor import Tensor
 
 Array = NDArray[Any]
@@ -138,9 +138,8 @@ class Oracle:
         raise NotImplementedError(op)
 
     def require(self, op: p.Require, layers: tuple[str, ...]) -> None:
-        left, right = self._sizes((op.left, op.right))
-        if not (left == right if op.relation == "==" else left >= right):
-            raise InputError(failure(layers, f"{op.message} (needs {left} {op.relation} {right})"))
+        if problem := Condition(op, layers).checked().violation(self.symbols):
+            raise InputError(problem)
 
     def _scan(self, scan: Tensor, loop: p.Loop, known: Mapping[Tensor, Any]) -> list[list[Array]]:
         carries, following = scan.inputs[: len(scan.inputs) // 2], scan.inputs[len(scan.inputs) // 2 :]
@@ -167,10 +166,6 @@ def run(
     for condition in graph.conditions:
         oracle.require(condition.requirement, condition.layers)
     return list(oracle.values([*graph.outputs, *graph.updates]))
-
-
-def failure(layers: tuple[str, ...], message: str) -> str:
-    return f"layer {layers[0]!r}: {message}" if layers else message
 
 
 def _view(

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastinfer.graph import primitives as p
-from fastinfer.graph.places import Layout
-from fastinfer.graph.program import Kernel
 from fastinfer.kernels.bodies import BY_ELEMENT, BY_ROW, Function, Jit, Toolkit, unraveller
 from fastinfer.kernels.epilogue import finisher
+from fastinfer.schedule.places import Layout
+from fastinfer.schedule.program import Kernel
 
 Arrays = tuple[tuple[str, int], ...]  # the dtype and rank of each
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall
-from fastinfer.layers.registry import layer
+from fastinfer.lowering.call import LayerCall
+from fastinfer.lowering.registry import layer
 
 
 @layer("LayerScale", ignores=("init_values",), note="ConvNeXt's own")

@@ -10,10 +10,10 @@ from typing import Any
 
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall, Masked
-from fastinfer.layers.dtypes import common_dtype, quotient_dtype
 from fastinfer.layers.normalization import KERAS_EPSILON, unit_length
-from fastinfer.layers.registry import layer, refuse
+from fastinfer.lowering.call import LayerCall, Masked
+from fastinfer.lowering.dtypes import common_dtype, quotient_dtype
+from fastinfer.lowering.registry import layer, refuse
 
 refuse("Merge", because='its modes "cos" and function have no equal in later versions of Keras')
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall, Masked, axis_list
-from fastinfer.layers.registry import layer
+from fastinfer.lowering.call import LayerCall, Masked, axis_list
+from fastinfer.lowering.registry import layer
 
 KERAS_EPSILON = 1e-7
 

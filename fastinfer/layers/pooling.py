@@ -7,9 +7,9 @@ from typing import Literal
 
 from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall
-from fastinfer.layers.registry import layer
-from fastinfer.layers.spatial import Space, in_ranks, pad_space
+from fastinfer.layers.common.spatial import Space, in_ranks, pad_space
+from fastinfer.lowering.call import LayerCall
+from fastinfer.lowering.registry import layer
 
 Kind = Literal["max", "mean"]
 

@@ -1,1 +1,1 @@
-"""Checks the arguments of a call, allocates its results, and calls the compiled code."""
+"""Calls compiled code: it allocates the results and keeps the state. It knows nothing of how the code was made."""

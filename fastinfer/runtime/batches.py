@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from fastinfer.errors import InputError
-from fastinfer.graph.oracle import Array
+from fastinfer.runtime.compiled import Array
 
 DEFAULT_BATCH_SIZE = 32  # Keras's
 

@@ -1,8 +1,7 @@
-"""A graph with its weights, ready to run on arrays: what is the same on every device."""
+"""A compiled model, ready to run on arrays: what is the same on every device."""
 
 from __future__ import annotations
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -11,37 +10,19 @@ from typing import Any
 import numpy as np
 
 from fastinfer.errors import InputError
-from fastinfer.graph import dims
-from fastinfer.graph.graph import Graph
-from fastinfer.graph.memory import aligned_zeros, offsets
-from fastinfer.graph.oracle import Array, Oracle
-from fastinfer.layers import Port
-from fastinfer.options import Options
 from fastinfer.runtime.batches import batches, concatenated, joined
-from fastinfer.runtime.foreign import as_array
+from fastinfer.runtime.compiled import Array, Signature, evaluate
 from fastinfer.runtime.native import Executable
 from fastinfer.runtime.progress import Advance, unwatched
+from fastinfer.runtime.state import State
 
 
 class Engine(ABC):
     executable: Executable | None = None  # if the native shortcut can call it
 
-    def __init__(
-        self, graph: Graph, options: Options, rows_are_independent: bool, like: Engine | None
-    ) -> None:
-        """`like` is an engine of the same model with other weights, whose state this takes over."""
-        self.graph, self.options, self.rows_are_independent = graph, options, rows_are_independent
-        *self._state_starts, end = offsets(graph.updates)
-        self._state: Array = aligned_zeros(end) if like is None else like._state
-        self._state_lock: threading.Lock = threading.Lock() if like is None else like._state_lock
-
-    @abstractmethod
-    def kernels(self) -> list[tuple[str, tuple[str, ...]]]:
-        """Each launch's kernel, and the layers whose work it does."""
-
-    @abstractmethod
-    def profile(self, arrays: Sequence[Array], seconds: float) -> list[tuple[str, tuple[str, ...], float]]:
-        """The kernels that ran, each with its time in one call, averaged over `seconds` of calls."""
+    def __init__(self, signature: Signature, state: State | None) -> None:
+        """`state` is that of another engine of the same model, if this one is to go on from it."""
+        self.signature, self.state = signature, state or State(signature.states)
 
     @abstractmethod
     def _run_independent(self, arrays: Sequence[Array], advance: Advance) -> list[Array]:
@@ -51,9 +32,8 @@ class Engine(ABC):
     def _run_batch(self, arrays: Sequence[Array], advance: Advance) -> list[Array]:
         """Rows that must stay together."""
 
-    def adopt(self, port: Port, item: Any) -> Any:
-        """One of the caller's items, as an array that `run` takes."""
-        return as_array(port.name, item)
+    def adopt(self, name: str, dtype: str, item: Any) -> Any:
+        """One of the caller's inputs as `run` takes it, if it lies on this engine's device. Otherwise None."""
 
     def _concatenated(self, parts: Sequence[Array]) -> Any:
         return concatenated(parts)
@@ -64,48 +44,29 @@ class Engine(ABC):
         """The outputs for arrays of the right shapes. `batch_size` counts only for dependent rows."""
         if arrays[0].shape[0] == 0:
             return self._empty_results(arrays)
-        if self.rows_are_independent:
+        if self.signature.rows_are_independent:
             return self._run_independent(arrays, advance)
         parts = batches(arrays, batch_size)
         self._sizes_for(parts[-1])  # refuse a short last batch before any has changed the state
-        with self._state_lock if self.graph.updates else nullcontext():
+        with self.state.held() if self.state.specs else nullcontext():
             return joined([self._run_batch(batch, advance) for batch in parts], self._concatenated)
 
     def _sizes_for(self, arrays: Sequence[Array]) -> dict[str, int]:
         """The value of each symbol. Raises the error of the first condition that they break."""
-        declared = (dim for x in self.graph.inputs for dim in x.shape)
-        given = (size for x in arrays for size in x.shape)
-        oracle = Oracle(symbols={str(dim): size for dim, size in zip(declared, given, strict=True)})
-        try:
-            for condition in self.graph.conditions if arrays[0].shape[0] else ():
-                oracle.require(condition.requirement, condition.layers)
-        except InputError as error:
-            raise InputError(f"inputs of the shapes {[x.shape for x in arrays]} do not fit {error}") from None
-        return oracle.symbols
+        declared = (size for x in self.signature.inputs for size in x.shape)
+        symbols = dict(zip(map(str, declared), (size for x in arrays for size in x.shape), strict=True))
+        for condition in self.signature.conditions if arrays[0].shape[0] else ():
+            if problem := condition.violation(symbols):
+                raise InputError(f"inputs of the shapes {[x.shape for x in arrays]} do not fit {problem}")
+        return symbols
 
     def _empty_results(self, arrays: Sequence[Array]) -> list[Array]:
-        sizes = self._sizes_for(arrays)
-        shapes = [dims.concrete(y.shape, sizes) for y in self.graph.outputs]
+        """Where there are no rows, nothing tests the other sizes, which may then come out negative."""
+        symbols, outputs = self._sizes_for(arrays), self.signature.outputs
+        shapes = [[max(evaluate(size, symbols), 0) for size in y.shape] for y in outputs]
         if not arrays[0].shape[0]:
             shapes = [[0, *shape[1:]] for shape in shapes]
-        return [np.empty(shape, y.dtype) for shape, y in zip(shapes, self.graph.outputs, strict=True)]
-
-    def reset_states(self) -> None:
-        with self._state_lock:
-            self._state[:] = 0
-
-    def states(self) -> list[Array]:
-        with self._state_lock:
-            return [view.copy() for view in self._state_views()]
-
-    def set_states(self, states: Sequence[Array]) -> None:
-        with self._state_lock:
-            for view, state in zip(self._state_views(), states, strict=True):
-                view[...] = state
-
-    def _state_views(self) -> list[Array]:
-        placed = zip(self.graph.updates, self._state_starts, strict=True)
-        return [np.ndarray([*map(dims.fixed, x.shape)], x.dtype, self._state, start) for x, start in placed]
+        return [np.empty(shape, y.dtype) for shape, y in zip(shapes, outputs, strict=True)]
 
 
 def converted(x: Array, dtype: str) -> Array:

@@ -11,9 +11,9 @@ from tokenize import TokenError
 
 import numpy as np
 
+from fastinfer.api.arguments import arrays_for
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
-from fastinfer.runtime.arguments import arrays_for
 from fastinfer.scoring.parts import Part, Request
 
 

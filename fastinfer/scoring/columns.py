@@ -10,7 +10,7 @@ import numpy as np
 
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
-from fastinfer.layers import Port
+from fastinfer.lowering.feeds import Port
 from fastinfer.scoring.cells import Cells
 from fastinfer.scoring.parts import ENCODING_ADVICE, Part, Request, is_undecoded, row_size
 from fastinfer.scoring.table import Table, is_list, is_text

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastinfer.graph.oracle import Array
-from fastinfer.layers import Port
+from fastinfer.lowering.feeds import Port
 
 ENCODING_ADVICE = "Name its encoding: for a file from Windows, try --encoding cp1252"
 

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fastinfer.errors import InputError
-from fastinfer.formats import flatten
 from fastinfer.graph.oracle import Array
 from fastinfer.scoring.parts import Part
+from fastinfer.util.nest import flatten
 
 if TYPE_CHECKING:
-    from fastinfer.model import Model
+    from fastinfer.api.model import Model
 
 _VALUES_IN_A_PART = 1 << 18
 _OPEN_SIZE = 128  # stands in for a length or image size that the model leaves open

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fastinfer.api.load import load
+from fastinfer.api.model import Model
 from fastinfer.graph.oracle import Array
-from fastinfer.layers import Port
-from fastinfer.loading import load
-from fastinfer.model import Model
+from fastinfer.lowering.feeds import Port
 from fastinfer.scoring.parts import Request
 from fastinfer.scoring.sources import read_parts
 

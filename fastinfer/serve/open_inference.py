@@ -11,7 +11,7 @@ import numpy as np
 from fastinfer._version import __version__
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
-from fastinfer.layers import Port
+from fastinfer.lowering.feeds import Port
 from fastinfer.serve.documents import LongList, parse_object
 from fastinfer.serve.dtypes import DTYPES
 from fastinfer.serve.servable import Servable

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from fastinfer.api.model import Model
 from fastinfer.errors import InputError, UnsupportedError
-from fastinfer.formats import flatten
 from fastinfer.graph.oracle import Array
-from fastinfer.layers import Port
-from fastinfer.model import Model
+from fastinfer.lowering.feeds import Port
 from fastinfer.scoring.samples import load_calibrated
 from fastinfer.serve.batching import Queue, Run, elements_in
 from fastinfer.serve.nested import Shortcut
 from fastinfer.serve.settings import Settings
 from fastinfer.serve.signature import Signature
 from fastinfer.serve.status import Code, Refusal
+from fastinfer.util.nest import flatten
 
 _INLINE_SECONDS = 250e-6  # a few times what it costs to hand work to a thread and back
 _SHORTCUT_NUMBERS = 256  # orjson writes more of them faster from the arrays themselves
@@ -35,7 +35,7 @@ class Servable:
         pipeline = model._pipeline
         if pipeline is None:
             raise UnsupportedError("the file records no input shape: build the model, and save it again")
-        if pipeline.engine.graph.updates:
+        if pipeline.engine.state.specs:
             raise UnsupportedError(
                 "the model is stateful, and its clients would share one state: "
                 "make the state an input and an output instead"

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
+from fastinfer.api.model import Model
 from fastinfer.errors import InputError
-from fastinfer.layers import Port
-from fastinfer.model import Model
+from fastinfer.lowering.feeds import Port
 from fastinfer.serve.status import log
 
 DEFAULT = "serving_default"

@@ -12,7 +12,7 @@ import orjson
 
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
-from fastinfer.layers import Port
+from fastinfer.lowering.feeds import Port
 from fastinfer.serve.documents import LongList
 from fastinfer.serve.nested import to_array
 from fastinfer.serve.status import Code, Refusal

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
-from fastinfer.layers import Port
+from fastinfer.lowering.feeds import Port
 from fastinfer.serve.bodies import off_loop
 from fastinfer.serve.documents import LARGE_BYTES
 from fastinfer.serve.dtypes import DTYPES

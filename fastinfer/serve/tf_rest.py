@@ -6,7 +6,7 @@ from typing import Any
 
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
-from fastinfer.layers import Port
+from fastinfer.lowering.feeds import Port
 from fastinfer.serve.documents import LongList, parse_object
 from fastinfer.serve.dtypes import DTYPES
 from fastinfer.serve.repository import Status

@@ -118,7 +118,7 @@ def test_what_is_outside_the_table_is_refused_with_nothing_run(body, tmp_path, m
 
 
 def test_damaged_bytecode_is_read_or_refused():
-    from fastinfer.formats.lambdas import Unreadable, read_function
+    from fastinfer.formats.bytecode import Unreadable, read_function
 
     rng, outcomes = random.Random(0), set()
     for _ in range(3000):

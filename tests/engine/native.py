@@ -7,14 +7,14 @@ from functools import partial
 import numpy as np
 import pytest
 
-from fastinfer.cpu.compiler import Build
+from fastinfer.cpu.codegen import Build
+from fastinfer.cpu.passes.words import bfloat16_bits
 from fastinfer.cpu.target import runnable_targets
-from fastinfer.cpu.words import bfloat16_bits
 from fastinfer.graph import dims, oracle
 from fastinfer.graph import primitives as p
 from fastinfer.graph.graph import Graph
-from fastinfer.graph.rewrites import Guards, optimize
 from fastinfer.graph.tensor import Tensor
+from fastinfer.passes import Guards, optimize
 
 every_backend = pytest.mark.parametrize("backend", [*runnable_targets(), "numba"])
 every_isa = pytest.mark.parametrize("backend", list(runnable_targets()))

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from native import Fenced, Sketch, as_bfloat16, assert_equal_within, every_isa
 
-from fastinfer.cpu.compiler import Build
+from fastinfer.cpu.codegen import Build
 from fastinfer.cpu.plan import Precision
 from fastinfer.cpu.target import TARGETS, Target, host_target, runnable_targets, targets_for
 from fastinfer.cpu.tuned.matmul import Tiled
 from fastinfer.cpu.vector import bfloat16
 from fastinfer.graph import ops, oracle
-from fastinfer.graph.rewrites import Guards
+from fastinfer.passes import Guards
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 from native import Sketch
 
 from fastinfer.cpu import cache
-from fastinfer.cpu.compiler import Build
+from fastinfer.cpu.codegen import Build
 from fastinfer.cpu.target import runnable_targets
 from fastinfer.graph import ops
 

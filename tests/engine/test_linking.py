@@ -4,12 +4,12 @@ import sys
 # Leaves the kernel no free pages to hand out first but single ones that lie 3 GB apart.
 SCRIPT = """
 import ctypes, mmap
-from fastinfer.cpu.compiler import Build
-from fastinfer.cpu.native import Library
+from fastinfer.cpu.codegen import Build
+from fastinfer.cpu.llvm import Library
 from fastinfer.cpu.target import host_target
 from fastinfer.graph import dims, ops, primitives
 from fastinfer.graph.graph import Graph
-from fastinfer.graph.rewrites import Guards
+from fastinfer.passes import Guards
 from fastinfer.graph.tensor import Tensor
 
 x = Tensor(primitives.Input(0), (), (dims.BATCH, 16), "float32")

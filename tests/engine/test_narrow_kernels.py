@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from native import Fenced, Sketch, assert_equal_within, every_backend, every_isa
 
-from fastinfer.cpu.compiler import Build
+from fastinfer.cpu.codegen import Build
 from fastinfer.cpu.target import TARGETS, Target, host_target, runnable_targets, targets_for
 from fastinfer.cpu.tuned.sparse import Sparse
 from fastinfer.cpu.vector import bytes as byte_products
 from fastinfer.graph import dims, ops
-from fastinfer.graph.rewrites import Guards, optimize
+from fastinfer.passes import Guards, optimize
 
 
 def cores(build):

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from native import Sketch, as_bfloat16, assert_equal_within
 
-from fastinfer.cpu.compiler import Build
+from fastinfer.cpu.codegen import Build
 from fastinfer.cpu.plan import Precision
 from fastinfer.cpu.target import TARGETS, targets_for
 from fastinfer.graph import dims, ops, oracle
-from fastinfer.graph.rewrites import Guards
+from fastinfer.passes import Guards
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")),

@@ -4,10 +4,10 @@ import pytest
 from native import Sketch, assert_equal_within
 
 from fastinfer.graph import dims, ops, oracle
-from fastinfer.graph.memory import plan_memory
-from fastinfer.graph.rewrites import Guards, optimize
 from fastinfer.graph.rows import rows_are_independent
-from fastinfer.graph.schedule import schedule
+from fastinfer.passes import Guards, optimize
+from fastinfer.schedule.memory import plan_memory
+from fastinfer.schedule.scheduler import schedule
 
 
 def kernels(s, *outputs):

@@ -5,12 +5,12 @@ import pytest
 from native import Fenced, Sketch, every_isa
 
 from fastinfer.cpu import work
-from fastinfer.cpu.compiler import Build
+from fastinfer.cpu.codegen import Build
 from fastinfer.cpu.plan import Precision
 from fastinfer.cpu.target import runnable_targets
 from fastinfer.cpu.tuned.matmul import Tiled
 from fastinfer.graph import dims, ops
-from fastinfer.graph.rewrites import Guards
+from fastinfer.passes import Guards
 
 needs_avx2 = pytest.mark.skipif("avx2" not in runnable_targets(), reason="only AVX2 skips zeros in batches")
 

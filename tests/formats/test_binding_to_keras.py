@@ -7,7 +7,8 @@ import pytest
 from handmade import assert_same_weights, needs_of, weights_of
 
 from fastinfer.errors import InputError, UnsupportedError
-from fastinfer.formats import open_model, saved_from_keras
+from fastinfer.formats import open_model
+from fastinfer.formats.keras.live import saved_from_keras
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -134,7 +135,7 @@ def test_every_container_gives_the_weights_in_order(keras, build, tmp_path):
 
 @pytest.mark.parametrize("build", [nested_and_partly_frozen, nested_and_wholly_frozen, recurrent])
 def test_the_order_alone_binds_nested_weights(keras, build, tmp_path, monkeypatch):
-    monkeypatch.setattr("fastinfer.formats.weights_by_position._by_name", lambda *arguments: None)
+    monkeypatch.setattr("fastinfer.formats.keras.weights_by_position._by_name", lambda *arguments: None)
     model = with_distinct_weights(build(keras))
     model.save(str(tmp_path / "model.h5"))
     assert_same_weights(weights_of(tmp_path / "model.h5"), model.get_weights())

@@ -29,7 +29,8 @@ from handmade import (
 )
 
 from fastinfer.errors import InputError, ModelFileError
-from fastinfer.formats import Needs, WeightSpec, flatten, map_structure, open_model
+from fastinfer.formats import Needs, WeightSpec, open_model
+from fastinfer.util.nest import flatten, map_structure
 
 JSON = json.dumps(ONE_DENSE).encode()
 WHOLE_MODELS = {
@@ -57,7 +58,7 @@ class Trickle(io.RawIOBase):
 
 @pytest.mark.parametrize("in_place_bytes", [0, 16 << 20])
 def test_a_flipped_bit_fails_the_checksum_of_a_member_of_any_size(in_place_bytes, monkeypatch):
-    monkeypatch.setattr("fastinfer.formats.archive._IN_PLACE_BYTES", in_place_bytes)
+    monkeypatch.setattr("fastinfer.formats.keras.archive._IN_PLACE_BYTES", in_place_bytes)
     data = bytearray(WHOLE_MODELS["zip"])
     data[data.index(KERNEL.tobytes())] ^= 1
     with pytest.raises(ModelFileError, match="CRC"):

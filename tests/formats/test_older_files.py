@@ -22,7 +22,8 @@ from handmade import (
     zipped,
 )
 
-from fastinfer.formats import OtherLayout, Writer, flatten, open_model
+from fastinfer.formats import OtherLayout, Writer, open_model
+from fastinfer.util.nest import flatten
 
 
 @pytest.mark.parametrize(

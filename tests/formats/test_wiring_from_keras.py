@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from fastinfer.formats import FunctionName, Layer, Source, map_structure, open_model, saved_from_keras
+from fastinfer.formats import FunctionName, Layer, Source, open_model
+from fastinfer.formats.keras.live import saved_from_keras
+from fastinfer.util.nest import map_structure
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

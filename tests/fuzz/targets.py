@@ -19,11 +19,13 @@ import h5py
 import numpy as np
 
 import fastinfer
-from fastinfer.cpu.compiler import Build
+from fastinfer.cpu.codegen import Build
 from fastinfer.cpu.target import host_target
-from fastinfer.formats import flatten, limits, open_model
-from fastinfer.graph.rewrites import Guards
-from fastinfer.layers import Port, lower
+from fastinfer.formats import limits, open_model
+from fastinfer.lowering.feeds import Port
+from fastinfer.lowering.lower import lower
+from fastinfer.passes import Guards
+from fastinfer.util.nest import flatten
 
 TESTS = Path(__file__).parents[1]
 ODDITIES = [

@@ -16,7 +16,7 @@ from native import Sketch
 from fastinfer.cuda import arrays, tuning
 from fastinfer.cuda.driver import cuda
 from fastinfer.cuda.plan import Plan
-from fastinfer.graph.rewrites import Guards
+from fastinfer.passes import Guards
 
 PTXAS = next(file.locate() for file in metadata.files("nvidia-cuda-nvcc") if file.name == "ptxas")
 

@@ -9,7 +9,7 @@ from native import Sketch, assert_equal_within
 
 from fastinfer.cuda import tuning
 from fastinfer.graph import ops, oracle
-from fastinfer.options import Options
+from fastinfer.runtime.options import Options
 
 
 def check(sketch, scale, backend="auto"):

@@ -9,8 +9,8 @@ from reference import assert_close
 
 import fastinfer
 from bench.gpu import write_network
-from fastinfer.benchmark import gpu
 from fastinfer.cli import main
+from fastinfer.compare import gpu
 
 MODELS = Path(__file__).parent / "models"
 

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from reference import assert_close, assert_matches_keras, keras_result, normal, save
 
-from fastinfer.formats import flatten, open_model
+from fastinfer.formats import open_model
 from fastinfer.graph import oracle
-from fastinfer.layers.lower import lower
+from fastinfer.lowering.lower import lower
+from fastinfer.util.nest import flatten
 
 MATRIX = normal(6, 3, seed=5)
 

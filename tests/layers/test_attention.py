@@ -5,7 +5,7 @@ import pytest
 from reference import assert_close, assert_matches_keras, normal, predictor, save
 
 from fastinfer.errors import UnsupportedError
-from fastinfer.formats import flatten
+from fastinfer.util.nest import flatten
 
 
 def sequences(keras):

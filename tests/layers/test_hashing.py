@@ -5,7 +5,7 @@ import pytest
 from reference import assert_matches_keras
 from side_by_side import side_by_side
 
-from fastinfer.layers.siphash import siphash
+from fastinfer.layers.hashes.siphash import siphash
 
 WORDS = np.array([["pear"], [""], ["Äpfel"], ["a rather longer string, of over 32 bytes"]], object)
 

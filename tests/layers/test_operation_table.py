@@ -12,8 +12,8 @@ from fastinfer.errors import InputError, UnsupportedError
 from fastinfer.formats import Layer, Writer
 from fastinfer.graph import ops
 from fastinfer.graph.oracle import Oracle
-from fastinfer.layers.call import LayerCall
 from fastinfer.layers.operations import spellings, table
+from fastinfer.lowering.call import LayerCall
 
 
 def apply(name, *operands, **keywords):

@@ -6,7 +6,7 @@ from reference import assert_close, assert_matches_keras, keras_result, normal, 
 from side_by_side import side_by_side
 
 from fastinfer.errors import InputError, UnsupportedError
-from fastinfer.layers.farmhash import fingerprint
+from fastinfer.layers.hashes.farmhash import fingerprint
 
 ENCODINGS = ("one_hot", "multi_hot", "count")
 WORDS = np.array([["pear", "", "fig"], ["Äpfel", "quince", "fig"], ["[UNK]", "plum", "plum"]], object)

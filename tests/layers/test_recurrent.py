@@ -4,7 +4,7 @@ from reference import FORMATS, assert_close, assert_matches_keras, normal, predi
 
 import fastinfer
 from fastinfer.errors import InputError, UnsupportedError
-from fastinfer.formats import flatten
+from fastinfer.util.nest import flatten
 
 
 def padded(steps=6, *frame):

@@ -9,7 +9,7 @@ from fastinfer.cpu.tuned.frame import Frame, Walk, pieces
 from fastinfer.cpu.vector import Index, Pointer, Value, math
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
-from fastinfer.graph.places import Layout
+from fastinfer.schedule.places import Layout
 
 UNROLLED_TAPS = 7  # along the last spatial axis; neighbouring pixels then share their loads
 

@@ -8,7 +8,7 @@ from fastinfer.cpu.tuned.frame import Array, Frame, Row, Walk, pieces
 from fastinfer.cpu.vector import Index, math, transposed
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
-from fastinfer.graph.places import Layout, merge_axes
+from fastinfer.schedule.places import Layout, merge_axes
 
 
 def elementwise(frame: Frame) -> None:

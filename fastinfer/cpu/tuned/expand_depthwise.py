@@ -20,7 +20,7 @@ from fastinfer.cpu.vector import Index, Pointer, Value
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 from fastinfer.graph.formula import Formula
-from fastinfer.graph.places import Layout
+from fastinfer.schedule.places import Layout
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from fastinfer.cpu.vector.math import evaluate
 from fastinfer.graph import dims
 from fastinfer.graph.dims import Dim, Shape
 from fastinfer.graph.formula import Formula
-from fastinfer.graph.places import Layout, merge_axes
-from fastinfer.graph.program import Kernel
+from fastinfer.schedule.places import Layout, merge_axes
+from fastinfer.schedule.program import Kernel
 
 SHARE_BITS = 16  # a thread's share of a kernel runs from one fraction to another, in units of 2⁻¹⁶
 

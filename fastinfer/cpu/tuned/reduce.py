@@ -12,7 +12,7 @@ from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.oracle import neutral
-from fastinfer.graph.places import Layout
+from fastinfer.schedule.places import Layout
 
 Combine = Callable[[Value, Value], Value]
 _COMBINE: dict[str, Combine] = {

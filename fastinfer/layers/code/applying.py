@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from fastinfer.formats import Writer, flatten, map_structure
+from fastinfer.formats import Writer
+from fastinfer.formats.writer import TENSORFLOW
 from fastinfer.graph.dims import Symbolic
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall, Masked
 from fastinfer.layers.operations import table
+from fastinfer.lowering.call import LayerCall, Masked
+from fastinfer.util.nest import flatten, map_structure
 
 OPERATORS: dict[type, str] = {
     ast.Add: "add",
@@ -35,7 +37,6 @@ OPERATORS: dict[type, str] = {
     ast.Gt: "greater",
     ast.GtE: "greater_equal",
 }
-TENSORFLOW, KERAS_3 = Writer((2, 16, 0)), Writer((3, 16, 0))
 _OPEN_SIZE = object()
 
 

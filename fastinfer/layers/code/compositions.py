@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from fastinfer.formats import flatten
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall
 from fastinfer.layers.code.applying import Untranslatable, apply, known_shape, tensorflow_rules
 from fastinfer.layers.normalization import KERAS_EPSILON
 from fastinfer.layers.operations.operands import tensor
+from fastinfer.lowering.call import LayerCall
+from fastinfer.util.nest import flatten
 
 _CAFFE_MEAN, _TORCH_MEAN, _TORCH_STD = (
     (103.939, 116.779, 123.68),

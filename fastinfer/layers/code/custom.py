@@ -6,59 +6,23 @@ import inspect
 import pickle
 import random
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fastinfer.errors import FastInferError
-from fastinfer.formats import FunctionName, Layer, Network, flatten, map_structure
-from fastinfer.formats.aliases import is_alias
-from fastinfer.formats.lambdas import function_name
-from fastinfer.formats.settings import ACTIVATION_KEYS
 from fastinfer.graph.equality import are_equal
 from fastinfer.graph.tensor import Tensor, watching
-from fastinfer.layers.call import LayerCall, Masked
 from fastinfer.layers.code.traced import Traced, run_kernel, tracing, wrapped
-from fastinfer.layers.registry import Entry
+from fastinfer.lowering.call import LayerCall, Masked
+from fastinfer.lowering.registry import REPLACED, layer
+from fastinfer.lowering.replacements import replacement
+from fastinfer.util.nest import flatten, map_structure
 
 
-def in_use(network: Network, custom_objects: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the entries that the model never names, and the aliases, which are in its config by now."""
-    names = set()
-    for layer in network.walk():
-        names |= {*_names_of(layer)}
-        names |= {x for key in ACTIVATION_KEYS for x in _spellings(layer.config.get(key))}
-    return {name: value for name, value in custom_objects.items() if name in names and not is_alias(value)}
-
-
-def replacement(layer: Layer, custom_objects: Mapping[str, Any]) -> Any:
-    return next((custom_objects[name] for name in _names_of(layer) if name in custom_objects), None)
-
-
-def activation_for(name: object, custom_objects: Mapping[str, Any]) -> Any:
-    return next((custom_objects[each] for each in _spellings(name) if each in custom_objects), None)
-
-
-def _names_of(layer: Layer) -> list[str]:
-    if isinstance(layer, Network) or layer.is_operation or layer.class_name == "InputLayer":
-        return []
-    if layer.class_name == "Lambda":
-        return [layer.name, *_spellings(function_name(layer.config))]
-    return _spellings(layer.class_name)
-
-
-def _spellings(name: object) -> list[str]:
-    """A registered name is "package>name"."""
-    name = name.name if isinstance(name, FunctionName) else name
-    return [name, name.rpartition(">")[2]] if isinstance(name, str) else []
-
-
-def entry_for(function: Any) -> Entry:
-    return Entry(partial(_lower, function), False, frozenset(), "", False, lambda _: None)
-
-
-def _lower(function: Any, call: LayerCall, /, *args: Any, **keywords: Any) -> Any:
+@layer(REPLACED)
+def replaced_layer(call: LayerCall, /, *args: Any, **keywords: Any) -> Any:
+    function = replacement(call.layer, call.walker.custom_objects)
     if not any(isinstance(x, Tensor) for x in flatten((args, keywords))):  # a cell gets only its input's size
         raise call.unsupported(
             "custom_objects cannot replace a recurrent cell, or a layer that gets no tensor"
@@ -145,20 +109,3 @@ def _traced_once(call: LayerCall, function: Callable[..., Any], args: Any, keywo
     if not flatten(results) or not all(isinstance(y, Traced) for y in flatten(results)):
         raise call.unsupported(f"its function must return tensors, not {type(results).__name__}")
     return map_structure(lambda y: Masked(y._tensor, y._mask), results)
-
-
-def example(layer: Layer, activation: object = None, shapes: list[tuple[int, ...]] | None = None) -> str:
-    """Code to fill in. The names come from the file, so they appear only as literals."""
-    name = (
-        _spellings(activation)[1]
-        if activation
-        else _names_of(layer)[0 if layer.class_name == "Lambda" else 1]
-    )
-    lines = ["def replacement(x):"] if activation else ["def replacement(x, config, weights):"]
-    if not activation and layer.class_name != "Lambda":
-        lines.append(f"    # config has {[key for key in layer.config if key != 'dtype']}")
-    if shapes:
-        lines.append(f"    # weights have the shapes {shapes}")
-    lines += ["    return ...  # with operators and fastinfer.ops"]
-    lines += [f"fastinfer.load(path, custom_objects={{{name!r}: replacement}})"]
-    return "\n".join(f"    {line}" for line in lines)

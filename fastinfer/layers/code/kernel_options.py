@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastinfer.graph.primitives import UserKernel
-from fastinfer.layers.call import LayerCall
+from fastinfer.lowering.call import LayerCall
 
 _KEPT = {"boundscheck", "debug", "error_model"}
 # Without fastmath, arithmetic is exact to the standard. Without parallel, `prange` is `range`.

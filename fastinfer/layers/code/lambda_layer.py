@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from fastinfer.errors import FastInferError
-from fastinfer.formats import Layer, Writer, flatten
-from fastinfer.formats.lambdas import Function, Unreadable, origin, read_function
+from fastinfer.formats import Layer, Writer
+from fastinfer.formats.bytecode import Function, Unreadable, origin, read_function
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall
 from fastinfer.layers.code.applying import Untranslatable
 from fastinfer.layers.code.functions import defined_as
 from fastinfer.layers.code.library import call_function
 from fastinfer.layers.code.translation import Names, Translation
-from fastinfer.layers.registry import layer
+from fastinfer.lowering.call import LayerCall
+from fastinfer.lowering.registry import layer
+from fastinfer.util.nest import flatten
 
 _IGNORED_KEYS = (
     *("function", "function_type", "module", "output_shape", "output_shape_type", "output_shape_module"),

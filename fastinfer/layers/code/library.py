@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fastinfer.formats import flatten
+from fastinfer.formats.writer import KERAS_3
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall
 from fastinfer.layers.code.applying import (
-    KERAS_3,
     Untranslatable,
     apply,
     require_known,
@@ -18,6 +16,8 @@ from fastinfer.layers.code.applying import (
 )
 from fastinfer.layers.code.compositions import COMPOSITIONS, image_data_format
 from fastinfer.layers.code.functions import REQUIRED, Callee, callees_of, defined_as
+from fastinfer.lowering.call import LayerCall
+from fastinfer.util.nest import flatten
 
 _OF_ANY_DTYPE = ("cast", "reshape", "expand_dims", "squeeze", "concatenate", "stack", "any", "all")
 _OF_MIXED_KINDS = ("where", "where_by_rows", "switch", "gather", "one_hot", "fill", "constant")

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from fastinfer.formats import flatten, map_structure
+from fastinfer.formats.writer import KERAS_3
 from fastinfer.graph import dims, ops
 from fastinfer.graph.dims import Dim, Symbolic
 from fastinfer.graph.tensor import DTYPES, Tensor
-from fastinfer.layers.call import LayerCall
-from fastinfer.layers.code.applying import KERAS_3, apply
+from fastinfer.layers.code.applying import apply
 from fastinfer.layers.code.kernel_options import kernel_primitive
+from fastinfer.lowering.call import LayerCall
+from fastinfer.util.nest import flatten, map_structure
 
 _CALL: ContextVar[LayerCall] = ContextVar("call")
 

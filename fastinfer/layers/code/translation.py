@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastinfer.formats import flatten
-from fastinfer.formats.lambdas import Function
+from fastinfer.formats.bytecode import Function
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall
 from fastinfer.layers.code import plain_values
 from fastinfer.layers.code.applying import (
     OPERATORS,
@@ -26,7 +24,9 @@ from fastinfer.layers.code.applying import (
 from fastinfer.layers.code.compositions import dtype_of
 from fastinfer.layers.code.functions import VALUES, callees_of, imported_as, locate
 from fastinfer.layers.code.library import call_function
-from fastinfer.layers.fourier import Complex
+from fastinfer.layers.common.fourier import Complex
+from fastinfer.lowering.call import LayerCall
+from fastinfer.util.nest import flatten
 
 _ARITHMETIC = (*plain_values.ON_NUMBERS, ast.MatMult)
 _BUILT_INS_ON_TENSORS = ("builtins.sum", "builtins.pow")

@@ -13,8 +13,7 @@ import numpy as np
 from fastinfer.graph import ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall, Masked
-from fastinfer.layers.fourier import COMPLEX_DTYPES, Complex
+from fastinfer.layers.common.fourier import COMPLEX_DTYPES, Complex
 from fastinfer.layers.operations.operands import (
     floating,
     promoted,
@@ -25,6 +24,7 @@ from fastinfer.layers.operations.operands import (
     with_own_dtype,
 )
 from fastinfer.layers.operations.table import operation
+from fastinfer.lowering.call import LayerCall, Masked
 
 
 def _primitive(function: str) -> Callable[..., Tensor]:

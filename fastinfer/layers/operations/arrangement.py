@@ -8,9 +8,9 @@ from typing import Any
 from fastinfer.graph import dims, ops
 from fastinfer.graph.dims import Dim, Shape
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall, axis_list
+from fastinfer.layers.common.spatial import pad_space
 from fastinfer.layers.operations.sizes import as_integers, as_sizes
-from fastinfer.layers.spatial import pad_space
+from fastinfer.lowering.call import LayerCall, axis_list
 
 _CHANNELS_LAST = ("channels_last", "nwc", "nhwc", "ndhwc")
 _CHANNELS_FIRST = ("channels_first", "ncw", "nchw", "ncdhw")

@@ -9,10 +9,10 @@ import numpy as np
 
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall
 from fastinfer.layers.operations.arithmetic import has_sign_bit
 from fastinfer.layers.operations.operands import promoted
 from fastinfer.layers.operations.table import operation
+from fastinfer.lowering.call import LayerCall
 
 
 def _width(dtype: str) -> int:

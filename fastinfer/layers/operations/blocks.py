@@ -8,13 +8,13 @@ from typing import Any
 
 from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall, axis_list
-from fastinfer.layers.fourier import fitted
+from fastinfer.layers.common.fourier import fitted
+from fastinfer.layers.common.spatial import cut, pad_space
 from fastinfer.layers.operations.arrangement import Arrangement
 from fastinfer.layers.operations.signals import overlap_and_add
 from fastinfer.layers.operations.sizes import as_integers, as_sizes
 from fastinfer.layers.operations.table import operation
-from fastinfer.layers.spatial import cut, pad_space
+from fastinfer.lowering.call import LayerCall, axis_list
 
 
 @operation("depth_to_space")

@@ -9,11 +9,11 @@ import numpy as np
 
 from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall
 from fastinfer.layers.operations.arithmetic import saturate_cast
 from fastinfer.layers.operations.arrangement import Arrangement
 from fastinfer.layers.operations.operands import result_dtype, tensor
 from fastinfer.layers.operations.table import operation
+from fastinfer.lowering.call import LayerCall
 
 _GREY = (0.2989, 0.587, 0.114)
 # Each row is what one channel of the input adds to those of the result.

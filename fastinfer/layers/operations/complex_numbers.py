@@ -6,14 +6,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from fastinfer.formats import flatten, map_structure
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall, Masked
-from fastinfer.layers.fourier import COMPLEX_DTYPES, Complex
+from fastinfer.layers.common.fourier import COMPLEX_DTYPES, Complex
 from fastinfer.layers.operations import arithmetic, layout, table
 from fastinfer.layers.operations.operands import floating, promoted, tensor
 from fastinfer.layers.operations.table import operation
+from fastinfer.lowering.call import LayerCall, Masked
+from fastinfer.util.nest import flatten, map_structure
 
 # These do the same to the real and to the imaginary part.
 _BY_PARTS = """

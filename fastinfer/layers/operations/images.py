@@ -9,8 +9,8 @@ import numpy as np
 from fastinfer.graph import dims, ops
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers import interpolation
-from fastinfer.layers.call import LayerCall
+from fastinfer.layers.common import interpolation
+from fastinfer.layers.common.spatial import pad_space
 from fastinfer.layers.operations.arithmetic import saturate_cast
 from fastinfer.layers.operations.arrangement import Arrangement
 from fastinfer.layers.operations.blocks import crop
@@ -19,8 +19,8 @@ from fastinfer.layers.operations.operands import tensor
 from fastinfer.layers.operations.sizes import as_integers, as_sizes, known_values
 from fastinfer.layers.operations.table import operation
 from fastinfer.layers.operations.windows import depthwise_convolution
-from fastinfer.layers.resizing import cropped_to_aspect_ratio, padded_to_aspect_ratio
-from fastinfer.layers.spatial import pad_space
+from fastinfer.layers.reshaping.resizing import cropped_to_aspect_ratio, padded_to_aspect_ratio
+from fastinfer.lowering.call import LayerCall
 
 _NUMBERED_METHODS = {0: "bilinear", 1: "nearest", 2: "bicubic", 3: "area"}  # TensorFlow 1's
 _KERNEL_TYPES = {"triangle": "bilinear", "keyscubic": "bicubic"}

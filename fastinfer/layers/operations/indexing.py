@@ -9,11 +9,11 @@ from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim, Symbolic
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers import categories
-from fastinfer.layers.call import LayerCall
 from fastinfer.layers.operations.operands import along, promoted, result_dtype, tensor
 from fastinfer.layers.operations.sizes import as_integers, as_sizes, depends_on_values
 from fastinfer.layers.operations.table import operation
+from fastinfer.layers.preprocessing import categories
+from fastinfer.lowering.call import LayerCall
 
 
 @operation("getitem", slice_spec="key")

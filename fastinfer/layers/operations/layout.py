@@ -10,11 +10,11 @@ import numpy as np
 
 from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.budget import require_table
-from fastinfer.layers.call import LayerCall, Masked, axis_list
 from fastinfer.layers.operations.operands import along, axes_of, result_dtype, tensor, untouched
 from fastinfer.layers.operations.sizes import as_integers, as_sizes, from_sizes
 from fastinfer.layers.operations.table import operation
+from fastinfer.lowering.budget import require_table
+from fastinfer.lowering.call import LayerCall, Masked, axis_list
 
 
 @operation("shape")

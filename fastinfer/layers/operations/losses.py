@@ -8,8 +8,7 @@ from typing import Any
 from fastinfer.graph import ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.activations import log_softmax, softplus
-from fastinfer.layers.call import LayerCall
+from fastinfer.layers.activation.functions import log_softmax, softplus
 from fastinfer.layers.normalization import KERAS_EPSILON
 from fastinfer.layers.operations.arrangement import Arrangement
 from fastinfer.layers.operations.colours import convert_dtype
@@ -17,6 +16,7 @@ from fastinfer.layers.operations.images import blurred, gaussian
 from fastinfer.layers.operations.indexing import in_range
 from fastinfer.layers.operations.operands import floating, promoted, tensor
 from fastinfer.layers.operations.table import operation
+from fastinfer.lowering.call import LayerCall
 
 
 def _logits(output: Tensor, from_logits: bool, activation: p.Primitive) -> Tensor | None:

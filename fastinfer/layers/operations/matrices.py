@@ -8,12 +8,12 @@ from typing import Any
 from fastinfer.graph import dims, ops
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall, axis_list
 from fastinfer.layers.operations.indexing import diagonal_numbers, lower_triangle, upper_triangle
 from fastinfer.layers.operations.operands import promoted, tensor
 from fastinfer.layers.operations.reductions import REDUCTIONS
 from fastinfer.layers.operations.sizes import as_integers, as_sizes
 from fastinfer.layers.operations.table import operation
+from fastinfer.lowering.call import LayerCall, axis_list
 
 LARGEST_MATRIX = 16  # elimination is written out row by row, and each row costs a few kernels
 

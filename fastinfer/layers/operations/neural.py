@@ -7,11 +7,11 @@ from typing import Any
 
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers import activations
-from fastinfer.layers.call import LayerCall
+from fastinfer.layers.activation import functions
 from fastinfer.layers.operations.layout import repeat
 from fastinfer.layers.operations.operands import axes_of, floating, promoted, tensor
 from fastinfer.layers.operations.table import operation
+from fastinfer.lowering.call import LayerCall
 
 _PRIMITIVES = ("sigmoid", "tanh")  # which have no settings, and no signature to say so
 _MASKED_SCORE = -0.7 * 3.38953e38  # finite, so a query that may see nothing attends to all keys alike
@@ -19,18 +19,18 @@ _MASKED_SCORE = -0.7 * 3.38953e38  # finite, so a query that may see nothing att
 
 def _register(name: str) -> None:
     def implementation(call: LayerCall, x: Any, *given: Any, **settings: Any) -> Tensor:
-        return activations.as_written_by(call.writer, name)(floating(call, x), *given, **settings)
+        return functions.as_written_by(call.writer, name)(floating(call, x), *given, **settings)
 
     # The table reads the settings that an operation takes from its signature.
     parameters = list(inspect.signature(implementation).parameters.values())[:2]
     if name not in _PRIMITIVES:
-        parameters += list(inspect.signature(activations.ACTIVATIONS[name]).parameters.values())[1:]
+        parameters += list(inspect.signature(functions.ACTIVATIONS[name]).parameters.values())[1:]
     implementation.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     renames = {"alpha": "negative_slope"} if name == "leaky_relu" else {}
     operation(name, dim="axis", **renames)(implementation)
 
 
-for _name in activations.ACTIVATIONS.keys() - {
+for _name in functions.ACTIVATIONS.keys() - {
     "exponential",
     "linear",
     "relu",
@@ -43,14 +43,14 @@ for _name in activations.ACTIVATIONS.keys() - {
 
 @operation("threshold", threshold_value="threshold", value="default_value")
 def thresholded(call: LayerCall, x: Tensor, threshold: float, default_value: float) -> Tensor:
-    return activations.threshold(x, threshold, default_value)
+    return functions.threshold(x, threshold, default_value)
 
 
 @operation("relu", max_value="ceiling", negative_slope="slope")
 def relu(
     call: LayerCall, x: Tensor, slope: float = 0, ceiling: float | None = None, threshold: float = 0
 ) -> Tensor:
-    return activations.relu(x, slope, ceiling, threshold)
+    return functions.relu(x, slope, ceiling, threshold)
 
 
 @operation("relu6")
@@ -67,7 +67,7 @@ def softmax(call: LayerCall, x: Tensor, axis: Any = -1) -> Tensor:
 def log_softmax(call: LayerCall, x: Tensor, axis: Any = -1) -> Tensor:
     if axis is None:
         return ops.reshape(log_softmax(call, ops.reshape(x, [-1])), x.shape)
-    return activations.log_softmax(floating(call, x), axis)
+    return functions.log_softmax(floating(call, x), axis)
 
 
 @operation("tf.silu tf.swish")
@@ -77,7 +77,7 @@ def silu(call: LayerCall, x: Tensor, beta: Any = 1) -> Tensor:
 
 @operation("crelu")
 def concatenated_relu(call: LayerCall, x: Tensor, axis: int = -1) -> Tensor:
-    return activations.relu(ops.concat([x, -x], axis))
+    return functions.relu(ops.concat([x, -x], axis))
 
 
 @operation("bias_add bias_add_v1")

@@ -5,10 +5,11 @@ from __future__ import annotations
 import base64
 from typing import Any
 
-from fastinfer.formats import Layer, flatten
-from fastinfer.layers.call import LayerCall
+from fastinfer.formats import Layer
 from fastinfer.layers.operations import spellings, table
-from fastinfer.layers.registry import KERAS_OPS, layer
+from fastinfer.lowering.call import LayerCall
+from fastinfer.lowering.registry import KERAS_OPS, layer
+from fastinfer.util.nest import flatten
 
 _NOTE = "the operations listed below"
 _LOSE_OPERANDS = ("__operators__.eq", "__operators__.ne", "einsum", "linalg.einsum", "meshgrid")

@@ -6,11 +6,11 @@ from typing import Any
 
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall
 from fastinfer.layers.normalization import KERAS_EPSILON, spread, unit_length
 from fastinfer.layers.operations.operands import axes_of, floating, tensor
 from fastinfer.layers.operations.reductions import norm, variance
 from fastinfer.layers.operations.table import operation
+from fastinfer.lowering.call import LayerCall
 
 
 @operation("l2_normalize", dim="axis")

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from fastinfer.formats import flatten
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import DTYPES, Tensor
-from fastinfer.layers.call import LayerCall, Masked, axis_list
-from fastinfer.layers.dtypes import HALVES, common_dtype, quotient_dtype
 from fastinfer.layers.operations.sizes import as_integers
+from fastinfer.lowering.call import LayerCall, Masked, axis_list
+from fastinfer.lowering.dtypes import HALVES, common_dtype, quotient_dtype
+from fastinfer.util.nest import flatten
 
 _DEFAULT_DTYPES = {"b": "bool", "i": "int32", "u": "int32", "f": "float32"}  # by NumPy's kind
 

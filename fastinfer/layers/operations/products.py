@@ -7,11 +7,11 @@ from typing import Any
 
 from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall, axis_list
+from fastinfer.layers.common.spatial import cut
 from fastinfer.layers.operations.operands import promoted, promoted_to_floats, tensor
 from fastinfer.layers.operations.sizes import as_integers
 from fastinfer.layers.operations.table import operation
-from fastinfer.layers.spatial import cut
+from fastinfer.lowering.call import LayerCall, axis_list
 
 
 @operation(

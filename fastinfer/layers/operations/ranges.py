@@ -9,11 +9,11 @@ import numpy as np
 
 from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall
 from fastinfer.layers.operations.arithmetic import sign
 from fastinfer.layers.operations.operands import promoted, promoted_to_floats, result_dtype, tensor
 from fastinfer.layers.operations.sizes import as_integers, as_sizes, known_values, whole_size
 from fastinfer.layers.operations.table import operation
+from fastinfer.lowering.call import LayerCall
 
 
 @operation("range arange", stop="limit", step="delta")

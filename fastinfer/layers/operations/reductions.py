@@ -10,13 +10,13 @@ import numpy as np
 
 from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.budget import require_parts
-from fastinfer.layers.call import LayerCall
+from fastinfer.layers.common.spatial import cut
 from fastinfer.layers.operations.arithmetic import has_sign_bit
 from fastinfer.layers.operations.operands import along, axes_of, floating, result_dtype, tensor
 from fastinfer.layers.operations.sizes import as_sizes
 from fastinfer.layers.operations.table import operation
-from fastinfer.layers.spatial import cut
+from fastinfer.lowering.budget import require_parts
+from fastinfer.lowering.call import LayerCall
 
 _Axes = list[int]
 

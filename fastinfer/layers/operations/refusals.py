@@ -1,7 +1,7 @@
 """The operations that are refused, each with its reason."""
 
-from fastinfer.layers import registry
 from fastinfer.layers.operations.table import refuse
+from fastinfer.lowering import registry
 
 refuse(
     """

@@ -11,11 +11,11 @@ from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall
 from fastinfer.layers.operations.indexing import flat_positions
 from fastinfer.layers.operations.operands import promoted, tensor
 from fastinfer.layers.operations.sizes import as_sizes
 from fastinfer.layers.operations.table import operation
+from fastinfer.lowering.call import LayerCall
 
 _COMBINATIONS = {"add": "sum", "max": "max", "min": "min", "mul": "prod"}
 _ELEMENTWISE = {"sum": "add", "max": "maximum", "min": "minimum", "prod": "multiply"}

@@ -6,11 +6,11 @@ from typing import Any
 
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall
-from fastinfer.layers.categories import one_hot
 from fastinfer.layers.operations.operands import floating, promoted, tensor
 from fastinfer.layers.operations.ranges import linspace
 from fastinfer.layers.operations.table import operation
+from fastinfer.layers.preprocessing.categories import one_hot
+from fastinfer.lowering.call import LayerCall
 
 
 @operation("searchsorted")

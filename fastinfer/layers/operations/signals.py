@@ -10,15 +10,15 @@ from typing import Any
 
 from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers import fourier
-from fastinfer.layers.budget import require_parts, require_table
-from fastinfer.layers.call import LayerCall, axis_list
-from fastinfer.layers.fourier import Complex
+from fastinfer.layers.common import fourier
+from fastinfer.layers.common.fourier import Complex
+from fastinfer.layers.common.spatial import cut
 from fastinfer.layers.operations.layout import roll
 from fastinfer.layers.operations.operands import axes_of, promoted, tensor
 from fastinfer.layers.operations.sizes import as_integers, as_sizes
 from fastinfer.layers.operations.table import operation
-from fastinfer.layers.spatial import cut
+from fastinfer.lowering.budget import require_parts, require_table
+from fastinfer.lowering.call import LayerCall, axis_list
 
 Spectrum = Complex | tuple[Tensor, Tensor]
 

@@ -13,14 +13,14 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fastinfer.formats import flatten
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim, Symbolic
 from fastinfer.graph.graph import in_order
 from fastinfer.graph.oracle import Oracle
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall
+from fastinfer.lowering.call import LayerCall
+from fastinfer.util.nest import flatten
 
 _Values: TypeAlias = NDArray[np.object_]  # of `Dim`s, or of any numbers if none is symbolic
 

@@ -8,9 +8,9 @@ from functools import reduce
 
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall
 from fastinfer.layers.operations.operands import floating
 from fastinfer.layers.operations.table import operation
+from fastinfer.lowering.call import LayerCall
 
 # A Chebyshev fit of log(erfc(x) / t) + x * x in t = 2 / (2 + x), highest power first. Its error is 1.2e-7.
 _ERFC_FIT = (

@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from fastinfer.layers.call import LayerCall
 from fastinfer.layers.operations import table
+from fastinfer.lowering.call import LayerCall
 
 # In these modules, a function means what its bare name does, unless it has an entry of its own.
 _PLAIN_MODULES = re.compile(r"^(__operators__|bitwise|debugging|dtypes|linalg|math|nn)\.")

@@ -7,13 +7,13 @@ from typing import Any
 
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.budget import require_parts
-from fastinfer.layers.call import LayerCall, axis_list
+from fastinfer.layers.common.spatial import cut
 from fastinfer.layers.operations.layout import with_size
 from fastinfer.layers.operations.operands import promoted, tensor
 from fastinfer.layers.operations.sizes import as_integers, as_sizes
 from fastinfer.layers.operations.table import operation
-from fastinfer.layers.spatial import cut
+from fastinfer.lowering.budget import require_parts
+from fastinfer.lowering.call import LayerCall, axis_list
 
 
 @operation("concatenate concat concat_v2")

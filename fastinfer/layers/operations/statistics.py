@@ -8,8 +8,6 @@ from typing import Any
 
 from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall
-from fastinfer.layers.categories import one_hot
 from fastinfer.layers.operations import reductions
 from fastinfer.layers.operations.operands import (
     axes_of,
@@ -22,6 +20,8 @@ from fastinfer.layers.operations.operands import (
 from fastinfer.layers.operations.reductions import REDUCTIONS, kept_or_dropped, register_reduction
 from fastinfer.layers.operations.sizes import as_sizes
 from fastinfer.layers.operations.table import operation
+from fastinfer.layers.preprocessing.categories import one_hot
+from fastinfer.lowering.call import LayerCall
 
 _ROUNDINGS = {"lower": ops.floor, "higher": ops.ceil, "nearest": ops.rint}
 

@@ -19,13 +19,13 @@ from functools import cached_property
 from typing import Any
 
 from fastinfer.errors import FastInferError
-from fastinfer.formats import flatten, map_structure
 from fastinfer.graph.tensor import ShapeError
-from fastinfer.layers.call import LayerCall
-from fastinfer.layers.fourier import Complex
+from fastinfer.layers.common.fourier import Complex
 from fastinfer.layers.operations.operands import tensor
 from fastinfer.layers.operations.sizes import simplified
-from fastinfer.layers.registry import Lowering
+from fastinfer.lowering.call import LayerCall
+from fastinfer.lowering.registry import Lowering
+from fastinfer.util.nest import flatten, map_structure
 
 # Keywords that change no result: names, and hints about speed, gradients and devices.
 _HINTS = frozenset({

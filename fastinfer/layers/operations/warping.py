@@ -10,15 +10,15 @@ from typing import Any
 from fastinfer.graph import dims, ops
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.budget import require_parts
-from fastinfer.layers.call import LayerCall
-from fastinfer.layers.interpolation import FILTERS
+from fastinfer.layers.common.interpolation import FILTERS
 from fastinfer.layers.operations.arrangement import Arrangement
 from fastinfer.layers.operations.indexing import in_range
 from fastinfer.layers.operations.matrices import solve
 from fastinfer.layers.operations.operands import promoted_to_floats, tensor
 from fastinfer.layers.operations.sizes import as_sizes
 from fastinfer.layers.operations.table import operation
+from fastinfer.lowering.budget import require_parts
+from fastinfer.lowering.call import LayerCall
 
 Taps = list[tuple[Tensor, Tensor | float]]  # along one axis: whole positions, and their weights
 _FILTER_NAMES = {

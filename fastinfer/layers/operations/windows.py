@@ -7,13 +7,13 @@ from typing import Any
 
 from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall, axis_list
+from fastinfer.layers.convolution.conv_transpose import Axis, interleaved, keras_tail, phases
 from fastinfer.layers.operations.arrangement import Arrangement
 from fastinfer.layers.operations.operands import promoted
 from fastinfer.layers.operations.sizes import as_integers, as_sizes
 from fastinfer.layers.operations.table import operation
 from fastinfer.layers.pooling import Kind, pool_adaptively
-from fastinfer.layers.transposed_convolution import Axis, interleaved, keras_tail, phases
+from fastinfer.lowering.call import LayerCall, axis_list
 
 _SYNONYMS = {
     "filter": "kernel",

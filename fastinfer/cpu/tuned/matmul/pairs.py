@@ -11,7 +11,7 @@ from copy import copy
 from fastinfer.cpu.tuned.frame import Array, Frame
 from fastinfer.cpu.tuned.matmul.product import Panel, Product, Tiled
 from fastinfer.cpu.vector import Index, Pointer, Value, Variable, bfloat16
-from fastinfer.graph.places import Layout
+from fastinfer.schedule.places import Layout
 
 
 class ProductOfPairs(Product):

@@ -13,7 +13,7 @@ from fastinfer.cpu.vector.bytes import add_products
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim, Shape
-from fastinfer.graph.places import Layout
+from fastinfer.schedule.places import Layout
 
 LINE = 64  # bytes of a cache line
 

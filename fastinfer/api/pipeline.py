@@ -1,0 +1,213 @@
+"""An engine with Keras's view of it: structured inputs and outputs, text, and weights in Keras's order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from operator import length_hint
+from typing import Any
+
+import numpy as np
+
+from fastinfer.api.arguments import arrays_for
+from fastinfer.api.foreign_arrays import as_array
+from fastinfer.api.variants import Variant, variants_for
+from fastinfer.compiler import Build
+from fastinfer.errors import InputError, ModelFileError, UnsupportedError
+from fastinfer.formats import Layer, ModelFile, WeightKey, without_weights
+from fastinfer.graph.oracle import Array
+from fastinfer.lowering.feeds import Port
+from fastinfer.lowering.lower import Lowered, Request, lower
+from fastinfer.runtime.batches import batches, joined
+from fastinfer.runtime.engine import Engine
+from fastinfer.runtime.native import Executable
+from fastinfer.runtime.options import Options
+from fastinfer.runtime.progress import Advance, unwatched
+from fastinfer.util.fork_lock import unforked
+from fastinfer.util.nest import flatten, map_structure
+
+_PART_ROWS, _PART_CHARACTERS = 1024, 1 << 20  # of text that is encoded at a time
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    lowered: Lowered
+    saved: ModelFile  # without its weights
+    request: Request
+    weights: list[Array]  # in Keras's order
+    positions: dict[WeightKey, int]  # in `weights`
+    build: Build
+    engine: Engine
+    variants: dict[Variant, Pipeline] = field(default_factory=dict)  # those that calls have needed so far
+
+    @staticmethod
+    def of(saved: ModelFile, request: Request, options: Options) -> Pipeline:
+        lowered, samples = lower(saved, request), None
+        stored = saved.read_weights(lowered.needs)
+        if options.calibration is not None:
+            options = replace(options, calibration=_samples(lowered, options.calibration))
+            samples = lowered.prepare(options.calibration) if lowered.prepare else options.calibration
+        used, positions = [stored[key] for key in lowered.weights], {key: i for i, key in enumerate(stored)}
+        build = Build.of(lowered.graph, used, options, samples)
+        weights = list(stored.values())
+        return Pipeline(lowered, without_weights(saved), request, weights, positions, build, build.engine(used))
+
+    def with_weights(self, weights: list[Array]) -> Pipeline:
+        variants = {key: each.with_weights(weights) for key, each in list(self.variants.items())}
+        used = [weights[self.positions[key]] for key in self.lowered.weights]
+        build = self.build.for_weights(used)
+        engine = build.engine(used, self.engine.state)
+        return replace(self, weights=weights, build=build, engine=engine, variants=variants)
+
+    def with_options(self, options: Options) -> Pipeline:
+        """The same model with other options, and with a state of its own."""
+        used = self.weights_for(self.lowered)
+        build = Build.of(self.build.graph, used, options, self.build.samples)
+        return replace(self, build=build, engine=build.engine(used), variants={})
+
+    def weights_for(self, lowered: Lowered) -> list[Array]:
+        """The weights in the order in which a graph of this model numbers them."""
+        if not self.positions.keys() >= set(lowered.weights):
+            raise UnsupportedError("such inputs need other weights than the model has")
+        return [self.weights[self.positions[key]] for key in lowered.weights]
+
+    def weights_of(self, layer: Layer) -> list[Array]:
+        layers = set(layer.walk())
+        return [self.weights[position] for key, position in self.positions.items() if key.layer in layers]
+
+    def accept(self, x: Any, on_host: bool = False) -> tuple[Pipeline, list[Array]]:
+        """The arrays of a call, with the pipeline that takes them: this one, or one of its variants."""
+        try:
+            return self.accept_as_is(x, on_host)
+        except InputError:
+            for variant, items in variants_for(
+                self.saved.network, self.request.outputs, self.lowered.inputs, x
+            ):
+                with suppress(ModelFileError, UnsupportedError):  # its layers do not take such inputs either
+                    return self._variant(variant).accept_as_is(items, on_host)
+            raise
+
+    def accept_as_is(self, x: Any, on_host: bool) -> tuple[Pipeline, list[Array]]:
+        return self, self.host_arrays_for(x) if on_host else self.arrays_for(x)
+
+    def _variant(self, variant: Variant) -> Pipeline:
+        if variant not in self.variants:
+            shapes = {**self.request.input_shapes, **dict(variant.input_shapes)}
+            request = replace(self.request, absent=variant.absent, input_shapes=shapes)
+            with unforked:
+                lowered = lower(self.saved, request)
+                if lowered.graph.signature(False).states != self.engine.state.specs:
+                    raise UnsupportedError("such inputs need another state than the model has")
+                used = self.weights_for(lowered)
+                build = Build.of(lowered.graph, used, self.build.options)
+                engine = build.engine(used, self.engine.state)
+            self.variants[variant] = replace(
+                self, lowered=lowered, request=request, build=build, engine=engine, variants={}
+            )
+        return self.variants[variant]
+
+    def arrays_for(self, x: Any) -> list[Array]:
+        """Those that are on a GPU stay there, unless Python has to see the inputs or to round the results."""
+        ports = flatten([self.lowered.inputs, self.lowered.outputs])
+        if self.lowered.prepare or any("float16" in port.dtype for port in ports):
+            return self.host_arrays_for(x)
+        return arrays_for(self.lowered.inputs, x, self._adopted)
+
+    def _adopted(self, port: Port, item: Any) -> Array:
+        on_device = self.engine.adopt(port.name, port.dtype, item)
+        return as_array(port.name, item) if on_device is None else on_device
+
+    def host_arrays_for(self, x: Any) -> list[Array]:
+        return arrays_for(self.lowered.inputs, x, _on_host)
+
+    def encode(self, arrays: list[Array]) -> list[Array]:
+        """The graph's inputs: text as numbers, and halves rounded as Keras rounds them."""
+        ports = flatten(self.lowered.inputs)
+        arrays = [_narrowed(x, port) for x, port in zip(arrays, ports, strict=True)]
+        return self.lowered.prepare(arrays) if self.lowered.prepare else arrays
+
+    def run(self, arrays: list[Array], batch_size: int | None, advance: Advance = unwatched) -> list[Array]:
+        if not self.lowered.prepare or len(arrays[0]) <= 1:
+            results = self.engine.run(self.encode(arrays), batch_size, advance)
+        elif self.rows_are_independent:
+            results = self._run_in_parts(arrays, advance)
+        elif self.lowered.pads_to_longest or not self.engine.state.specs:
+            parts = batches(arrays, batch_size)
+            results = joined([self.engine.run(self.encode(batch), None, advance) for batch in parts])
+        else:  # bad text must be refused before any batch has changed the state
+            results = self.engine.run(self.encode(arrays), batch_size, advance)
+        return [_narrowed(y, port) for y, port in zip(results, flatten(self.lowered.outputs), strict=True)]
+
+    def _run_in_parts(self, arrays: list[Array], advance: Advance) -> list[Array]:
+        """Text grows as it becomes numbers, so only a part of it is encoded at a time."""
+        rows, results = len(arrays[0]), list[Array]()
+        for part in _parts(arrays):
+            outputs = self.engine.run(self.encode([x[part] for x in arrays]), None, advance)
+            if part.stop - part.start == rows:
+                return outputs
+            results = results or [np.empty((rows, *y.shape[1:]), y.dtype) for y in outputs]
+            for whole, y in zip(results, outputs, strict=True):
+                whole[part] = y
+        return results
+
+    def structured(self, results: Sequence[Array]) -> Any:
+        """The results of `run` as Keras returns them."""
+        remaining = iter(results)
+        shaped = map_structure(lambda _: next(remaining), self.lowered.outputs)
+        return shaped[0] if isinstance(shaped, list) and len(shaped) == 1 else shaped
+
+    @property
+    def rows_are_independent(self) -> bool:
+        return self.engine.signature.rows_are_independent and not self.lowered.pads_to_longest
+
+    def shortcut(self) -> tuple[Executable | None, list[str] | None, list[str] | None]:
+        """The code with the keys of dict inputs and outputs, if a call needs nothing of this class."""
+        inputs, outputs = self.lowered.inputs, self.lowered.outputs
+        is_plain = _is_flat(inputs) and _is_flat(outputs) and not self.lowered.prepare
+        if not (is_plain and self.rows_are_independent):
+            return None, None, None
+        input_keys = sorted(inputs) if isinstance(inputs, dict) else [port.name for port in flatten(inputs)]
+        return self.engine.executable, input_keys, sorted(outputs) if isinstance(outputs, dict) else None
+
+
+def _on_host(port: Port, item: Any) -> Array:
+    """NumPy's own strings would pad each text of a list to the length of the longest."""
+    if port.dtype == "string" and isinstance(item, list | tuple):
+        with suppress(ValueError):  # `as_array` has the message
+            return np.array(item, object)
+    return as_array(port.name, item)
+
+
+def _parts(arrays: list[Array]) -> Iterator[slice]:
+    """Runs of rows that stay small if each is padded to the longest."""
+    texts, first = [x for x in arrays if x.dtype.kind in "OSTU"], 0
+    while first < len(arrays[0]):
+        count = min(_PART_ROWS, len(arrays[0]) - first)
+        for x in texts:
+            lengths = list(map(length_hint, x[first : first + count].flat))
+            if lengths and max(lengths) * len(lengths) > _PART_CHARACTERS:
+                longest = np.maximum.accumulate(np.reshape(lengths, (count, -1)).sum(axis=1))
+                count = max(int(np.sum(longest * np.arange(1, count + 1) <= _PART_CHARACTERS)), 1)
+        yield slice(first, first := first + count)
+
+
+def _samples(lowered: Lowered, given: Any) -> list[Array]:
+    try:
+        samples = [x.copy() for x in arrays_for(lowered.inputs, given, _on_host)]
+    except InputError as error:
+        raise InputError(f"calibration: {error}") from None
+    if not len(samples[0]):
+        raise InputError("calibration: there are no samples")
+    return samples
+
+
+def _is_flat(ports: Any) -> bool:
+    items = ports.values() if isinstance(ports, dict) else ports if isinstance(ports, list) else [ports]
+    return all(isinstance(port, Port) and port.dtype != "float16" for port in items)
+
+
+def _narrowed(array: Array, port: Port) -> Array:
+    """The graph holds float16 as float32. bfloat16 stays so, since NumPy has no such dtype."""
+    with np.errstate(over="ignore"):
+        return array.astype("float16") if port.dtype == "float16" else array

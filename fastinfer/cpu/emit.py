@@ -1,0 +1,37 @@
+"""Writes a plan as LLVM IR."""
+
+from __future__ import annotations
+
+from fastinfer.cpu import work
+from fastinfer.cpu.entry import Callee, emit_run, emit_sizes
+from fastinfer.cpu.plan import Plan
+from fastinfer.cpu.tuned import EMITTERS
+from fastinfer.cpu.tuned.frame import Frame
+from fastinfer.cpu.vector import Module
+from fastinfer.graph import dims
+from fastinfer.schedule.program import Kernel
+from fastinfer.util import debug
+
+
+def emit(plan: Plan, timed: bool = False) -> tuple[Module, list[str]]:
+    """The model's own module, and those of the plain kernels that it calls."""
+    module = Module(plan.target)
+    libraries: dict[str, str] = {}
+    callees: dict[Kernel, Callee] = {}
+    for kernel in dict.fromkeys(launch.kernel for launch in plan.launches()):
+        emitter = EMITTERS.get(type(kernel.op.core)) if plan.tuned else None
+        if emitter is None:
+            from fastinfer.cpu import plain  # importing Numba takes longer than most models take to load
+
+            name, libraries[name] = plain.compile_kernel(kernel)
+            module.declare(name, "void", ["ptr", "i64", "i64"])
+            callees[kernel] = Callee(name, plain.geometry(kernel))
+        else:
+            name = f"{kernel.name}.{len(callees)}"
+            code = module.function(name, ["int64*", "int64", "int64"], private=True)
+            emitter(Frame.of(code, kernel, work.may_be_shared(kernel)), kernel.op.core)
+            callees[kernel] = Callee(name, [dims.symbol(each) for each in kernel.symbols])
+    emit_sizes(module, plan)
+    emit_run(module, plan, callees, timed)
+    debug.dump("ir", "as emitted", module)
+    return module, list(libraries.values())

@@ -1,0 +1,1 @@
+"""The passes that choose tuned kernels, and lay weights out for them. `compiler.py` has their order."""

@@ -1,0 +1,105 @@
+"""Decides whether a pruned matrix runs on the sparse kernel, and packs it for that."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fastinfer.cpu.passes import sparse_windows
+from fastinfer.cpu.target import Target
+from fastinfer.cpu.tuned.sparse import GROUP, STRIP, TILE_VECTORS, CountNonFinite, Sparse, ToTiles
+from fastinfer.graph import dims, ops
+from fastinfer.graph import primitives as p
+from fastinfer.graph.formula import Formula
+from fastinfer.graph.oracle import Array
+from fastinfer.graph.tensor import Tensor, recipe
+from fastinfer.passes import Guards
+from fastinfer.util import debug
+
+# In multiply-adds of the dense kernel.
+_WEIGHT_COST_IN_TILE, _WEIGHT_COST_ALONE = 3, 6
+_ELEMENT_COST = 24  # of transposing one input or result
+
+
+def tile_height(target: Target) -> int:
+    return TILE_VECTORS * target.lanes("float32")
+
+
+def is_very_sparse(weights: Tensor, guards: Guards) -> bool:
+    """Whether the sparse kernel pays even for one row. It then has less to read than a kernel on bytes."""
+    if set(weights.shape[:-2]) - {1}:
+        return False
+    matrix = ops.reshape(weights, weights.shape[-2:])
+    return _may_be_sparse(matrix, guards) and _pays(
+        matrix, _capacity(_starts(guards.value_of(matrix))), _WEIGHT_COST_ALONE
+    )
+
+
+def try_sparse(
+    x: Tensor, matrix: Tensor, bias: list[Tensor], guards: Guards, target: Target
+) -> tuple[Sparse, tuple[Tensor, ...]] | None:
+    if not _may_be_sparse(matrix, guards):
+        return None
+    (depth, columns), rows, height = (
+        map(dims.fixed, matrix.shape),
+        dims.size(x.shape[:-1]),
+        tile_height(target),
+    )
+    padded_columns = dims.fixed(dims.round_up(columns, GROUP))
+    starts = recipe(_starts, [matrix], (padded_columns + 1,), "int64")
+    capacity = _capacity(guards.value_of(starts))
+    fills_tiles = dims.surely_at_least(dims.substitute(rows, dims.BATCH, 1), height)
+    if not _pays(matrix, capacity, _WEIGHT_COST_IN_TILE if fills_tiles else _WEIGHT_COST_ALONE):
+        return None
+    guards.assume(starts <= capacity)
+    positions = recipe(_positions, [matrix, starts], (capacity,), "uint16", capacity)
+    weights = recipe(_weights, [matrix, starts], (capacity,), "float32", capacity)
+    offsets = ops.pad(bias[0] if bias else ops.full((columns,), 0, "float32"), [(0, -columns % STRIP)], 0)
+    shape = ((rows + height * 3 // 4) // height, depth, height)  # a tile pays even if it is a quarter full
+    tiles = Tensor(p.Fused(ToTiles(), 1, Formula.identity("float32")), (x,), shape, "float32")
+    counts = Tensor(
+        p.Fused(CountNonFinite(), 1, Formula.identity("float32")), (x,), (*x.shape[:-1], 1), "float32"
+    )
+    windows = (
+        sparse_windows.pack(matrix, capacity, guards) if target.isa == "avx512" and not fills_tiles else ()
+    )
+    return Sparse(bool(windows)), (x, tiles, starts, positions, weights, offsets, counts, *windows)
+
+
+def _may_be_sparse(matrix: Tensor, guards: Guards) -> bool:
+    if not (matrix.is_static and matrix.rank == 2 and matrix.dtype == "float32" and guards.has_zeros):
+        return False
+    return not debug.skips("sparse") and 0 < dims.fixed(matrix.shape[0]) <= 1 << 16
+
+
+def _capacity(starts: Array) -> int:
+    """With some room, so that other weights that are pruned alike can use the same code."""
+    return dims.fixed(dims.round_up(int(starts[-1] * 1.02) + 1, GROUP))
+
+
+def _pays(matrix: Tensor, capacity: int, weight_cost: int) -> bool:
+    depth, columns = map(dims.fixed, matrix.shape)
+    return capacity * weight_cost + (depth + columns) * _ELEMENT_COST <= depth * columns
+
+
+def _starts(matrix: Array) -> Array:
+    counts = np.pad(np.count_nonzero(matrix, axis=0), (1, -matrix.shape[1] % GROUP))
+    return np.cumsum(counts + -counts % GROUP)
+
+
+def _slots(matrix: Array, starts: Array) -> tuple[Array, Array, Array]:
+    """Of each weight that is not zero: its place in the lists, its k and its column."""
+    columns, ks = np.nonzero(matrix.T)
+    return starts[columns] + np.arange(len(ks)) - np.searchsorted(columns, columns), ks, columns
+
+
+def _positions(matrix: Array, starts: Array, capacity: int) -> Array:
+    """The zeros that fill up a column repeat its last k, which is in cache."""
+    slots, ks, _ = _slots(matrix, starts)
+    return np.append(0, ks)[np.searchsorted(slots, np.arange(capacity), side="right")]
+
+
+def _weights(matrix: Array, starts: Array, capacity: int) -> Array:
+    slots, ks, columns = _slots(matrix, starts)
+    weights = np.zeros(capacity, matrix.dtype)
+    weights[slots] = matrix[ks, columns]
+    return weights

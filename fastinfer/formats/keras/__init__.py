@@ -1,0 +1,1 @@
+"""Keras's own containers and configs, of every generation."""

@@ -1,0 +1,1 @@
+"""The feature columns of Keras 2."""

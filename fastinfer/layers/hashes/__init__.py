@@ -1,0 +1,1 @@
+"""The hash functions by which TensorFlow sorts tokens into buckets."""

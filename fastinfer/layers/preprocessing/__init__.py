@@ -1,0 +1,1 @@
+"""Preprocessing layers, for text, categories, images and audio."""

@@ -1,0 +1,78 @@
+"""Layers that apply another layer along time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from fastinfer.graph import ops
+from fastinfer.graph.tensor import Tensor
+from fastinfer.layers.recurrent.rnn import read_steps, sequence_masks
+from fastinfer.lowering.call import LayerCall, Masked
+from fastinfer.lowering.registry import layer, refuse
+from fastinfer.util.nest import flatten, map_structure
+
+_MERGES: dict[str | None, Callable[[Tensor, Tensor], list[Tensor]]] = {
+    "ave": lambda a, b: [(a + b) * 0.5],
+    "concat": lambda a, b: [ops.concat([a, b], -1)],
+    "mul": lambda a, b: [a * b],
+    "sum": lambda a, b: [a + b],
+    None: lambda a, b: [a, b],
+}
+
+# To these, time is just one more leading axis.
+_LAST_AXIS_LAYERS = ("Activation", "Dense", "Embedding")
+
+
+@layer("Bidirectional")
+def bidirectional(call: LayerCall, inputs: Any, initial_state: Any = None, mask: Any = None) -> Any:
+    steps = read_steps(call, inputs, initial_state, mask)
+    [forward], [backward] = call.layer.inner["forward_layer"], call.layer.inner["backward_layer"]
+    returns_sequences = bool(forward.config.get("return_sequences"))
+    # From tf.keras 2.2.4 on, the masked steps of a sequence are zero, whatever the wrapped layers say.
+    zero_masked = returns_sequences and call.writer.may_run_on_tensorflow_2 and not call.writer.standalone
+    half = len(steps.initial) // 2
+    (ahead, *ahead_states), (behind, *behind_states) = (
+        flatten(call.apply(inner, steps.x, initial_state=initial, mask=steps.mask, zero_masked=zero_masked))
+        for inner, initial in ((forward, steps.initial[:half]), (backward, steps.initial[half:]))
+    )
+    aligned = behind.value
+    if returns_sequences:
+        aligned = ops.flip(aligned, 0 if forward.config.get("time_major") else 1)
+    merged = _MERGES[call.choice("merge_mode", list(_MERGES), "concat")](ahead.value, aligned)
+    outputs = [Masked(y, steps.passed_mask if returns_sequences else None, ahead.half) for y in merged]
+    results = [*outputs, *ahead_states, *behind_states]
+    return results if len(results) > 1 else results[0]
+
+
+@layer("TimeDistributed", note="not of a stateful layer")
+def time_distributed(call: LayerCall, inputs: Any, mask: Any = None) -> Any:
+    [inner] = call.layer.inner["layer"]
+    if any(part.config.get("stateful") for part in inner.walk()):
+        raise call.unsupported("it wraps a stateful layer")
+    obeyed, passed = sequence_masks(call, mask)
+    batch, count = flatten(inputs)[0].shape[:2]
+    keeps_time = inner.class_name in _LAST_AXIS_LAYERS
+
+    def fold(x: Tensor) -> Tensor:
+        x = ops.require(x, x.shape[1], "==", count, "its inputs differ in their number of steps")
+        return x if keeps_time else ops.reshape(x, (batch * count, *x.shape[2:]))
+
+    def unfold(x: Tensor) -> Tensor:
+        return x if keeps_time else ops.reshape(x, (batch, count, *x.shape[1:]))
+
+    def result(y: Masked) -> Masked:
+        if call.writer.time_distributed_ignores_inner_mask:  # it never asks the wrapped layer for a mask
+            mask = passed
+        elif y.mask is not None:
+            mask = unfold(y.mask)
+        else:
+            mask = None if passed is None else ops.reduce("max", passed, range(2, passed.rank))
+        return replace(y, value=unfold(y.value), mask=mask)
+
+    folded = map_structure(lambda x: Masked(fold(x), None if obeyed is None else fold(obeyed)), inputs)
+    return map_structure(result, call.apply(inner, folded))
+
+
+refuse("Wrapper", because="it is only a base class for custom wrappers")

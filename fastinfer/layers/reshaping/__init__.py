@@ -1,0 +1,1 @@
+"""Layers that change the shape or the size of their input."""

@@ -1,0 +1,1 @@
+"""The machinery that walks a model and turns each layer into primitives, by the catalogue in `layers`."""

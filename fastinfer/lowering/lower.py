@@ -1,0 +1,138 @@
+"""A saved model as a graph, with its inputs and outputs described as Keras shows them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fastinfer.errors import InputError, ModelFileError, UnsupportedError
+from fastinfer.formats import Layer, ModelFile, Needs, Network, Source, WeightKey
+from fastinfer.formats.subnetwork import layers_read, part_for
+from fastinfer.graph.graph import Graph
+from fastinfer.graph.tensor import ShapeError, Tensor, watching
+from fastinfer.lowering.budget import Budget
+from fastinfer.lowering.call import Masked
+from fastinfer.lowering.feeds import Port
+from fastinfer.lowering.releases import lower_for_each_release
+from fastinfer.lowering.support import refuse_unsupported
+from fastinfer.lowering.walker import Walker
+from fastinfer.util.nest import flatten, map_dicts, map_structure
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a caller asks of a model. Inputs go by their position in its flattened inputs."""
+
+    outputs: Sequence[str] | None = None  # the names of layers to return instead of the model's outputs
+    custom_objects: Mapping[str, Any] = field(default_factory=dict)
+    input_shapes: Mapping[int, tuple[int | None, ...]] = field(default_factory=dict)  # in place of the file's
+    # For a stream: the lengths that the inputs were declared with. Its state is not the layers' to keep.
+    streamed_lengths: frozenset[int | None] = frozenset()
+    absent: frozenset[int] = frozenset()  # the inputs that are left out. The others then make a flat list
+
+
+_AS_SAVED = Request()
+
+
+@dataclass(frozen=True)
+class Lowered:
+    graph: Graph
+    inputs: Any  # `Port`s in Keras's structure. Flat, they match `graph.inputs` unless there is `prepare`
+    outputs: Any  # likewise; a port's dtype may be narrower than its tensor's
+    weights: list[WeightKey]  # by the index of `Weight`
+    needs: dict[Layer, Needs]
+    results: dict[Layer, list[Port]]  # of the first call of each layer
+    # For a model that reads text: from the flat list of its inputs to `graph.inputs`. Numbers pass unchecked.
+    prepare: Callable[[Sequence[Any]], list[NDArray[Any]]] | None
+    pads_to_longest: bool  # `prepare` has to see the batches that Keras would make
+
+
+def lower(saved: ModelFile, request: Request = _AS_SAVED) -> Lowered:
+    refuse_unsupported(saved, request.custom_objects)
+    return lower_for_each_release(saved, lambda each: _lower(each, request))
+
+
+def optional_inputs(network: Network, outputs: Sequence[str] | None) -> set[int]:
+    """The positions of the inputs that are declared optional, or that `outputs` do not read."""
+    layers, part = [source.call.layer for source in flatten(network.inputs)], part_for(network, outputs or ())
+    needed = layers_read(part) | {source.call.layer for source in part.outputs} if outputs else set(layers)
+    return {i for i, layer in enumerate(layers) if layer.config.get("optional") or layer not in needed}
+
+
+def _lower(saved: ModelFile, request: Request) -> Lowered:
+    network, outputs = saved.network, request.outputs
+    walker = Walker(saved, request.custom_objects, request.streamed_lengths)
+    layers = [source.call.layer for source in flatten(network.inputs)]
+    given = {
+        i: _input_port(layer, request.input_shapes.get(i))
+        for i, layer in enumerate(layers)
+        if i not in request.absent
+    }
+    remaining = iter(given.values())
+    ports = list(remaining) if request.absent else map_structure(lambda _: next(remaining), network.inputs)
+    try:
+        with watching(Budget().admit):
+            fed = {
+                i: walker.feeds.connect(port, position) for position, (i, port) in enumerate(given.items())
+            }
+            walked = part_for(network, outputs) if outputs and request.absent else network
+            returned = walker.walk(walked, [*map(fed.get, range(len(layers)))], training=False)
+    except ShapeError as error:  # those within a layer have been given its name
+        raise ModelFileError(f"the model's inputs make no sense: {error}") from error
+    if outputs is None:
+        returned = map_dicts(dict, returned)  # callers get plain dicts, which go by their sorted keys
+        names = _output_names(map_dicts(dict, network.outputs), len(flatten(returned)))
+    else:
+        names, returned = _chosen(walker, outputs)
+    results = flatten(returned)
+    described = iter([_port(name, result) for name, result in zip(names, results, strict=True)])
+    return Lowered(
+        Graph(tuple(walker.feeds.tensors), tuple(x.value for x in results), tuple(walker.updates.values())),
+        ports,
+        map_structure(lambda _: next(described), returned),
+        list(walker.weights),
+        dict(walker.needs),
+        {
+            layer: [_port(layer.name, x) for x in flatten(calls[0]) if x and isinstance(x.value, Tensor)]
+            for layer, calls in walker.results.items()
+        },
+        walker.feeds.prepare(),
+        walker.feeds.pads_to_longest,
+    )
+
+
+def _output_names(outputs: Any, count: int) -> list[str]:
+    sources = [outputs] * count if isinstance(outputs, Source) else flatten(outputs)
+    return [source.call.layer.name for source in sources]
+
+
+def _chosen(walker: Walker, outputs: Sequence[str]) -> tuple[list[str], list[Masked]]:
+    """The results of the named layers, each with its name. A layer of the top model hides nested ones."""
+    names, results = list[str](), list[Masked]()
+    for name in outputs:
+        layers = [layer for layer in walker.saved.network.layers if layer.name == name]
+        layers = layers or [layer for layer in walker.results if layer.name == name]
+        calls = [call for layer in layers for call in walker.results.get(layer, ())]
+        if len(calls) != 1:
+            problem = f"{len(calls)} calls of layers have" if calls else "no layer has"
+            raise InputError(f"outputs: {problem} the name {name!r}")
+        results += flatten(calls[0])
+        names += [name] * (len(results) - len(names))
+    return names, results
+
+
+def _input_port(layer: Layer, chosen: tuple[int | None, ...] | None) -> Port:
+    shape = chosen or layer.config["batch_shape"]
+    if shape is None:
+        raise ModelFileError(f"the file gives no shape for the input {layer.name!r}")
+    return Port(layer.name, tuple(shape), layer.config["dtype"] or "float32")
+
+
+def _port(name: str, result: Masked | None) -> Port:
+    if result is None or not isinstance(x := result.value, Tensor):
+        raise UnsupportedError(f"the output {name!r} is not a tensor of numbers")
+    shape = tuple(dim if isinstance(dim, int) else None for dim in x.shape)
+    return Port(name, shape, result.half or x.dtype)
