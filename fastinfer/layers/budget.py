@@ -50,9 +50,10 @@ def _require_size(x: Tensor) -> None:
         limits.enforce("MAX_ACTIVATION_BYTES", nbytes, "The size of one row of a layer's result")
 
 
-def require_table(elements: int) -> None:
-    """For a table that a lowering is about to compute in NumPy, from its settings alone."""
-    limits.enforce("MAX_TABLE_ELEMENTS", elements, "The size of a table that a layer's settings ask for")
+def require_table(elements: dims.Dim) -> None:
+    """For a table that will be computed in NumPy, from settings alone. One of an open size is not."""
+    if isinstance(elements, int):
+        limits.enforce("MAX_TABLE_ELEMENTS", elements, "The size of a table that a layer's settings ask for")
 
 
 def require_parts(count: int) -> None:

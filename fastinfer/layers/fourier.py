@@ -50,6 +50,7 @@ class Complex:
 
 def window(name: str, length: int, dtype: str) -> Tensor:
     """TensorFlow's periodic window, which is symmetric at odd lengths."""
+    require_table(length)
     if length == 1:
         return ops.full([1], 1, dtype)
     angles = ops.cast(ops.arange(length), "float64") * (2 * math.pi / (length - length % 2))
@@ -134,8 +135,7 @@ def _factor(length: Dim) -> int:
 
 def _waves(rows: Dim, columns: Dim, period: Dim, dtype: str) -> Complex:
     """exp(-2 pi i row column / period)"""
-    if isinstance(elements := rows * columns, int):
-        require_table(elements)
+    require_table(rows * columns)
     steps = ops.elementwise("remainder", ops.expand_dims(ops.arange(rows), 1) * ops.arange(columns), period)
     angles = ops.cast(steps, "float64") * (2 * math.pi) / period
     # A sine of exactly 0 at half a turn keeps a real bin real, and so its angle on one side of the cut.

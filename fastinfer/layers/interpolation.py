@@ -14,6 +14,7 @@ from functools import partial, reduce
 from fastinfer.graph import dims, ops
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.tensor import Tensor
+from fastinfer.layers.budget import require_table
 
 Filter = Callable[[Tensor], Tensor]  # the weight of a pixel at a distance
 Taps = tuple[Tensor, Tensor]  # the input positions and their weights, both [output length, taps]
@@ -84,6 +85,7 @@ def resize(
         x = ops.require(x, size, ">=", 1, "an image cannot be resized to nothing")
         if size == length and method not in _BLURRING:
             continue
+        require_table(size)
         ends = dims.minimum(size - 1, 1) if align_corners else 0  # one pixel has no two corners to align
         ratio = _ratio(length - ends, size - ends)
         if method == "nearest":

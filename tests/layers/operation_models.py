@@ -118,7 +118,7 @@ def assert_graph_matches(inputs, outputs, file_format):
                 raise AssertionError(f"{output._keras_history[0].name}: {error}") from error
 
 
-def each_row(both=None, keras_ops=None, tensorflow=None, kernels=None, not_as_kernels=()):
+def each_row(both=None, keras_ops=None, tensorflow=None, kernels=None, not_as_kernels=(), slow=()):
     """Runs a test on each row in each of its spellings: interpreted and, as a slow test, compiled."""
     both, keras_ops, tensorflow = both or {}, keras_ops or {}, tensorflow or {}
     kernels = both | tensorflow | (kernels or {})
@@ -127,8 +127,14 @@ def each_row(both=None, keras_ops=None, tensorflow=None, kernels=None, not_as_ke
     return pytest.mark.parametrize(
         ("spelling", "row", "compiled"),
         [
-            pytest.param(spelling, row, compiled, id=f"{spelling}-{name}{suffix}", marks=marks)
-            for compiled, suffix, marks in ((False, "", ()), (True, "-compiled", pytest.mark.slow))
+            pytest.param(
+                spelling,
+                row,
+                compiled,
+                id=f"{spelling}-{name}{'-compiled' * compiled}",
+                marks=[pytest.mark.slow] if compiled or f"{spelling}-{name}" in slow else [],
+            )
+            for compiled in (False, True)
             for spelling in rows
             for name, row in rows[spelling].items()
         ],

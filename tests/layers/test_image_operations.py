@@ -81,6 +81,8 @@ TENSORFLOW = {
         *(o.image.resize(t.image, (3, 9), method, antialias=True) for method in METHODS),
         *(o.image.resize(t.pixels, (5, 9), method) for method in METHODS[:2]),
         o.image.resize(t.features, o.shape(t.features)[1:3] * 2),
+        o.image.resize(t.features, o.cast(o.cast(o.shape(t.features)[1:3], "float32") * 1.5, "int32")),
+        o.image.resize(t.features, o.cast(o.math.ceil(o.shape(t.features)[1:3] / 3), "int32")),
     ],
     "aspect_ratio": lambda o, t: [
         o.image.resize(t.image, (10, 20), preserve_aspect_ratio=True),
@@ -88,6 +90,7 @@ TENSORFLOW = {
         o.image.resize_with_crop_or_pad(t.image, 4, 9),
         o.image.resize_with_crop_or_pad(t.features, 6, 7),
         o.image.central_crop(t.image, 0.6),
+        o.compat.v1.image.resize_image_with_pad(t.image, 9, 12),
     ],
     "resize_by_corners": lambda o, t: [
         *(
@@ -159,7 +162,11 @@ TENSORFLOW = {
         *o.image.image_gradients(t.image),
         o.image.total_variation(t.image),
     ],
-    "rotation": lambda o, t: [o.image.rot90(t.image, 3)],
+    "branching": lambda o, t: [
+        o.image.rot90(t.image, 3),
+        o.image.central_crop(t.features, 0.5),
+        o.nn.atrous_conv2d_transpose(t.image[:2], KERNEL[..., :3], [2, 7, 6, 4], 2, "SAME"),
+    ],
     "normalizations": lambda o, t: [
         o.nn.local_response_normalization(t.features),
         o.nn.local_response_normalization(t.features, 1, 2.0, 0.3, 0.75),
@@ -168,6 +175,10 @@ TENSORFLOW = {
 }
 
 
-@each_row(keras_ops=KERAS_OPS, tensorflow=TENSORFLOW, not_as_kernels=["rotation"])
+# TensorFlow builds these from hundreds of kernels.
+SLOW = ("kernels-aspect_ratio", "kernels-borders_and_filters", "kernels-colours")
+
+
+@each_row(keras_ops=KERAS_OPS, tensorflow=TENSORFLOW, not_as_kernels=["branching"], slow=SLOW)
 def test_image_operations(spelling, row, compiled):
     assert_row_matches(spelling, row, compiled)

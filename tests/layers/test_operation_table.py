@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +18,8 @@ from fastinfer.layers.operations import spellings, table
 
 
 def apply(name, *operands, **keywords):
-    call = LayerCall(None, Layer("node", name, {}), rules=Writer((3, 16, 0)))
+    walker = SimpleNamespace(saved=SimpleNamespace(writer=Writer((3, 16, 0))))
+    call = LayerCall(walker, Layer("node", name, {}))
     return table.find(name).apply(call, operands, keywords)
 
 

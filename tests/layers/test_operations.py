@@ -284,6 +284,7 @@ def test_an_index_out_of_range_is_an_input_error(keras3, tmp_path, index):
     ("row", "reason"),
     [
         (lambda tf, t: tf.reshape(t.v, t.i[0, :2]), "depends on the values"),
+        (lambda tf, t: t.x[:, : tf.cast(tf.cast(tf.shape(t.x)[1], "float32") * 0.7, "int32")], "depends on"),
         (lambda tf, t: tf.where(t.v > 0), "depends on values"),
         (lambda tf, t: tf.matmul(t.v, MATRIX, a_is_sparse=True), "a_is_sparse"),
         (lambda tf, t: tf.linalg.svd(t.square, compute_uv=False), r"tf\.linalg\.svd .* decomposition"),

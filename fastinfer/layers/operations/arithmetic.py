@@ -14,12 +14,11 @@ from fastinfer.graph import ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.call import LayerCall, Masked
-from fastinfer.layers.fourier import COMPLEX_DTYPES, Complex
 from fastinfer.layers.operations.operands import (
     floating,
     promoted,
     promoted_to_floats,
-    result_dtype,
+    release,
     tensor,
     untouched,
     with_own_dtype,
@@ -208,8 +207,7 @@ for _names, _binary in (_OF_TWO_FLOATS | _OF_TWO).items():
 @operation("floor_divide")
 def floor_divide(call: LayerCall, x: Any, y: Any) -> Tensor:
     x, y = promoted(call, x, y)
-    # `call.writer` is the newest Keras 3 for a user's function, whichever Keras saved the file.
-    is_exact = x.is_float and min(call.writer.version, call.walker.saved.writer.version) >= (3, 16)
+    is_exact = x.is_float and release(call) >= (3, 16)
     return _floor_of_exact_quotient(x, y) if is_exact else _floor_divide(x, y)
 
 
@@ -313,35 +311,3 @@ def nan_to_num(
     y = ops.where(ops.equal(x, math.inf), largest if posinf is None else posinf, x)
     y = ops.where(ops.equal(x, -math.inf), -largest if neginf is None else neginf, y)
     return ops.where(ops.not_equal(x, x), nan, y)
-
-
-@operation("cast convert_to_tensor array", DstT="dtype")
-def cast(
-    call: LayerCall, x: Any, dtype: str | None = None, dtype_hint: str | None = None
-) -> Tensor | Masked | Complex:
-    """The hint is for constants alone."""
-    if dtype in COMPLEX_DTYPES:
-        return Complex.of(tensor(x, COMPLEX_DTYPES[dtype]))
-    if dtype_hint and not isinstance(x, Tensor):
-        raise call.unsupported("a dtype_hint for a constant is not implemented")
-    x, half = tensor(x), call.half
-    y = ops.cast(x, result_dtype(call, dtype, x.dtype))
-    return untouched(call, x) if y is x and half == call.half else y
-
-
-@operation("saturate_cast")
-def saturate_cast(call: LayerCall, x: Tensor, dtype: str) -> Tensor:
-    """A cast that stops at the ends of the dtype's range."""
-    target = result_dtype(call, dtype, dtype)
-    if target == "bool" or x.dtype == "bool":
-        return ops.cast(x, target)
-    ranges = [
-        np.finfo(each) if each.startswith("float") else np.iinfo(each)
-        for each in (x.dtype, dtype if dtype == "float16" else target)
-    ]
-    number = float if x.is_float else int
-    low, high = max(number(each.min) for each in ranges), min(number(each.max) for each in ranges)
-    if x.is_float and not target.startswith("float") and int(np.array(high, x.dtype)) > int(ranges[1].max):
-        high = float(np.nextafter(np.array(high, x.dtype), np.array(0, x.dtype)))  # it was rounded up
-    is_narrower = low > number(ranges[0].min) or high < number(ranges[0].max)
-    return ops.cast(ops.clip(x, low, high) if is_narrower else x, target)

@@ -22,9 +22,9 @@ def _width(dtype: str) -> int:
 @operation("left_shift bitwise_left_shift")
 def left_shift(call: LayerCall, x: Any, y: Any) -> Tensor:
     """In both shifts, TensorFlow keeps the distance within the dtype's width."""
-    x, y = promoted(call, x, y)
-    powers = ops.constant(np.left_shift(1, np.arange(_width(x.dtype))), x.dtype)
-    return x * ops.gather(powers, y)
+    bits, distance = promoted(call, x, y)
+    powers = ops.constant(np.left_shift(1, np.arange(_width(bits.dtype))), bits.dtype)
+    return bits * ops.gather(powers, distance)
 
 
 @operation("right_shift bitwise_right_shift")

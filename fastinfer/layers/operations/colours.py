@@ -10,8 +10,8 @@ import numpy as np
 from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.call import LayerCall
-from fastinfer.layers.operations.arithmetic import saturate_cast
 from fastinfer.layers.operations.arrangement import Arrangement
+from fastinfer.layers.operations.casts import saturate_cast
 from fastinfer.layers.operations.operands import result_dtype, tensor
 from fastinfer.layers.operations.table import operation
 

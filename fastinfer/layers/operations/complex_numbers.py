@@ -11,8 +11,8 @@ from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.call import LayerCall, Masked
 from fastinfer.layers.fourier import COMPLEX_DTYPES, Complex
-from fastinfer.layers.operations import arithmetic, layout, table
-from fastinfer.layers.operations.operands import floating, promoted, tensor
+from fastinfer.layers.operations import casts, layout, table
+from fastinfer.layers.operations.operands import promoted, tensor
 from fastinfer.layers.operations.table import operation
 
 # These do the same to the real and to the imaginary part.
@@ -71,7 +71,7 @@ def conjugate(call: LayerCall, z: Tensor | Complex) -> Tensor | Complex:
 def angle(call: LayerCall, z: Tensor | Complex) -> Tensor:
     if isinstance(z, Complex):
         return ops.elementwise("atan2", z.imag, z.real)
-    x = floating(call, z)
+    x = z if z.is_float else ops.cast(z, "float32")
     return ops.where(x < 0, ops.constant(math.pi, x.dtype), 0)
 
 
@@ -126,7 +126,7 @@ def _cast(call: LayerCall, z: Complex, dtype: str | None = None, dtype_hint: str
         return z.map(lambda part: ops.cast(part, COMPLEX_DTYPES[dtype] if dtype else part.dtype))
     if dtype == "bool":
         return ops.cast(z.real, "bool") | ops.cast(z.imag, "bool")
-    return arithmetic.cast(call, z.real, dtype)
+    return casts.cast(call, z.real, dtype)
 
 
 def _transpose(call: LayerCall, z: Complex, axes: Any = None, conjugate: bool = False) -> Complex:

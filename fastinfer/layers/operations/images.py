@@ -1,7 +1,9 @@
-"""Operations that resize, crop, turn or filter images."""
+"""Operations that resize, crop, pad or turn images."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,14 +13,13 @@ from fastinfer.graph.dims import Dim
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers import interpolation
 from fastinfer.layers.call import LayerCall
-from fastinfer.layers.operations.arithmetic import saturate_cast
 from fastinfer.layers.operations.arrangement import Arrangement
 from fastinfer.layers.operations.blocks import crop
+from fastinfer.layers.operations.casts import saturate_cast
 from fastinfer.layers.operations.layout import rotate
-from fastinfer.layers.operations.operands import tensor
-from fastinfer.layers.operations.sizes import as_integers, as_sizes, known_values
+from fastinfer.layers.operations.operands import release, tensor
+from fastinfer.layers.operations.sizes import as_sizes, known_values
 from fastinfer.layers.operations.table import operation
-from fastinfer.layers.operations.windows import depthwise_convolution
 from fastinfer.layers.resizing import cropped_to_aspect_ratio, padded_to_aspect_ratio
 from fastinfer.layers.spatial import pad_space
 
@@ -61,7 +62,7 @@ def keras_resize(
     elif pad_to_aspect_ratio:
         x = padded_to_aspect_ratio(x, size, fill_value)
     y = _resized(call, x, size, interpolation, antialias=antialias)
-    if call.writer.version < (3, 6):
+    if release(call) < (3, 6):
         return space.leave(y)
     if y.is_float and not images.is_float:
         y = saturate_cast(call, ops.rint(y), images.dtype)
@@ -153,11 +154,11 @@ def _within(call: LayerCall, x: Tensor, size: Any) -> list[int]:
     return [int(each) for each in np.rint((want / have).min() * have)]
 
 
-def _letterboxed(call: LayerCall, x: Tensor, size: list[Any], method: str, **sampling: bool) -> Tensor:
+def _letterboxed(call: LayerCall, x: Tensor, size: list[Any], scale: Callable[..., Tensor]) -> Tensor:
     have, want = _float_sizes(call, x, size)
     exact = have / (have / want).max()
     top, left = (max(int(margin), 0) for margin in np.floor((want - exact) / 2))
-    y = _resized(call, x, [int(each) for each in exact], method, **sampling)
+    y = scale(call, x, [int(each) for each in exact])
     return pad_to_box(call, y, top, left, *size)
 
 
@@ -170,7 +171,26 @@ def resize_with_pad(
     method: str = "bilinear",
     antialias: bool = False,
 ) -> Tensor:
-    return _letterboxed(call, x, [target_height, target_width], method, antialias=antialias)
+    return _letterboxed(
+        call, x, [target_height, target_width], partial(resize, method=method, antialias=antialias)
+    )
+
+
+@operation("tf.compat.v1.image.resize_image_with_pad")
+def resize_by_corners_with_pad(
+    call: LayerCall,
+    x: Tensor,
+    target_height: Any,
+    target_width: Any,
+    method: Any = 0,
+    align_corners: bool = False,
+) -> Tensor:
+    return _letterboxed(
+        call,
+        x,
+        [target_height, target_width],
+        partial(resize_by_corners, method=method, align_corners=align_corners),
+    )
 
 
 @operation("tf.image.pad_to_bounding_box")
@@ -201,8 +221,15 @@ def crop_or_pad(call: LayerCall, x: Tensor, target_height: Any, target_width: An
 @operation("tf.image.central_crop")
 def central_crop(call: LayerCall, x: Tensor, central_fraction: float) -> Tensor:
     for axis in (-3, -2):
-        length = as_integers(call, x.shape[axis])
-        margin = int((length - length * central_fraction) / 2)
+        length = x.shape[axis]
+        if isinstance(length, int):
+            margin: Dim = int((length - length * central_fraction) / 2)
+        elif central_fraction * 64 % 1 == 0:  # so no rounding takes part
+            margin = length * int(64 - central_fraction * 64) // 128
+        else:
+            raise call.unsupported(
+                f"the fraction {central_fraction} of a size that is open is not implemented"
+            )
         x = crop(x, axis, margin, length - 2 * margin)
     return x
 
@@ -274,51 +301,3 @@ def transpose_image(call: LayerCall, x: Tensor) -> Tensor:
 @operation("tf.image.rot90")
 def rotate_image(call: LayerCall, x: Tensor, k: Any = 1) -> Tensor:
     return rotate(call, x, k, (-3, -2))
-
-
-@operation("sobel_edges tf.image.sobel_edges")
-def sobel_edges(call: LayerCall, x: Tensor, data_format: str | None = None) -> Tensor:
-    """Adds an axis for the gradient downwards and that to the right."""
-    space = Arrangement.of(call, x, data_format)
-    x = ops.mirror_pad(ops.mirror_pad(space.enter(x), 1, 1, 1), 2, 1, 1)
-    downwards = np.outer([-1, 0, 1], [1, 2, 1])
-    pair = ops.constant(np.stack([downwards, downwards.T], -1)[:, :, None], x.dtype)
-    y = depthwise_convolution(call, x, ops.broadcast_to(pair, (3, 3, x.shape[-1], 2)))
-    y = ops.reshape(y, (*y.shape[:3], x.shape[-1], 2))
-    return ops.move_axis(y, 3, 1) if space.channels_first else y
-
-
-@operation("tf.image.image_gradients")
-def image_gradients(call: LayerCall, x: Tensor) -> tuple[Tensor, ...]:
-    steps = (ops.slice_axis(x, axis, 1, None) - ops.slice_axis(x, axis, None, -1) for axis in (1, 2))
-    return tuple(pad_space(step, [(0, 1 - i), (0, i)]) for i, step in enumerate(steps))
-
-
-@operation("tf.image.total_variation")
-def total_variation(call: LayerCall, x: Tensor) -> Tensor:
-    down, right = (ops.slice_axis(x, axis, 1, None) - ops.slice_axis(x, axis, None, -1) for axis in (-3, -2))
-    return ops.reduce("sum", abs(down), range(-3, 0)) + ops.reduce("sum", abs(right), range(-3, 0))
-
-
-@operation("gaussian_blur")
-def gaussian_blur(
-    call: LayerCall, x: Tensor, kernel_size: Any = (3, 3), sigma: Any = (1, 1), data_format: str | None = None
-) -> Tensor:
-    space, window = Arrangement.of(call, x, data_format), as_integers(call, kernel_size)
-    if call.writer.version < (3, 16) and (window[0] != window[1] or sigma[0] != sigma[1]):
-        raise call.unsupported("before Keras 3.16, releases differ in which axis each size and sigma is for")
-    rows, columns = (gaussian(size, width, x.dtype) for size, width in zip(window, sigma, strict=True))
-    return space.leave(blurred(call, space.enter(x), rows, columns, "same"))
-
-
-def blurred(call: LayerCall, x: Tensor, rows: Tensor, columns: Tensor, padding: str) -> Tensor:
-    """x[batch, height, width, channels], filtered with the outer product of two vectors."""
-    window = (*rows.shape, *columns.shape)
-    kernel = ops.reshape(ops.expand_dims(rows, 1) * columns, (*window, 1, 1))
-    return depthwise_convolution(call, x, ops.broadcast_to(kernel, (*window, x.shape[-1], 1)), 1, padding)
-
-
-def gaussian(size: int, sigma: float, dtype: str) -> Tensor:
-    """The weights of a blur along one axis."""
-    distances = (ops.cast(ops.arange(size), dtype) - (size - 1) / 2) / sigma
-    return ops.softmax(-0.5 * distances * distances)

@@ -10,6 +10,7 @@ from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim, Symbolic
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers import categories
+from fastinfer.layers.budget import require_table
 from fastinfer.layers.call import LayerCall
 from fastinfer.layers.operations.operands import along, promoted, result_dtype, tensor
 from fastinfer.layers.operations.sizes import as_integers, as_sizes, depends_on_values
@@ -100,8 +101,7 @@ def strided_slice(
 
 
 @operation("slice", begin="starts", size="shape")
-def slice_block(call: LayerCall, x: Any, starts: Any, shape: Any) -> Tensor:
-    x = tensor(x)
+def slice_block(call: LayerCall, x: Tensor, starts: Any, shape: Any) -> Tensor:
     if depends_on_values(starts):
         for axis, size in enumerate(as_sizes(call, shape)):
             start = ops.index(tensor(starts, "int64"), [axis])
@@ -234,6 +234,7 @@ def band_part(call: LayerCall, x: Tensor, num_lower: Any, num_upper: Any) -> Ten
 
 def diagonal_numbers(x: Tensor) -> Tensor:
     """How far each element of a matrix lies above the main diagonal."""
+    require_table(x.shape[-2] * x.shape[-1])
     return ops.arange(x.shape[-1]) - ops.expand_dims(ops.arange(x.shape[-2]), 1)
 
 

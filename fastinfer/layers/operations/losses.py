@@ -13,7 +13,7 @@ from fastinfer.layers.call import LayerCall
 from fastinfer.layers.normalization import KERAS_EPSILON
 from fastinfer.layers.operations.arrangement import Arrangement
 from fastinfer.layers.operations.colours import convert_dtype
-from fastinfer.layers.operations.images import blurred, gaussian
+from fastinfer.layers.operations.filters import blurred, gaussian
 from fastinfer.layers.operations.indexing import in_range
 from fastinfer.layers.operations.operands import floating, promoted, tensor
 from fastinfer.layers.operations.table import operation
@@ -30,10 +30,10 @@ def _clipped(probabilities: Tensor) -> Tensor:
 
 @operation("sigmoid_cross_entropy_with_logits weighted_cross_entropy_with_logits")
 def sigmoid_cross_entropy(call: LayerCall, labels: Any, logits: Any, pos_weight: Any = None) -> Tensor:
-    labels, logits = promoted(call, labels, logits)
+    z, x = promoted(call, labels, logits)
     if pos_weight is None:
-        return ops.maximum(logits, 0) - logits * labels + ops.log1p(ops.exp(-abs(logits)))
-    return (1 - labels) * logits + (1 + (tensor(pos_weight, logits.dtype) - 1) * labels) * softplus(-logits)
+        return ops.maximum(x, 0) - x * z + ops.log1p(ops.exp(-abs(x)))
+    return (1 - z) * x + (1 + (tensor(pos_weight, x.dtype) - 1) * z) * softplus(-x)
 
 
 @operation("softmax_cross_entropy_with_logits softmax_cross_entropy_with_logits_v2", dim="axis")
@@ -62,16 +62,19 @@ def sparse_softmax_cross_entropy_kernel(call: LayerCall, logits: Tensor, labels:
     ]
 
 
-@operation("binary_crossentropy")
-def binary_crossentropy(call: LayerCall, target: Any, output: Tensor, from_logits: bool = False) -> Tensor:
+@operation("binary_crossentropy tf.keras.backend.binary_crossentropy")
+def binary_crossentropy(call: LayerCall, target: Tensor, output: Tensor, from_logits: bool = False) -> Tensor:
     output = floating(call, output)
     target = tensor(target, output.dtype)
     if (logits := _logits(output, from_logits, p.Elementwise("sigmoid"))) is not None:
         return sigmoid_cross_entropy(call, target, logits)
-    return -(target * ops.log(_clipped(output)) + (1 - target) * ops.log(1 - _clipped(output)))
+    margin = KERAS_EPSILON if call.writer.generation < 3 else 0
+    return -(
+        target * ops.log(_clipped(output) + margin) + (1 - target) * ops.log(1 - _clipped(output) + margin)
+    )
 
 
-@operation("categorical_crossentropy")
+@operation("categorical_crossentropy tf.keras.backend.categorical_crossentropy")
 def categorical_crossentropy(
     call: LayerCall, target: Any, output: Tensor, from_logits: bool = False, axis: int = -1
 ) -> Tensor:
@@ -81,13 +84,22 @@ def categorical_crossentropy(
     return -ops.reduce("sum", tensor(target, output.dtype) * ops.log(shares), [axis])
 
 
-@operation("sparse_categorical_crossentropy")
+@operation("sparse_categorical_crossentropy tf.keras.backend.sparse_categorical_crossentropy")
 def sparse_categorical_crossentropy(
     call: LayerCall, target: Tensor, output: Tensor, from_logits: bool = False, axis: int = -1
 ) -> Tensor:
     logits = _logits(output, from_logits, p.Softmax())
     logits = ops.log(_clipped(output)) if logits is None else logits
     return sparse_softmax_cross_entropy(call, target, ops.move_axis(logits, axis, -1))
+
+
+@operation("log_poisson_loss")
+def log_poisson_loss(
+    call: LayerCall, targets: Any, log_input: Tensor, compute_full_loss: bool = False
+) -> Tensor:
+    if compute_full_loss:
+        raise call.unsupported("compute_full_loss=True is not implemented")
+    return ops.exp(log_input) - log_input * tensor(targets, log_input.dtype)
 
 
 @operation("l2_loss")

@@ -212,8 +212,7 @@ def cholesky_solve(call: LayerCall, factor: Any, rhs: Any) -> Tensor:
 
 @operation("logdet")
 def log_determinant(call: LayerCall, a: Tensor) -> Tensor:
-    """Of a positive definite matrix."""
-    return 2 * ops.reduce("sum", ops.log(ops.diagonal(_lower_factor(call, a))), [-1])
+    return signed_log_determinant(call, a)[1]
 
 
 @operation("matrix_power")

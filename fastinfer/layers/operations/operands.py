@@ -90,6 +90,11 @@ def result_dtype(call: LayerCall, name: str | None, default: str) -> str:
     return "float32" if call.half else name
 
 
+def release(call: LayerCall) -> tuple[int, ...]:
+    """The version of Keras whose quirks hold. For code, `call.writer` is always the newest."""
+    return min(call.writer.version, call.walker.saved.writer.version)
+
+
 def axes_of(call: LayerCall, x: Tensor, axis: Any) -> list[int]:
     """The axes that an `axis` argument names. None is all."""
     return list(range(x.rank)) if axis is None else axis_list(as_integers(call, axis))

@@ -50,7 +50,8 @@ def tensordot(call: LayerCall, a: Any, b: Any, axes: Any = 2) -> Tensor:
     for i, j in zip(summed_a, summed_b, strict=True):
         of_b[j] = of_a[i]
     kept = "".join(letter for letter in (*of_a, *of_b) if (letter in of_a) != (letter in of_b))
-    return ops.einsum(f"{of_a},{''.join(of_b)}->{kept}", a, b)
+    factors = [ops.cast(x, "int32") if x.dtype == "bool" else x for x in (a, b)]
+    return ops.cast(ops.einsum(f"{of_a},{''.join(of_b)}->{kept}", *factors), a.dtype)
 
 
 @operation("dot")
@@ -67,8 +68,8 @@ def matvec(call: LayerCall, a: Any, b: Any, transpose_a: bool = False) -> Tensor
 
 @operation("xw_plus_b")
 def affine(call: LayerCall, x: Any, weights: Any, biases: Any) -> Tensor:
-    x, weights, biases = promoted(call, x, weights, biases)
-    return ops.matmul(x, weights) + biases
+    rows, matrix, offsets = promoted(call, x, weights, biases)
+    return ops.matmul(rows, matrix) + offsets
 
 
 @operation("inner")

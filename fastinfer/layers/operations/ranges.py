@@ -9,6 +9,7 @@ import numpy as np
 
 from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
+from fastinfer.layers.budget import require_table
 from fastinfer.layers.call import LayerCall
 from fastinfer.layers.operations.arithmetic import sign
 from fastinfer.layers.operations.operands import promoted, promoted_to_floats, result_dtype, tensor
@@ -28,13 +29,14 @@ def number_range(
     first, last, step = (whole_size(each) for each in bounds)
     if first is not None and last is not None and isinstance(step, int):
         count = dims.ceil_div(last - first if step > 0 else first - last, abs(step))
+        require_table(count)
         return ops.cast(ops.arange(count) * step + first, dtype)
     values = [known_values(tensor(each, dtype)) for each in bounds]
     if None in values:
         raise call.unsupported("the length of a range depends on values, or on a fraction of an open size")
-    low, high, stride = np.array(values, dtype)
-    steps = ops.arange(math.ceil((high - low) / stride))
-    return ops.cast(steps, dtype) * stride + low
+    low, high, stride = (np.array(each, dtype) for each in values)
+    require_table(count := math.ceil((high - low) / stride))
+    return ops.cast(ops.arange(count), dtype) * stride + low
 
 
 @operation("linspace")
@@ -53,6 +55,7 @@ def linspace(
     if not dtype.startswith("float"):
         raise call.unsupported(f"evenly spaced numbers of {dtype} are not implemented")
     start, stop = ops.cast(start, dtype), ops.cast(stop, dtype)
+    require_table(count)
     gaps = count - int(endpoint)
     step, positions = (stop - start) / gaps, ops.arange(count)
     start, stop = ops.expand_dims(start, -1), ops.expand_dims(stop, -1)
@@ -115,6 +118,7 @@ def identity_matrix(
     rows, columns, batch = as_sizes(
         call, [num_rows, num_rows if num_columns is None else num_columns, batch_shape]
     )
+    require_table(rows * columns)
     ones = ops.equal(ops.expand_dims(ops.arange(rows), 1), ops.arange(columns))
     return ops.broadcast_to(ops.cast(ones, result_dtype(call, dtype, dtype)), (*batch, rows, columns))
 

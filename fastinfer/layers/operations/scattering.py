@@ -11,6 +11,7 @@ from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.tensor import Tensor
+from fastinfer.layers.budget import require_table
 from fastinfer.layers.call import LayerCall
 from fastinfer.layers.operations.indexing import flat_positions
 from fastinfer.layers.operations.operands import promoted, tensor
@@ -23,6 +24,7 @@ _ELEMENTWISE = {"sum": "add", "max": "maximum", "min": "minimum", "prod": "multi
 
 def _hits(slots: Tensor, count: Dim) -> Tensor:
     """[count, items]: which items go to each slot."""
+    require_table(count * dims.size(slots.shape) if slots.is_static else count)
     return ops.equal(ops.expand_dims(ops.arange(count), 1), ops.reshape(ops.cast(slots, "int64"), [-1]))
 
 

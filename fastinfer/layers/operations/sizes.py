@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -37,6 +39,17 @@ _ON_DIMS: dict[str, Callable[..., Dim]] = {
     "remainder": operator.mod,
     "subtract": operator.sub,
 }
+
+
+@dataclass(frozen=True)
+class _Ratio:
+    """A float that is an exact fraction of open sizes, as in `tf.cast(height, "float32") * 0.5`."""
+
+    numerator: Dim
+    denominator: int
+
+
+_OPEN = (Symbolic, _Ratio)
 
 
 def from_sizes(sizes: Sequence[Dim], dtype: str) -> Tensor:
@@ -69,17 +82,15 @@ def as_integers(call: LayerCall, operand: Any) -> Any:
 def known_values(x: Tensor) -> Any:
     """The values of a small tensor as nested lists, or None unless the config alone settles them."""
     values = _replay(x)
-    return (
-        None if values is None or any(isinstance(each, Symbolic) for each in values.flat) else values.tolist()
-    )
+    return None if values is None or any(isinstance(each, _OPEN) for each in values.flat) else values.tolist()
 
 
 def whole_size(operand: Any) -> Dim | None:
     """The size that a scalar stands for, even if it has been cast to a float. None if it is no size."""
-    while isinstance(operand, Tensor) and operand.is_float and operand.op == p.Elementwise("cast"):
-        operand = operand.inputs[0]
     values = _replay(operand) if isinstance(operand, Tensor) else np.array(operand, object)
     size = None if values is None else values.item()
+    if isinstance(size, _Ratio):
+        return size.numerator if size.denominator == 1 else None
     return size if isinstance(size, Symbolic) else int(size) if size is not None and size % 1 == 0 else None
 
 
@@ -124,9 +135,14 @@ def _step(x: Tensor, operands: list[_Values]) -> Any:
             return None if operands[1].any() else operands[0]
         case p.Require():
             return None
-    if not any(isinstance(value, Symbolic) for values in operands for value in values.flat):
+    if not any(isinstance(value, _OPEN) for values in operands for value in values.flat):
         return _compute(x, operands)
     match x.op:
+        case p.Elementwise(function) if x.is_float or x.inputs[0].is_float:
+            values = np.array(
+                np.frompyfunc(partial(_on_ratios, function, x.dtype), len(operands), 1)(*operands)
+            )
+            return None if any(each is None for each in values.flat) else values
         case p.Elementwise(function) if function in _ON_DIMS and x.dtype in _SIZE_DTYPES:
             return np.frompyfunc(_ON_DIMS[function], len(operands), 1)(*operands)
         case p.Reduce("sum" | "prod" as kind, count):
@@ -138,6 +154,35 @@ def _step(x: Tensor, operands: list[_Values]) -> Any:
             moved = _compute(x, [positions, *operands[1:]])
             return None if moved is None else operands[0].ravel()[moved]
     return None
+
+
+def _on_ratios(function: str, dtype: str, value: Any, factor: Any = 1) -> _Ratio | Dim | None:
+    """One step on floats, or None unless rounding cannot change the whole number that comes of it."""
+    if function == "multiply" and isinstance(factor, _OPEN):
+        value, factor = factor, value
+    x, by = _exactly(value), _exactly(factor)
+    if x is None or by is None or not isinstance(by.numerator, int) or by.numerator < 1:
+        return None
+    match function:
+        case "cast" if dtype.startswith("float"):
+            return x
+        case "cast" if dtype in _SIZE_DTYPES and (x.denominator == 1 or dims.surely_at_least(x.numerator, 0)):
+            return x.numerator // x.denominator
+        case "floor" | "ceil":
+            return _Ratio((x.numerator + (x.denominator - 1) * (function == "ceil")) // x.denominator, 1)
+        # A float holds a fraction exactly only if its denominator is a power of two.
+        case "multiply" if x.denominator.bit_count() == 1:
+            return _Ratio(x.numerator * by.numerator, x.denominator * by.denominator)
+        case "divide" if x.denominator.bit_count() == 1:
+            return _Ratio(x.numerator * by.denominator, x.denominator * by.numerator)
+    return None
+
+
+def _exactly(value: Any) -> _Ratio | None:
+    """None for a float with many digits, such as 0.1, whose products are rounded."""
+    if isinstance(value, _OPEN):
+        return value if isinstance(value, _Ratio) else _Ratio(value, 1)
+    return _Ratio(*float(value).as_integer_ratio()) if value * 64 % 1 == 0 else None
 
 
 def _compute(x: Tensor, operands: Sequence[NDArray[Any]]) -> NDArray[Any] | None:

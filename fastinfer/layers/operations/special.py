@@ -9,7 +9,7 @@ from functools import reduce
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.call import LayerCall
-from fastinfer.layers.operations.operands import floating
+from fastinfer.layers.operations.operands import floating, release
 from fastinfer.layers.operations.table import operation
 
 # A Chebyshev fit of log(erfc(x) / t) + x * x in t = 2 / (2 + x), highest power first. Its error is 1.2e-7.
@@ -62,7 +62,7 @@ def _inverse_erf(x: Tensor, tail: Tensor, is_double: bool) -> Tensor:
 @operation("erfinv")
 def erfinv(call: LayerCall, x: Tensor) -> Tensor:
     x = floating(call, x)
-    if call.writer.version >= (3, 16) and x.dtype == "float32":
+    if release(call) >= (3, 16) and x.dtype == "float32":
         x = ops.where(abs(x) < 1, ops.clip(x, -1 + 1e-7, 1 - 1e-7), x)
     wide = ops.cast(x, "float64")
     return ops.cast(_inverse_erf(wide, 1 - abs(wide), x.dtype == "float64"), x.dtype)

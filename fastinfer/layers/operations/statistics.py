@@ -10,7 +10,7 @@ from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.call import LayerCall
 from fastinfer.layers.categories import one_hot
-from fastinfer.layers.operations import reductions
+from fastinfer.layers.operations import reductions, running
 from fastinfer.layers.operations.operands import (
     axes_of,
     floating,
@@ -79,12 +79,12 @@ _register_nan_position("nanargmin", reductions.argmin, math.inf)
 
 @operation("nancumsum")
 def nan_cumsum(call: LayerCall, x: Tensor, axis: Any = None, dtype: str | None = None) -> Tensor:
-    return reductions.cumsum(call, _without_nan(x, 0), axis, dtype=dtype)
+    return running.cumsum(call, _without_nan(x, 0), axis, dtype=dtype)
 
 
 @operation("nancumprod")
 def nan_cumprod(call: LayerCall, x: Tensor, axis: Any = None, dtype: str | None = None) -> Tensor:
-    return reductions.cumprod(call, _without_nan(x, 1), axis, dtype=dtype)
+    return running.cumprod(call, _without_nan(x, 1), axis, dtype=dtype)
 
 
 def _quantile(call: LayerCall, x: Tensor, q: Tensor, axes: list[int], method: str, skips_nan: bool) -> Tensor:
@@ -163,12 +163,26 @@ def average(call: LayerCall, x: Tensor, axis: Any = None, weights: Tensor | None
     return ops.reduce("sum", x * weights, axes) / ops.reduce("sum", weights, axes)
 
 
+@operation("weighted_moments", keep_dims="keepdims")
+def weighted_moments(
+    call: LayerCall, x: Tensor, axes: Any, frequency_weights: Any, keepdims: bool = False
+) -> list[Tensor]:
+    axes, weights = axes_of(call, x, axes), tensor(frequency_weights, x.dtype)
+    total = ops.reduce("sum", ops.broadcast_to(weights, x.shape), axes, keepdims=True)
+
+    def mean_of(y: Tensor) -> Tensor:
+        return ops.where(ops.equal(total, 0), 0, ops.reduce("sum", weights * y, axes, keepdims=True) / total)
+
+    mean = mean_of(x)
+    return [kept_or_dropped(y, axes, keepdims) for y in (mean, mean_of((x - mean) * (x - mean)))]
+
+
 @operation("trapezoid")
 def trapezoid(call: LayerCall, y: Tensor, x: Any = None, dx: Any = 1, axis: int = -1) -> Tensor:
     y = ops.move_axis(floating(call, y), axis, -1)
     widths = tensor(dx if x is None else x, y.dtype)
     if x is not None:
-        widths = reductions.difference(call, ops.move_axis(widths, axis, -1) if widths.rank > 1 else widths)
+        widths = running.difference(call, ops.move_axis(widths, axis, -1) if widths.rank > 1 else widths)
     heights = 0.5 * (ops.slice_axis(y, -1, 1, None) + ops.slice_axis(y, -1, None, -1))
     return ops.reduce("sum", heights * widths, [-1])
 
@@ -243,9 +257,9 @@ def bincount(
 
 @operation("isclose")
 def is_close(
-    call: LayerCall, x: Any, y: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+    call: LayerCall, x: Tensor, y: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
-    x, y = promoted(call, tensor(x), tensor(y))
+    x, y = promoted(call, x, y)
     if not x.is_float:
         return ops.equal(x, y)
     close = ops.equal(x, y) | (abs(x) < math.inf) & (abs(y) < math.inf) & (abs(x - y) <= atol + rtol * abs(y))
@@ -253,6 +267,6 @@ def is_close(
 
 
 @operation("allclose")
-def all_close(call: LayerCall, x: Any, y: Any, *tolerances: Any, **settings: Any) -> Tensor:
+def all_close(call: LayerCall, x: Tensor, y: Tensor, *tolerances: Any, **settings: Any) -> Tensor:
     close = is_close(call, x, y, *tolerances, **settings)
     return ops.reduce("min", close, range(close.rank))

@@ -20,7 +20,6 @@ from typing import Any
 
 from fastinfer.errors import FastInferError
 from fastinfer.formats import flatten, map_structure
-from fastinfer.graph.tensor import ShapeError
 from fastinfer.layers.call import LayerCall
 from fastinfer.layers.fourier import Complex
 from fastinfer.layers.operations.operands import tensor
@@ -50,7 +49,7 @@ class Operation:
         try:
             bound = self.signature.bind(call, *operands, **self._settings(call, keywords))
             return map_structure(simplified, self._run(call, bound))
-        except (FastInferError, ShapeError):
+        except FastInferError:
             raise
         except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
             # Nothing here shows that Keras would refuse these arguments too.

@@ -10,7 +10,7 @@ from typing import Any
 from fastinfer.graph import dims, ops
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.budget import require_parts
+from fastinfer.layers.budget import require_parts, require_table
 from fastinfer.layers.call import LayerCall
 from fastinfer.layers.interpolation import FILTERS
 from fastinfer.layers.operations.arrangement import Arrangement
@@ -91,6 +91,7 @@ def projective_transform(
     if not x.is_float and method != "nearest":
         raise call.unsupported(f"interpolating {x.dtype} is not implemented")
     height, width = as_sizes(call, output_shape)
+    require_table(height * width)
     numbers = ops.reshape(ops.arange(height * width), (1, -1, 1))
     row, column = (
         ops.cast(ops.elementwise(f, numbers, width), "float32") for f in ("floor_divide", "remainder")
@@ -166,6 +167,7 @@ def scale_and_translate(
     for i, axis in enumerate(spatial_dims):
         ratio, length = 1 / ops.index(scale, [i]), x.shape[axis]
         steps = ops.cast(ops.arange(as_sizes(call, output_shape[axis])), ratio.dtype)
+        require_table(length * steps.shape[0])
         centres = (steps + 0.5) * ratio - ops.index(translation, [i]) * ratio - 0.5
         distances = abs(centres - ops.expand_dims(ops.cast(ops.arange(length), ratio.dtype), 1))
         weights = FILTERS[name][0](distances / ops.maximum(ratio, 1) if antialias else distances)

@@ -152,6 +152,13 @@ def transposed_convolution(
     return space.leave(interleaved(phases(x, ops.move_axis(kernel, -1, -2), axes, dilations), axes))
 
 
+@operation("atrous_conv2d_transpose", filters="kernel")
+def dilated_transposed_convolution(
+    call: LayerCall, x: Any, kernel: Any, output_shape: Any, rate: int, padding: str
+) -> Tensor:
+    return transposed_convolution(call, x, kernel, output_shape, 1, padding, dilations=rate)
+
+
 @operation("conv2d_backprop_input raw_ops.Conv3DBackpropInputV2", **_SYNONYMS)
 def convolution_gradient(
     call: LayerCall, input_sizes: Any, kernel: Any, out_backprop: Any, *given: Any, **settings: Any
