@@ -9,7 +9,7 @@ import pytest
 from operation_models import Inputs
 from reference import assert_close, normal, predictor, save
 
-from fastinfer.errors import InputError, UnsupportedError
+from fastinfer.errors import FastInferError, InputError, UnsupportedError
 from fastinfer.formats import Layer, Writer
 from fastinfer.graph import ops
 from fastinfer.graph.oracle import Oracle
@@ -64,6 +64,22 @@ def test_a_function_of_another_module_is_not_taken_for_its_namesake(path):
 def test_arguments_that_an_operation_does_not_know_are_refused(keywords, message):
     with pytest.raises(UnsupportedError, match=message):
         apply("sum", [1.0, 2.0], **keywords)
+
+
+@pytest.mark.parametrize(
+    ("name", "operands"),
+    [
+        ("tf.eye", [10**5]),
+        ("range", [10**9]),
+        ("linspace", [0.0, 1.0, 10**9]),
+        ("rfft", [[1.0] * 200, 1_000_003]),  # a prime, so the transform cannot be split
+        ("resize", [np.ones((1, 1, 1, 1), "float32"), (10**9, 1)]),
+        ("scatter", [[[0]], [1.0], [10**9]]),
+    ],
+)
+def test_tables_that_settings_ask_for_are_limited(name, operands):
+    with pytest.raises(FastInferError, match="MAX_TABLE_ELEMENTS"):
+        apply(name, *operands)
 
 
 PICKS = np.array([[2, -1], [0, 1]])
