@@ -19,9 +19,26 @@ SOURCES = {
         "    c = a\n    return K.sqrt(K.maximum(c - b, K.epsilon()))"
     ),
     "closure": "f = (lambda k: lambda x, y=2: x * k + y)(3)",
+    "imports": (
+        "def f(x):\n    import tensorflow as K\n    import tensorflow.keras\n    import numpy as np, math\n"
+        "    import tf_keras.src.backend as tf\n    from keras import ops, activations as a\n"
+        "    from tensorflow.math import reduce_sum as sum, log1p\n"
+        "    y = K.nn.gelu(x) + 2 * ops.gelu(x) + tf.hard_sigmoid(x) + a.elu(x) + tensorflow.sin(x)\n"
+        "    return y * np.sqrt(2.0) / math.pi + sum(log1p(abs(x)), 1, True)"
+    ),
+    "dicts": (
+        "def f(x):\n    a, b, c = x, -x, 'k'\n    a, b, c = b, c, a\n"
+        "    return {'p': a, 'q': c * 2}['q'] + {b: a}[b] * K.cast((a != 0) ^ (a == c), a.dtype)"
+    ),
+    "backslashes": (  # in an opcode, in Python 3.12's >=, in a float, and in the length of a string
+        "def f(x):\n    '"
+        + "-" * 92
+        + "'\n    a, b = tf.split(x, 2, 1)\n    return K.cast(a >= b, 'float32') * 0.11"
+    ),
     "branch": "f = lambda x: x if K else -x",
     "loop": "def f(x):\n    for i in (1, 2):\n        x = x + i\n    return x",
     "import": "def f(x):\n    import os\n    return x",
+    "relative": "def f(x):\n    from . import tensorflow as tf\n    return tf.abs(x)",
     "comprehension": "f = lambda x: K.stack([x * i for i in (1, 2)])",
     "starred": "f = lambda x: K.maximum(*x)",
     "statement": "def f(x):\n    print(x)\n    return x",

@@ -1,55 +1,24 @@
 import base64
 import builtins
+import inspect
 import json
 import marshal
 import random
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
+from lambda_files import dumped, model_of
 from make_bytecode import SOURCES
 from reference import FORMATS, assert_close, assert_matches_keras, normal, save
 
 import fastinfer
 from fastinfer.cli import main
+from fastinfer.formats import Writer
+from fastinfer.formats.lambdas import Unreadable, read_function
 
 BYTECODE = json.loads(Path(__file__).with_name("bytecode.json").read_text())
-READABLE, REFUSED = list(SOURCES)[:7], list(SOURCES)[7:]
-
-
-def model_of(folder, functions, version="2.15.0"):
-    """A file with one Lambda layer for each function, all on one input of four numbers."""
-    layers = [
-        {
-            "class_name": "InputLayer",
-            "config": {"name": "x", "batch_input_shape": [None, 4]},
-            "inbound_nodes": [],
-        }
-    ]
-    layers += [
-        {
-            "class_name": "Lambda",
-            "config": {"name": name, "function": function},
-            "inbound_nodes": [[["x", 0, 0]]],
-        }
-        for name, function in functions.items()
-    ]
-    config = {
-        "layers": layers,
-        "input_layers": [["x", 0, 0]],
-        "output_layers": [[name, 0, 0] for name in functions],
-    }
-    with h5py.File(folder / "model.h5", "w") as file:
-        file.attrs.update(
-            keras_version=version, model_config=json.dumps({"class_name": "Model", "config": config})
-        )
-        file.create_group("model_weights").attrs["layer_names"] = np.array([], "S1")
-    return folder / "model.h5"
-
-
-def dumped(source):
-    return [base64.b64encode(marshal.dumps(eval(source).__code__)).decode(), None, None]
+READABLE, REFUSED = list(SOURCES)[:10], list(SOURCES)[10:]
 
 
 @pytest.mark.parametrize("python", BYTECODE)
@@ -83,6 +52,13 @@ def test_the_bytecode_of_every_python(python, keras2, tmp_path):
         "x(1)",
         "K.sum",
         "(K, x)[0].abs(x)",
+        "np.sqrt(x)",
+        "np.sqrt(2, x)",
+        "sum(x)",
+        "max(x, 0)",
+        "x + len(range(10 ** 18))",
+        "x + len([1] * 1000 * 1000)",
+        "preprocess_input(x)",
         "K.abs(x, x)",
         "K.sum(x, 1, axis=1)",
         "K.sum(x, name=1)",
@@ -118,8 +94,6 @@ def test_what_is_outside_the_table_is_refused_with_nothing_run(body, tmp_path, m
 
 
 def test_damaged_bytecode_is_read_or_refused():
-    from fastinfer.formats.lambdas import Unreadable, read_function
-
     rng, outcomes = random.Random(0), set()
     for _ in range(3000):
         text, *rest = BYTECODE[rng.choice(list(BYTECODE))][rng.choice(READABLE)]
@@ -184,3 +158,102 @@ def test_a_refusal_says_what_is_in_the_way(keras3):
     ]:
         with pytest.raises(fastinfer.UnsupportedError, match=words):
             fastinfer.from_keras(keras3.Sequential([keras3.Input((None,)), layer]))
+
+
+def as_read(function):
+    return str(read_function({"function": function}, Writer((2, 15, 0))))
+
+
+def from_windows(function):
+    text, *rest = function
+    return [base64.b64encode(base64.b64decode(text).replace(b"\\", b"/")).decode(), *rest]
+
+
+@pytest.mark.parametrize("python", BYTECODE)
+def test_code_from_windows_reads_as_it_did_before_it_was_damaged(python):
+    functions = [BYTECODE[python][name] for name in READABLE]
+    assert sum(from_windows(each) != each for each in functions) >= 1
+    for each in functions:
+        assert as_read(from_windows(each)) == as_read(each)
+
+
+def test_every_length_and_reference_survives_windows():
+    for count in range(100):  # which moves the lengths, and the numbers of references, through 92
+        names = ", ".join(f"p{i}=0" for i in range(count))
+        function = dumped(f"lambda x, {names}: K.abs(x){' + x' * (count % 30)}", "C:\\" + "m" * count + ".py")
+        assert as_read(from_windows(function)) == as_read(function)
+
+
+@pytest.mark.parametrize("number", [92, 47, 348, 0.58])
+@pytest.mark.parametrize(
+    "file_name", ["C:\\work\\model.py", "\\\\server\\model.py", "model.py", "<ipython-input-3>"]
+)
+def test_a_number_that_windows_may_have_changed_is_refused(number, file_name, tmp_path):
+    path = model_of(tmp_path, {"f": from_windows(dumped(f"lambda x: x * {number}", file_name))})
+    with pytest.raises(fastinfer.UnsupportedError, match=rf"(?s)Windows.*x \* {number}\).*custom_objects"):
+        fastinfer.load(path)
+
+
+@pytest.mark.parametrize(
+    ("body", "file_name", "version", "factor"),
+    [("x * 47", "/home/me/model.py", "2.15.0", 47), ("x * 47 * 92", "model.py", "2.15.0", 47 * 92),
+     ("x * 47", "model.py", "3.16.0", 47)],
+)  # fmt: skip
+def test_code_that_cannot_have_been_changed_is_read_as_it_is(body, file_name, version, factor, tmp_path):
+    path = model_of(tmp_path, {"f": dumped(f"lambda x: {body}", file_name)}, version)
+    assert_close(fastinfer.load(path).predict(x := normal(2, 4)), x * factor)
+
+
+def is_saveable(layer):
+    """Keras 2 fails on the functions of TensorFlow that close over their signature."""
+    return not any(isinstance(x, inspect.Signature) for x in layer.get_config()["function"][2] or ())
+
+
+def test_a_function_of_the_library_as_the_layers_own(keras):
+    import tensorflow as tf
+
+    x, applications = keras.Input((4, 5, 3)), keras.applications
+    functions = [applications.resnet50.preprocess_input, applications.densenet.preprocess_input]
+    functions += [
+        applications.efficientnet.preprocess_input,
+        keras.activations.hard_sigmoid,
+        keras.activations.gelu,
+    ]
+    functions += [
+        tf.nn.relu,
+        tf.abs,
+        tf.sin,
+        tf.nn.relu6,
+        tf.nn.softmax,
+        tf.nn.gelu,
+        tf.negative,
+        tf.identity,
+    ]
+    if hasattr(keras, "ops"):
+        functions += [keras.ops.sin, keras.ops.gelu, tf.keras.backend.hard_sigmoid]
+    else:
+        functions += [keras.backend.abs, keras.backend.hard_sigmoid, keras.backend.l2_normalize]
+        functions = [each for each in functions if is_saveable(keras.layers.Lambda(each))]
+        assert tf.abs in functions and keras.backend.abs in functions
+    outputs = [keras.layers.Lambda(function)(x) for function in functions]
+    general = applications.imagenet_utils.preprocess_input
+    outputs += [keras.layers.Lambda(general, arguments={"mode": "torch"})(x)]
+    formats = FORMATS if hasattr(keras, "ops") else ["h5"]  # Keras 2 cannot write TensorFlow's into a .keras
+    assert_matches_keras(keras.Model(x, outputs), normal(2, 4, 5, 3) * 3, formats=formats)
+
+
+def test_a_function_is_not_taken_for_the_librarys_by_its_name(keras):
+    import tensorflow as tf
+
+    def relu(x):
+        return x + int(x.shape[1] > 0)
+
+    def preprocess_input(x):
+        return x + int(x.shape[1] > 0)
+
+    relu.__module__ = (
+        tf.nn.relu.__module__ if not hasattr(keras, "ops") else relu.__module__
+    )  # as `wraps` does
+    for function in (relu, preprocess_input):
+        with pytest.raises(fastinfer.UnsupportedError, match="custom_objects"):
+            fastinfer.from_keras(keras.Sequential([keras.Input((3,)), keras.layers.Lambda(function)]))

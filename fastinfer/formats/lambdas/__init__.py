@@ -15,16 +15,15 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from fastinfer.formats.architecture import Writer
 from fastinfer.formats.lambdas.decompile import Function, decompile
 from fastinfer.formats.lambdas.instructions import VERSIONS
 from fastinfer.formats.lambdas.marshalled import Code, OtherVersion, Unreadable, read_code
-from fastinfer.formats.lambdas.windows import BACKSLASH, Restoring, every_restoring
-from fastinfer.formats.structure import flatten
+from fastinfer.formats.lambdas.windows import BACKSLASH, Restoring, every_restoring, is_intact
 
 __all__ = ["Function", "Unreadable", "function_name", "origin", "read_function"]
 
 _MOST_CHARACTERS, _MOST_READINGS = 1 << 16, 64
-_POSIX_PATH = re.compile("/[^/]")
 _MAY_BE_DAMAGED = "Keras on Windows turns each byte 0x5c of a function into 0x2f, and this one has 0x2f in"
 _WRAPPERS, _WRAPPED = ("error_handler", "op_dispatch_handler", "wrapper"), ("fn", "dispatch_target", "target")
 _WRAPPER_FILE = re.compile(r"tensorflow(_core)?/python/util/(dispatch|traceback_utils)\.py$")
@@ -55,13 +54,10 @@ def origin(config: Mapping[str, Any]) -> tuple[str, str] | None:
         return None
     if name in _WRAPPERS and (_WRAPPER_FILE.search(path) or (name != "wrapper" and not path.endswith(".py"))):
         # TensorFlow wraps its functions. Keras saves the wrapper, and the name of what that closes over.
-        wrapped = [x for key, x in zip(code.free_names, closure, strict=False) if key in _WRAPPED]
-        found = (
-            wrapped[0].get("config")
-            if wrapped and isinstance(wrapped[0], dict)
-            else next(iter(wrapped), None)
-        )
-        return (module, found) if isinstance(found, str) else None
+        match [x for key, x in zip(code.free_names, closure, strict=False) if key in _WRAPPED]:
+            case [str(wrapped) | {"config": str(wrapped)}]:
+                return module, wrapped
+        return None
     # `functools.wraps` gives a user's function the module of another, but leaves it its own file.
     is_elsewhere = path.endswith(".py") and not path.endswith(f"{module.replace('.', '/')}.py")
     return None if is_elsewhere else (module, name)
@@ -74,16 +70,15 @@ def _codes(data: bytes) -> Iterator[Code]:
                 yield read_code(data, version, restore)
 
 
-def read_function(config: Mapping[str, Any], is_intact: bool | None = False) -> Function:
+def read_function(config: Mapping[str, Any], writer: Writer | None = None) -> Function:
     """A file does not say which Python wrote it, or on which system. All readings that it allows must agree.
 
-    `is_intact` says that its Keras never changed the bytes. None leaves that open, and gives any one reading.
+    With no `writer`, the doubt about Windows is left open, and the result is only good for looking at.
     """
     data, defaults, closure = _parts(config)
-    is_intact = True if BACKSLASH in data else is_intact
     readings, objections = [], []
     for version in VERSIONS:
-        for count, restore in enumerate([Restoring()] if is_intact else every_restoring()):
+        for count, restore in enumerate([Restoring()] if BACKSLASH in data else every_restoring()):
             if count == _MOST_READINGS:
                 raise Unreadable(f"{_MAY_BE_DAMAGED} too many places")
             try:
@@ -94,14 +89,12 @@ def read_function(config: Mapping[str, Any], is_intact: bool | None = False) -> 
             except Unreadable as objection:
                 objections.append(objection)
                 continue
-            # Windows starts a path with a drive, or with two slashes.
-            is_posix = _POSIX_PATH.match(code.file_name) and not _is_escaped(config)
-            if is_intact is None or (is_posix and not restore.choices):
+            if writer is None or (not restore.choices and is_intact(code.file_name, writer)):
                 break
     if not readings:
         raise objections[-1] if objections else Unreadable("it is not the bytecode of Python 3.5 to 3.13")
     meanings = {_meaning(function): (version, function) for version, function in readings}
-    if len(meanings) > 1 and is_intact is not None:
+    if len(meanings) > 1 and writer:
         (version, first), (other_version, second), *_ = meanings.values()
         if version != other_version:
             raise Unreadable("its bytecode has different meanings in different versions of Python")
@@ -121,11 +114,6 @@ def _meaning(function: Function) -> tuple[str, ...]:
         ):
             node.value = struct.unpack("f", struct.pack("f", node.value))[0]
     return tuple(map(ast.dump, body))
-
-
-def _is_escaped(config: Mapping[str, Any]) -> bool:
-    """Whether the code is not in base64, as before Keras 2.1. Some of those changed it on every system."""
-    return any(isinstance(x, str) and "\0" in x for x in flatten(config.get("function")))
 
 
 def _parts(config: Mapping[str, Any]) -> tuple[bytes, list[Any], list[Any]]:

@@ -55,8 +55,8 @@ class _Reader:
 
     def _code(self, depth: int) -> Code:
         version = self._version
-        count = 6 if 8 <= version <= 10 else 5
-        numbers = struct.unpack(f"<{count}i", self.take(4 * count))
+        others = 5 if 8 <= version <= 10 else 4
+        numbers = (self.number("<i"), *struct.unpack(f"<{others}i", self.take(4 * others)))
         instructions, constants, names, local_names = (
             self.typed(x, depth) for x in (bytes, tuple, tuple, tuple)
         )

@@ -5,9 +5,19 @@ So a 0x2f may have been either. Code is read once for each way of restoring the 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
+from fastinfer.formats.architecture import Writer
+
 SLASH, BACKSLASH = 0x2F, 0x5C
+
+
+def is_intact(file_name: str, writer: Writer) -> bool:
+    """Whether code without a backslash is known not to have had any, by the path of its source."""
+    if writer.version >= (3, 16):  # only builds from before its release changed the code
+        return not re.match("[A-Za-z]:/|//", file_name)
+    return bool(re.match("/[^/]", file_name))  # Windows starts a full path with a drive, or two slashes
 
 
 class Restoring:

@@ -78,10 +78,19 @@ def batch_dot(call: LayerCall, x: Tensor, y: Tensor, axes: Any = None) -> Any:
 
 
 def where_by_rows(call: LayerCall, condition: Any, x: Any = None, y: Any = None) -> Any:
-    """TensorFlow 1's `where` and the backend's `switch`: the condition covers the first axes."""
+    """TensorFlow 1's `where`, in which the condition covers the first axes."""
     chosen = tensor(condition)
     missing = 0 if x is None else tensor(x).rank - chosen.rank
     return _run("where", call, ops.reshape(chosen, (*chosen.shape, *[1] * missing)), x, y)
+
+
+def switch(call: LayerCall, condition: Any, x: Any, y: Any) -> Any:
+    chosen = tensor(condition, "bool")
+    if chosen.rank != 1 or tensor(x).rank == 1:
+        return where_by_rows(call, chosen, x, y)
+    if call.writer.standalone or call.writer.version < (2, 3, 0):
+        raise Untranslatable("TensorFlow 1 and 2 broadcast a vector as the condition of switch differently")
+    return _run("where", call, chosen, x, y)
 
 
 def in_train_phase(call: LayerCall, x: Any, alt: Any, training: Any = None) -> Any:
@@ -173,7 +182,7 @@ def _is_first(call: LayerCall, data_format: str | None) -> bool:
 _WRITTEN_OUT: tuple[Callable[..., Any], ...] = (
     *(image_data_format, floatx, dtype_of, constant, batch_dot, where_by_rows, in_train_phase, preprocess),
     *(backend_mean, backend_l2_normalize, backend_arange, backend_bias_add, backend_pool),
-    *(spatial_padding, resize_by_factors),
+    *(spatial_padding, resize_by_factors, switch),
 )
 COMPOSITIONS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in _WRITTEN_OUT},
@@ -192,6 +201,5 @@ COMPOSITIONS: dict[str, Callable[..., Any]] = {
     "backend_sqrt": lambda call, x: ops.sqrt(ops.maximum(tensor(x), 0)),
     "relu_by_alpha": lambda call, x, alpha, **rest: _run("relu", call, x, negative_slope=alpha, **rest),
     "repeat_vector": lambda call, x, count: _run("repeat", call, ops.expand_dims(x, 1), count, axis=1),
-    "switch": lambda call, condition, x, y: where_by_rows(call, tensor(condition, "bool"), x, y),
     "temporal_padding": lambda call, x, padding: _run("pad", call, x, [(0, 0), padding, (0, 0)]),
 }

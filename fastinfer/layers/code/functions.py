@@ -73,6 +73,8 @@ VALUES: dict[str, dict[str, Any]] = {
     "math": _NUMBERS,
 }
 
+# A popular package is called efficientnet too, and it preprocesses otherwise.
+_APPLICATIONS = {name.partition(".")[0] for name in CALLEES["applications"]} - {"efficientnet"}
 # What a global name is taken to stand for, since a file does not say.
 _USUAL_NAMES = {
     **{name: name for name in ("tensorflow", "keras", "tf_keras", "keras_applications", "numpy", "math")},
@@ -81,14 +83,11 @@ _USUAL_NAMES = {
     "ops": "keras.ops",
     "activations": "keras.activations",
     "applications": "keras.applications",
-    **{
-        name.partition(".")[0]: f"keras.applications.{name.partition('.')[0]}"
-        for name in CALLEES["applications"]
-    },
+    **{name: f"keras.applications.{name}" for name in _APPLICATIONS},
 }
 _KERAS = r"(?:tensorflow(?:\.compat\.v[12]|\.python)?\.keras|tf_keras|keras)(?:\.src)?"
 _MODULES = {
-    "backend": rf"{_KERAS}(?:\.legacy)?\.backend(?:\.tensorflow_backend)?",
+    "backend": rf"{_KERAS}(?:\._?legacy)?\.backend(?:\.tensorflow_backend)?",
     "ops": r"(?:tensorflow\.)?keras(?:\.src)?\.ops(?:\.(?:core|linalg|math|nn|numpy))?",
     "activations": rf"{_KERAS}\.activations(?:\.activations)?",
     "applications": rf"{_KERAS}\.applications|keras_applications",

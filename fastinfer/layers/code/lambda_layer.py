@@ -29,7 +29,7 @@ def function_of(config: Mapping[str, Any], writer: Writer | None = None) -> Func
     """The layer's code, or the full name of a listed function. With no `writer`, any reading will do."""
     if (found := origin(config)) and (dotted := defined_as(*found)):
         return dotted
-    return read_function(config, is_intact=writer and writer.version >= (3, 16))
+    return read_function(config, writer)
 
 
 def _objection(node: Layer) -> str | None:

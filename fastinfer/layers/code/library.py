@@ -70,6 +70,7 @@ def _bound(callee: Callee, arguments: Sequence[Any], keywords: dict[str, Any]) -
         len(given) > len(parameters)
         or (surplus and len(parameters) == len(callee.parameters))
         or positional.keys() & keywords.keys()
+        or not isinstance(given.get("name"), str | None)
         or any(x is REQUIRED for x in given.values())
     ):
         return None
@@ -106,6 +107,8 @@ def _apply(call: LayerCall, dotted: str, callee: Callee, arguments: _Arguments) 
         name not in _OF_MIXED_KINDS and "image." not in dotted and (callee.module != "ops" or name == "clip")
     ):
         require_one_kind(operands)
+    if name.endswith("reverse") and any(type(x) is bool for x in flatten(operands)):
+        raise Untranslatable("reverse is not implemented for flags, as TensorFlow took before 1.0")
     if name in COMPOSITIONS:
         return COMPOSITIONS[name](call, *operands, **settings)
     if callee.module == "ops":

@@ -47,7 +47,7 @@ def operate(kind: type, *operands: Any) -> Any:
         case [tuple() | list() as first, tuple() | list() as second] if kind is ast.Add:
             return bounded(type(first)([*first, *second]))
         case [tuple() | list() as items, int(count)] | [int(count), tuple() | list() as items] if (
-            kind is ast.Mult and count <= _MOST_ITEMS
+            kind is ast.Mult and len(items) * count <= _MOST_ITEMS
         ):
             return bounded(items * count)
     require_known(operands)
@@ -94,7 +94,7 @@ def _of_one(function: Callable[[Any], Any]) -> Callable[..., Any]:
     return lambda value: function(_numbers(value))  # a second argument would be NumPy's `out`
 
 
-_REAL_FUNCTIONS = ("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh", "floor", "ceil", "prod")
+_REAL_FUNCTIONS = ("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh", "floor", "ceil")
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"builtins.{each.__name__}": _of_numbers(each) for each in (min, max, range)},
     **{f"builtins.{each.__name__}": _of_one(each) for each in (abs, int, round)},
@@ -105,7 +105,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "builtins.reversed": _of_a_list(lambda items: items[::-1]),
     "builtins.slice": slice,
     **{f"math.{name}": _of_one(getattr(math, name)) for name in _REAL_FUNCTIONS},
-    **{f"numpy.{name}": _of_one(getattr(np, name)) for name in (*_REAL_FUNCTIONS, "abs", "square")},
+    **{f"numpy.{name}": _of_one(getattr(np, name)) for name in (*_REAL_FUNCTIONS, "abs", "square", "prod")},
     **{f"numpy.{name}": _of_one(getattr(np, name)) for name in ("float32", "float64", "int32", "int64")},
     "numpy.array": _array,
     "numpy.asarray": _array,

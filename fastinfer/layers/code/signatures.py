@@ -23,7 +23,7 @@ _TF_PRODUCT = "a b transpose_a=False transpose_b=False adjoint_a=False adjoint_b
 TENSORFLOW = {
     _within(". math", f"{_OF_ONE} sqrt floor negative tan sinh cosh logical_not"): "x",
     _within(". math", "asin acos atan asinh acosh atanh"): "x",
-    _within("math", "log log1p expm1 rsqrt ceil rint erf reciprocal log_sigmoid"): "x",
+    _within("math", "log log1p expm1 rsqrt ceil rint erf erfc lgamma reciprocal log_sigmoid"): "x",
     _within("math", "is_nan is_inf is_finite") + " nn.sigmoid nn.tanh": "x",
     _within(". math", _TF_PAIRS) + " realdiv": "x y",
     _within("math", "floordiv floormod mod divide_no_nan squared_difference logical_xor"): "x y",
@@ -34,7 +34,7 @@ TENSORFLOW = {
     "math.reduce_std math.reduce_variance": f"input_tensor {_REDUCTION}",
     "math.count_nonzero": "input axis=None keepdims=None dtype='int64'",
     _within(". math", "argmax argmin"): "input axis=None output_type='int64'",
-    _within(". math", "cumsum"): "x axis=0 exclusive=False reverse=False",
+    _within(". math", "cumsum") + " math.cumprod": "x axis=0 exclusive=False reverse=False",
     _within("math nn", "top_k"): "input k=1 sorted=True",
     "sort argsort": "values axis=-1 direction='ASCENDING'",
     "nn.moments": "x axes shift=None keepdims=False",
@@ -50,6 +50,8 @@ TENSORFLOW = {
     "einsum linalg.einsum": "equation *inputs",
     "linalg.band_part": "input num_lower num_upper",
     "linalg.matrix_transpose": "a",
+    "linalg.trace": "x",
+    "linalg.diag_part": "input",
     # Making, arranging and picking
     "identity stop_gradient": "input",
     "shape size": "input out_type=None",
@@ -78,6 +80,7 @@ TENSORFLOW = {
     "slice": "input_ begin size",
     "strided_slice": "input_ begin end strides=None",
     "gather": "params indices validate_indices=None axis=None batch_dims=0",
+    "gather_nd": "params indices",
     "one_hot": "indices depth on_value=None off_value=None axis=None dtype=None",
     # Neural networks
     _within("nn", "relu relu6 elu selu swish silu")
@@ -156,8 +159,7 @@ TENSORFLOW_1 = {
     "expand_dims": "input axis=None name=None dim=None",
     "pad": "tensor paddings mode='CONSTANT' name=None constant_values=0",
     "gather": "params indices validate_indices=None name=None axis=None batch_dims=0",
-    "nn.max_pool nn.avg_pool": "value ksize strides padding data_format='NHWC'",
-    "nn.pool": "input window_shape pooling_type padding dilation_rate=None strides=None",
+    "nn.max_pool nn.avg_pool nn.avg_pool2d": "value ksize strides padding data_format='NHWC'",
     "nn.conv1d": "value filters stride padding",
     "nn.conv2d": "input filter strides padding",
     "nn.depthwise_conv2d": "input filter strides padding",
@@ -178,7 +180,7 @@ TENSORFLOW_1 = {
     "real imag angle fft ifft fft2d ifft2d spectral.fft:fft spectral.ifft:ifft": "input",
     "spectral.rfft:tf.signal.rfft spectral.irfft:tf.signal.irfft": "input_tensor fft_length=None",
 }
-ONLY_IN_TENSORFLOW_2 = ("image.resize_with_pad", "nn.gelu")
+ONLY_IN_TENSORFLOW_2 = ("image.resize_with_pad", "nn.gelu", "nn.pool")
 
 # What the backend module and keras.ops agree on. In a file of Keras 3, `K` may be either.
 AGREED = {
@@ -218,7 +220,7 @@ BACKEND = {
     **ONLY_IN_BACKEND,
     "expand_dims argmax argmin softmax": "x axis=-1",
     "concatenate": "tensors axis=-1",
-    "cumsum stack": "x axis=0",
+    "cumsum cumprod stack": "x axis=0",
     "mean:backend_mean": f"x {_REDUCTION}",
     "sqrt:backend_sqrt shape transpose hard_sigmoid": "x",
     "zeros_like ones_like": "x dtype=None",
@@ -235,15 +237,26 @@ _OPS_WINDOW = "strides=1 padding='valid' data_format=None dilation_rate=1"
 OPS = {
     f"{_OF_ONE} absolute log log1p log2 log10 exp2 expm1 sqrt rsqrt reciprocal floor ceil trunc erf": "x",
     "negative tan sinh cosh arcsin arccos arctan arcsinh arccosh arctanh logical_not copy ravel": "x",
-    "isnan isinf isfinite size shape:shape_as_tuple ndim:rank_of dtype:dtype_of": "x",
+    "isnan isinf isfinite shape:shape_as_tuple ndim:rank_of dtype:dtype_of": "x",
     "relu relu6 selu silu swish softplus softsign log_sigmoid hard_sigmoid hard_silu hard_swish": "x",
     "hard_tanh tanh_shrink sparse_plus sparse_sigmoid": "x",
     f"{_OF_TWO} add subtract multiply divide true_divide divide_no_nan floor_divide mod power": "x1 x2",
     "matmul dot arctan2 logaddexp logical_and logical_or logical_xor": "x1 x2",
     "sum mean max min amax amin prod std var any all argmax argmin logsumexp": f"x {_REDUCTION}",
+    "cbrt deg2rad rad2deg erfc erfinv fabs lgamma sinc signbit isneginf isposinf fliplr flipud": "x",
+    "copysign fmax fmin fmod heaviside hypot logaddexp2 inner outer": "x1 x2",
+    "median ptp nanmax nanmin nanmean nansum nanprod nanstd nanvar": f"x {_REDUCTION}",
+    "quantile percentile": "x q axis=None method='linear' keepdims=False",
+    "average": "x axis=None weights=None",
+    "isclose": "x1 x2 rtol=1e-05 atol=1e-08 equal_nan=False",
+    "diff": "a n=1 axis=-1",
+    "trace diagonal": "x offset=0 axis1=0 axis2=1",
+    "arange": "start stop=None step=None dtype=None",
+    "linspace": "start stop num=50 endpoint=True",
+    "full": "shape fill_value dtype=None",
     "round": "x decimals=0",
     "stop_gradient": "variable",
-    "cast": "x dtype",
+    "cast saturate_cast": "x dtype",
     "convert_to_tensor:constant array:constant zeros_like ones_like": "x dtype=None",
     "zeros ones": "shape dtype=None",
     "full_like": "x fill_value dtype=None",
@@ -253,7 +266,7 @@ OPS = {
     "tensordot": "x1 x2 axes=2",
     "einsum": "subscripts *operands",
     "squeeze flip count_nonzero": "x axis=None",
-    "cumsum": "x axis=None dtype=None",
+    "cumsum cumprod": "x axis=None dtype=None",
     "sort argsort softmax log_softmax sparsemax glu": "x axis=-1",
     "top_k": "x k sorted=True",
     "moments": "x axes keepdims=False",
@@ -264,10 +277,12 @@ OPS = {
     "broadcast_to": "x shape",
     "expand_dims": "x axis",
     "concatenate": "xs axis=0",
-    "hstack": "xs",
+    "hstack vstack dstack": "xs",
+    "append": "x1 x2 axis=None",
+    "rot90": "array k=1 axes=(0,1)",
     "stack": "x axis=0",
     "unstack": "x num=None axis=0",
-    "split": "x indices_or_sections axis=0",
+    "split array_split": "x indices_or_sections axis=0",
     "transpose": "x axes=None",
     "swapaxes": "x axis1 axis2",
     "moveaxis": "x source destination",
@@ -290,6 +305,8 @@ OPS = {
     "adaptive_max_pool adaptive_average_pool": "inputs output_size data_format=None",
     "conv depthwise_conv": f"inputs kernel {_OPS_WINDOW}",
     "depth_to_space space_to_depth": "x block_size data_format='channels_last'",
+    "unfold": "x kernel_size dilation=1 padding=0 stride=1",
+    "batch_normalization": "x mean variance axis offset=None scale=None epsilon=0.001",
     "rms_normalization": "x scale=None axis=-1 epsilon=None",
     "layer_normalization": "x gamma=None beta=None axis=-1 epsilon=None",
     "dot_product_attention": "query key value bias=None mask=None scale=None is_causal=False",
@@ -299,7 +316,16 @@ OPS = {
         "pad_to_aspect_ratio=False fill_mode='constant' fill_value=0.0 data_format=None"
     ),
     "image.extract_patches": "images size strides=None dilation_rate=1 padding='valid' data_format=None",
-    _within("image", "rgb_to_grayscale rgb_to_hsv hsv_to_rgb"): "images data_format=None",
+    _within("image", "rgb_to_grayscale rgb_to_hsv hsv_to_rgb sobel_edges"): "images data_format=None",
+    "image.gaussian_blur": "images kernel_size=(3,3) sigma=(1.0,1.0) data_format=None",
+    "image.crop_images": (
+        "images top_cropping=None left_cropping=None bottom_cropping=None right_cropping=None "
+        "target_height=None target_width=None data_format=None"
+    ),
+    "image.pad_images": (
+        "images top_padding=None left_padding=None bottom_padding=None right_padding=None "
+        "target_height=None target_width=None data_format=None"
+    ),
     "fft fft2 ifft2 real imag": "x",
     "rfft irfft": "x fft_length=None",
     "extract_sequences": "x sequence_length sequence_stride",
