@@ -234,7 +234,7 @@ def test_a_function_of_the_library_as_the_layers_own(keras):
     else:
         functions += [keras.backend.abs, keras.backend.hard_sigmoid, keras.backend.l2_normalize]
         functions = [each for each in functions if is_saveable(keras.layers.Lambda(each))]
-        assert tf.abs in functions and keras.backend.abs in functions
+        assert tf.nn.relu in functions and keras.backend.abs in functions
     outputs = [keras.layers.Lambda(function)(x) for function in functions]
     general = applications.imagenet_utils.preprocess_input
     outputs += [keras.layers.Lambda(general, arguments={"mode": "torch"})(x)]

@@ -140,9 +140,8 @@ def callees_of(dotted: str, writer: Writer | None = None) -> list[list[Callee]]:
 
 
 def _generations_of_tensorflow(writer: Writer) -> list[list[str]]:
-    # "2.2.4-tf" lasted from TensorFlow 1.13 to 2.1, and multi-backend Keras 2.3 ran on both. A config with
-    # no version or backend is read as the former's.
-    first_on_both = (2, 3, 0) if writer.standalone and writer.backend else (2, 2, 4)
+    # "2.2.4-tf" lasted from TensorFlow 1.13 to 2.1, and multi-backend Keras 2.3 ran on both.
+    first_on_both = (2, 3, 0) if writer.standalone else (2, 2, 4)
     if writer.version < first_on_both:
         return [["tensorflow_1"], ["tensorflow"]]
     if writer.standalone or writer.version < (2, 3, 0):
