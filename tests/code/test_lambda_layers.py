@@ -1,6 +1,5 @@
 import base64
 import builtins
-import inspect
 import json
 import marshal
 import random
@@ -204,11 +203,6 @@ def test_code_that_cannot_have_been_changed_is_read_as_it_is(body, file_name, ve
     assert_close(fastinfer.load(path).predict(x := normal(2, 4)), x * factor)
 
 
-def is_saveable(layer):
-    """Keras 2 fails on the functions of TensorFlow that close over their signature."""
-    return not any(isinstance(x, inspect.Signature) for x in layer.get_config()["function"][2] or ())
-
-
 def test_a_function_of_the_library_as_the_layers_own(keras):
     import tensorflow as tf
 
@@ -219,22 +213,14 @@ def test_a_function_of_the_library_as_the_layers_own(keras):
         keras.activations.hard_sigmoid,
         keras.activations.gelu,
     ]
-    functions += [
-        tf.nn.relu,
-        tf.abs,
-        tf.sin,
-        tf.nn.relu6,
-        tf.nn.softmax,
-        tf.nn.gelu,
-        tf.negative,
-        tf.identity,
-    ]
+    functions += [tf.nn.relu]
     if hasattr(keras, "ops"):
+        functions += [tf.abs, tf.sin, tf.nn.relu6, tf.nn.softmax, tf.nn.gelu, tf.negative, tf.identity]
         functions += [keras.ops.sin, keras.ops.gelu, tf.keras.backend.hard_sigmoid]
-    else:
-        functions += [keras.backend.abs, keras.backend.hard_sigmoid, keras.backend.l2_normalize]
-        functions = [each for each in functions if is_saveable(keras.layers.Lambda(each))]
-        assert tf.nn.relu in functions and keras.backend.abs in functions
+    else:  # Keras 2 saves no name for a function that TensorFlow has wrapped
+        functions = [each for each in functions if not each.__closure__]
+        with pytest.raises(fastinfer.UnsupportedError, match="wrapper"):
+            fastinfer.from_keras(keras.Model(x, keras.layers.Lambda(keras.backend.abs)(x)))
     outputs = [keras.layers.Lambda(function)(x) for function in functions]
     general = applications.imagenet_utils.preprocess_input
     outputs += [keras.layers.Lambda(general, arguments={"mode": "torch"})(x)]

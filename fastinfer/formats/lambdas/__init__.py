@@ -8,7 +8,6 @@ from __future__ import annotations
 import ast
 import base64
 import copy
-import re
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -25,8 +24,6 @@ __all__ = ["Function", "Unreadable", "function_name", "origin", "read_function"]
 
 _MOST_CHARACTERS, _MOST_READINGS = 1 << 16, 64
 _MAY_BE_DAMAGED = "Keras on Windows turns each byte 0x5c of a function into 0x2f, and this one has 0x2f in"
-_WRAPPERS, _WRAPPED = ("error_handler", "op_dispatch_handler", "wrapper"), ("fn", "dispatch_target", "target")
-_WRAPPER_FILE = re.compile(r"tensorflow(_core)?/python/util/(dispatch|traceback_utils)\.py$")
 
 
 def function_name(config: Mapping[str, Any]) -> str | None:
@@ -45,18 +42,11 @@ def origin(config: Mapping[str, Any]) -> tuple[str, str] | None:
         holder = config["function"] if isinstance(config["function"], dict) else config
         return (module, name) if isinstance(module := holder.get("module"), str) else None
     try:
-        data, _, closure = _parts(config)
-        code = next(_codes(data))
+        code = next(_codes(_parts(config)[0]))
     except (Unreadable, StopIteration):
         return None
     module, name, path = config.get("module"), code.name, code.file_name.replace("\\", "/")
     if not isinstance(module, str):
-        return None
-    if name in _WRAPPERS and (_WRAPPER_FILE.search(path) or (name != "wrapper" and not path.endswith(".py"))):
-        # TensorFlow wraps its functions. Keras saves the wrapper, and the name of what that closes over.
-        match [x for key, x in zip(code.free_names, closure, strict=False) if key in _WRAPPED]:
-            case [str(wrapped) | {"config": str(wrapped)}]:
-                return module, wrapped
         return None
     # `functools.wraps` gives a user's function the module of another, but leaves it its own file.
     is_elsewhere = path.endswith(".py") and not path.endswith(f"{module.replace('.', '/')}.py")
@@ -76,6 +66,8 @@ def read_function(config: Mapping[str, Any], writer: Writer | None = None) -> Fu
     With no `writer`, the doubt about Windows is left open, and the result is only good for looking at.
     """
     data, defaults, closure = _parts(config)
+    if closure == ["op_dispatch_handler"]:
+        raise Unreadable("Keras saved only TensorFlow's wrapper of its function, and not the function's name")
     readings, objections = [], []
     for version in VERSIONS:
         for count, restore in enumerate([Restoring()] if BACKSLASH in data else every_restoring()):

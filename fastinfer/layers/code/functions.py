@@ -157,7 +157,7 @@ def defined_as(module: str, name: str) -> str | None:
         prefix = next((x for files, x in _DEFINED_IN.items() if file in files.split()), None)
         public = f"{prefix}{_PUBLIC_NAMES.get(name, name.removesuffix('_v2'))}"
         # Where a function has changed, the plain name is that of the old one.
-        is_old = not name.endswith("_v2") and public in CALLEES["tensorflow_1"]
+        is_old = not name.endswith("_v2") and public != "nn.gelu"
         # A kernel's wrapper may have other parameters than the public function of its name.
         if file.startswith("gen_") and len(getattr(_TENSORFLOW.get(public), "parameters", ())) != 1:
             return None
