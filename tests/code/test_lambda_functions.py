@@ -264,7 +264,7 @@ def test_a_module_and_a_name_lead_to_that_function(globals_of):
     """Or to none, for every function of the modules that define the listed ones."""
     import tensorflow as tf
 
-    names, found = globals_of("3.16.0"), 0
+    names, found, others = globals_of("3.16.0"), 0, set()
     real = [f for module, _, prefix in MODULES[:6] for _, _, f in real_functions(module, prefix, names)]
     for module in {inspect.getmodule(function) for function in real}:
         for function in filter(inspect.isfunction, vars(module).values()):
@@ -273,11 +273,10 @@ def test_a_module_and_a_name_lead_to_that_function(globals_of):
             if dotted and dotted.startswith("tensorflow.") and ".gen_" not in function.__module__:
                 public = attrgetter(dotted.partition(".")[2])(tf).__name__
                 # TensorFlow 1's reductions only have more parameters.
-                assert function.__name__ in (public.removesuffix("_v1"), public.removeprefix("floor_")), (
-                    dotted
-                )
+                others |= {function.__name__} - {public.removesuffix("_v1")}
             found += bool(dotted and callees_of(dotted))
     assert found > 300
+    assert others <= {"mod", "avg_pool2d"}, others  # each has the meaning of the one that is found
     assert find_function("keras.src.ops.nn", "gelu") and find_function("tensorflow.nn", "relu6")
     for module, name in [
         ("__main__", "relu"),
