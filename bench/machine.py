@@ -11,7 +11,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from fastinfer._version import __version__
+from fastinfer import __version__
 from fastinfer.compare.process import pinned, usable_cores
 
 _PACKAGES = (

@@ -97,7 +97,10 @@ def table(heading, remarks):
 
 def page():
     return TEMPLATE.format(
-        supported=table("Limits and remarks", {name: entry.note for name, entry in registry.LAYERS.items()}),
+        supported=table(
+            "Limits and remarks",
+            {name: x.note for name, x in registry.LAYERS.items() if name != registry.REPLACED},
+        ),
         refused=table("Why", registry.REFUSED),
         activations=paragraph(ACTIVATIONS),
         operations=paragraph({operation.name for operation in OPERATIONS.values()}),

@@ -79,7 +79,8 @@ class Build:
         return CudaEngine(self._gpu, weights, self.options.seed, state)
 
     def compiled(self, weights: Sequence[Array], code: Code) -> Compiled:
-        assert isinstance(plan := self.plan, Plan)
+        plan = self.plan
+        assert isinstance(plan, Plan)
         signature = plan.graph.signature(plan.block_rows is not None)
         failures = [test.message for test in plan.tests()]
         return Compiled(
@@ -99,7 +100,7 @@ class Build:
     def profile(
         self, weights: Sequence[Array], arrays: Sequence[Array], seconds: float
     ) -> list[tuple[str, tuple[str, ...], float]]:
-        """The kernels that ran on one thread, each with its time in a call, averaged over `seconds` of calls."""
+        """Runs the model on one thread for `seconds`, and gives each kernel's mean time in a call."""
         if not isinstance(plan := self.plan, Plan):
             raise DeviceError("kernels are profiled on the CPU only. On a GPU, use NVIDIA's Nsight Systems")
         ticks = np.zeros(len(plan.launches()) + 1, np.int64)

@@ -99,7 +99,7 @@ def test_a_pickle_is_compiled_for_the_cpu_that_opens_it(digits, monkeypatch):
     for isa in runnable_targets():
         monkeypatch.setenv("FASTINFER_ISA", isa)
         model = pickle.loads(pickled)
-        assert model._built.engine.build.target.isa == isa
+        assert model._built.build.plan.target.isa == isa
         assert_close(model.predict(PIXELS), digits.predict(PIXELS))
 
 

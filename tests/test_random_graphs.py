@@ -15,7 +15,7 @@ from random_layers import RECIPES
 from reference import FORMATS, assert_close, keras_result, save
 
 import fastinfer
-from fastinfer.lowering.registry import LAYERS
+from fastinfer.lowering.registry import LAYERS, load_all
 
 GRAPHS = int(os.environ.get("FASTINFER_TEST_GRAPHS", "24"))
 SEED = int(os.environ.get("FASTINFER_TEST_SEED", "0"))
@@ -61,6 +61,8 @@ def test_random_graphs(keras):
 
 
 def test_every_family_of_layers_is_drawn():
+    load_all()
+
     def families(class_names):
         return {LAYERS[name].lowering.__module__.rpartition(".")[2] for name in class_names if name in LAYERS}
 

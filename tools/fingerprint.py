@@ -5,7 +5,7 @@ A change that only moves or renames code must leave the output as it is:
     python tools/fingerprint.py > before.txt
     python tools/fingerprint.py | diff before.txt -
 
-Each model is exported, which generates code for any CPU on any machine. Symbol names are left out of the hash.
+Each model is exported, which generates code for any CPU on any machine. The hash leaves out symbol names.
 """
 
 import hashlib

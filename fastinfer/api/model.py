@@ -187,7 +187,9 @@ class Model(Predictor, KerasOnly):
 
         lowered, build = self._built.lowered, self._built.build
         with unforked:
-            return export(lowered, build, self._built.weights_for(lowered), Path(folder), name, target, cpu, cc)
+            return export(
+                lowered, build, self._built.weights_for(lowered), Path(folder), name, target, cpu, cc
+            )
 
     # Calls that the native shortcut passes on
 

@@ -51,7 +51,9 @@ class Pipeline:
         used, positions = [stored[key] for key in lowered.weights], {key: i for i, key in enumerate(stored)}
         build = Build.of(lowered.graph, used, options, samples)
         weights = list(stored.values())
-        return Pipeline(lowered, without_weights(saved), request, weights, positions, build, build.engine(used))
+        return Pipeline(
+            lowered, without_weights(saved), request, weights, positions, build, build.engine(used)
+        )
 
     def with_weights(self, weights: list[Array]) -> Pipeline:
         variants = {key: each.with_weights(weights) for key, each in list(self.variants.items())}

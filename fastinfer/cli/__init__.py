@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from fastinfer._version import __version__
+from fastinfer import __version__
 from fastinfer.cli import bench, export, inspect, predict, serve, verify
 from fastinfer.errors import FastInferError
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from fastinfer._version import __version__
+from fastinfer import __version__
 from fastinfer.cpu.target import Target
 from fastinfer.export.interface import Interface
 from fastinfer.graph import dims

@@ -37,7 +37,7 @@ class Writer:
     prefers_own_activations = _Releases(since=(3, 0))
 
     # Backends
-    may_run_on_tensorflow_2 = _Releases(since=(2, 2, 4))  # "2.2.4-tf" is TensorFlow 1.13 to 2.1
+    may_run_on_tensorflow_2 = _Releases(since=(2, 2, 4))
     surely_runs_on_tensorflow_2 = _Releases(since=(2, 3, 0))
     has_any_backend = _Releases(since=(3, 0))
     has_keras_ops = _Releases(since=(3, 0))  # whose rules are NumPy's; before, operations are TensorFlow's
@@ -120,8 +120,8 @@ class Writer:
 
     @property
     def surely_runs_on_tensorflow_1(self) -> bool:
-        """Multi-backend Keras 2.3 ran on both. A config with no backend may be that of early tf.keras."""
-        return self.version < ((2, 3, 0) if self.standalone and self.backend else (2, 2, 4))
+        """Multi-backend Keras 2.3 ran on both, and "2.2.4-tf" lasted from TensorFlow 1.13 to 2.1."""
+        return self.version < ((2, 3, 0) if self.standalone else (2, 2, 4))
 
     def __str__(self) -> str:
         return ".".join(map(str, self.version)) + "-tf" * (self.is_tf_keras and self.version < (2, 4))

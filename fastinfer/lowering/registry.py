@@ -19,8 +19,8 @@ REPLACED = "custom_objects"  # one entry for all layers that the user has given 
 _CATALOGUE = "fastinfer.layers"
 _USUAL_MODULES = (
     "core.dense", "regularization", "normalization", "activation.layers", "reshaping.shapes", "merging",
-    "convolution.conv", "pooling", "reshaping.borders", "core.embedding", "recurrent.rnn", "recurrent.wrappers",
-    "attention.multi_head", "operations",
+    "convolution.conv", "pooling", "reshaping.borders", "core.embedding", "recurrent.rnn",
+    "recurrent.wrappers", "attention.multi_head", "operations",
 )  # fmt: skip
 
 

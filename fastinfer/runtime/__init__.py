@@ -1,1 +1,1 @@
-"""Calls compiled code: it allocates the results and keeps the state. It knows nothing of how the code was made."""
+"""Calls compiled code, allocates its results and keeps its state, without knowing how it was made."""

@@ -33,7 +33,8 @@ class Engine(ABC):
         """Rows that must stay together."""
 
     def adopt(self, name: str, dtype: str, item: Any) -> Any:
-        """One of the caller's inputs as `run` takes it, if it lies on this engine's device. Otherwise None."""
+        """Gives a caller's input as `run` takes it if it lies on this engine's device, and else None."""
+        return None
 
     def _concatenated(self, parts: Sequence[Array]) -> Any:
         return concatenated(parts)

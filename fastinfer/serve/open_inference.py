@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastinfer._version import __version__
+from fastinfer import __version__
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
 from fastinfer.lowering.feeds import Port

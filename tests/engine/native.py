@@ -7,8 +7,9 @@ from functools import partial
 import numpy as np
 import pytest
 
-from fastinfer.cpu.codegen import Build
+from fastinfer.cpu import codegen
 from fastinfer.cpu.passes.words import bfloat16_bits
+from fastinfer.cpu.plan import Plan, Precision
 from fastinfer.cpu.target import runnable_targets
 from fastinfer.graph import dims, oracle
 from fastinfer.graph import primitives as p
@@ -18,6 +19,10 @@ from fastinfer.passes import Guards, optimize
 
 every_backend = pytest.mark.parametrize("backend", [*runnable_targets(), "numba"])
 every_isa = pytest.mark.parametrize("backend", list(runnable_targets()))
+
+
+def planned(graph, guards, target, tuned=True, precision=None):
+    return Plan.of(graph, guards, target, tuned, precision or Precision())
 
 
 class Sketch:
@@ -55,7 +60,7 @@ class Sketch:
     def compile(self, backend, *outputs):
         target = runnable_targets().get(backend) or next(iter(runnable_targets().values()))
         return Fenced(
-            Build.of(self.graph(*outputs), Guards(self.weights), target, tuned=backend != "numba"),
+            planned(self.graph(*outputs), Guards(self.weights), target, tuned=backend != "numba"),
             self.weights,
         )
 
@@ -106,8 +111,8 @@ class Fenced:
     _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
     _PARALLEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, _KERNEL, ctypes.c_void_p, ctypes.c_int64)
 
-    def __init__(self, build, weights):
-        self.plan, self.library, self.weights = build.plan, build.load(), build.packed_weights(weights)
+    def __init__(self, plan, weights):
+        self.plan, self.library, self.weights = plan, codegen.load(plan), plan.packed_weights(weights)
         self.weights = self.weights[: self.plan.offsets("weights")[-1]]  # only prefetches may go beyond
 
     def _call(self, name, *arguments):

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from native import Fenced, Sketch, as_bfloat16, assert_equal_within, every_isa
+from native import Fenced, Sketch, as_bfloat16, assert_equal_within, every_isa, planned
 
-from fastinfer.cpu.codegen import Build
+from fastinfer.cpu.codegen import object_code
 from fastinfer.cpu.plan import Precision
 from fastinfer.cpu.target import TARGETS, Target, host_target, runnable_targets, targets_for
 from fastinfer.cpu.tuned.matmul import Tiled
@@ -26,7 +26,7 @@ def spelled_out(monkeypatch):
 
 
 def built(s, graph, target):
-    return Build.of(graph, Guards(s.weights), target, precision=Precision("bfloat16"))
+    return planned(graph, Guards(s.weights), target, precision=Precision("bfloat16"))
 
 
 def products(s):
@@ -42,11 +42,11 @@ def products(s):
 def assert_is_float32_on_rounded_numbers(target):
     s = Sketch()
     graph = products(s)
-    build = built(s, graph, target)
-    kernels = [x.kernel for x in build.plan.launches() if isinstance(x.kernel.op.core, Tiled)]
+    plan = built(s, graph, target)
+    kernels = [x.kernel for x in plan.launches() if isinstance(x.kernel.op.core, Tiled)]
     read_as = "uint16" if target.has_bfloat16_dot else "float32"
     assert [(x.op.core.words, x.operands[0].dtype) for x in kernels] == [("bfloat16", read_as)] * 4
-    compiled, weights = Fenced(build, s.weights), [as_bfloat16(x) if x.ndim > 1 else x for x in s.weights]
+    compiled, weights = Fenced(plan, s.weights), [as_bfloat16(x) if x.ndim > 1 else x for x in s.weights]
     for rows, steps, parts in ((1, 1, 1), (1, 3, 3), (13, 2, 1), (13, 1, 3)):
         inputs = s.random_inputs(n=rows, t=steps)
         for x in inputs:
@@ -74,11 +74,11 @@ def test_pairs_are_float32_on_rounded_numbers(spelled_out):
 def test_one_rounded_row_skips_its_zeros(depth, spelled_out):
     s = Sketch()
     graph = s.graph(ops.matmul(ops.maximum(s.input(depth), 0), s.weight(depth, 150)))
-    build, (x,) = built(s, graph, host_target()), s.random_inputs(n=1)
+    plan, (x,) = built(s, graph, host_target()), s.random_inputs(n=1)
     x[0, 55] = 0
     (expected,) = oracle.run(graph, [as_bfloat16(s.weights[0])], [as_bfloat16(x)])
     s.weights[0][55] = np.nan  # behind the guards' back
-    assert_equal_within(Fenced(build, s.weights).run([x])[0], expected, 1e-5)
+    assert_equal_within(Fenced(plan, s.weights).run([x])[0], expected, 1e-5)
 
 
 def test_inputs_are_rounded_as_weights_are(spelled_out):
@@ -95,5 +95,5 @@ def test_the_x86_instruction_is_used_where_it_gains(cpu, gains, monkeypatch, cap
     monkeypatch.setenv("FASTINFER_DEBUG", "asm")
     s, avx512 = Sketch(), TARGETS["avx512"]
     target = targets_for(avx512.triple, {*avx512.features, "avx512bf16"}, cpu)["avx512"]
-    built(s, s.graph(ops.matmul(s.input(131), s.weight(131, 150))), target).object_code()
+    object_code(built(s, s.graph(ops.matmul(s.input(131), s.weight(131, 150))), target))
     assert ("vdpbf16ps" in capsys.readouterr().err) == gains

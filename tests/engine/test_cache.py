@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from native import Sketch
 
-from fastinfer.cpu import cache
-from fastinfer.cpu.codegen import Build
+from fastinfer.cpu import cache, codegen
 from fastinfer.cpu.target import runnable_targets
 from fastinfer.graph import ops
 
@@ -18,9 +17,9 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def compilations(monkeypatch):
-    builds, compile_it = [], Build.object_code
+    builds, compile_it = [], codegen.object_code
     monkeypatch.setattr(
-        Build, "object_code", lambda self, timed: builds.append(self) or compile_it(self, timed)
+        codegen, "object_code", lambda plan, timed: builds.append(plan) or compile_it(plan, timed)
     )
     return builds
 

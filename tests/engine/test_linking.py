@@ -4,16 +4,17 @@ import sys
 # Leaves the kernel no free pages to hand out first but single ones that lie 3 GB apart.
 SCRIPT = """
 import ctypes, mmap
-from fastinfer.cpu.codegen import Build
+from fastinfer.compiler import Build
+from fastinfer.cpu.codegen import object_code
+from fastinfer.runtime.options import Options
 from fastinfer.cpu.llvm import Library
 from fastinfer.cpu.target import host_target
 from fastinfer.graph import dims, ops, primitives
 from fastinfer.graph.graph import Graph
-from fastinfer.passes import Guards
 from fastinfer.graph.tensor import Tensor
 
 x = Tensor(primitives.Input(0), (), (dims.BATCH, 16), "float32")
-code = Build.of(Graph((x,), (ops.tanh(x),)), Guards([]), host_target()).object_code()
+code = object_code(Build.of(Graph((x,), (ops.tanh(x),)), [], Options()).plan)
 
 libc = ctypes.CDLL(None)
 libc.mmap.restype = ctypes.c_long

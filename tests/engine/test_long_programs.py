@@ -7,6 +7,7 @@ from reference import assert_close, keras_result, randomize
 import fastinfer
 from bench.limits import dense_chain
 from fastinfer.cpu import entry
+from fastinfer.cpu.emit import emit
 from fastinfer.cpu.target import host_target
 from fastinfer.cpu.vector import Module
 
@@ -52,12 +53,12 @@ def test_a_failed_test_is_named_from_any_part(in_parts, which, name):
 def test_each_launch_of_each_part_is_timed(in_parts):
     model = in_parts[1]
     timed = [(name, layers) for name, layers, _ in model._profile(inputs(1, 4), seconds=0.01)]
-    assert timed == model._pipeline.engine.kernels()
+    assert timed == model._kernels()
 
 
 def test_functions_do_not_grow_with_the_model():
     def longest_function(layers):
-        module, _ = fastinfer.load(dense_chain(layers))._pipeline.engine.build.modules()
+        module, _ = emit(fastinfer.load(dense_chain(layers))._built.build.plan)
         return max(str(function).count("\n") for function in module.functions)
 
     assert longest_function(600) < 1.1 * longest_function(300)

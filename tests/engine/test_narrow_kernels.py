@@ -5,18 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from native import Fenced, Sketch, assert_equal_within, every_backend, every_isa
+from native import Fenced, Sketch, assert_equal_within, every_backend, every_isa, planned
 
-from fastinfer.cpu.codegen import Build
+from fastinfer.cpu.codegen import object_code
 from fastinfer.cpu.target import TARGETS, Target, host_target, runnable_targets, targets_for
 from fastinfer.cpu.tuned.sparse import Sparse
 from fastinfer.cpu.vector import bytes as byte_products
 from fastinfer.graph import dims, ops
 from fastinfer.passes import Guards, optimize
+from fastinfer.passes.guards import all_hold
 
 
-def cores(build):
-    return [launch.kernel.op.core for launch in build.plan.launches()]
+def cores(plan):
+    return [launch.kernel.op.core for launch in plan.launches()]
 
 
 def byte_products_of(s, dtype, depth, columns, least_weight=-128):
@@ -84,7 +85,7 @@ def test_each_x86_form_compiles_to_its_instruction(isa, more, instruction, monke
     monkeypatch.setenv("FASTINFER_DEBUG", "asm")
     target, s = targets_for(TARGETS[isa].triple, {*TARGETS[isa].features, more})[isa], Sketch()
     outputs = [byte_products_of(s, "uint8", 64, columns)[0][0] for columns in (3, 7, 64)]
-    Build.of(s.graph(*outputs), Guards(s.weights), target).object_code()
+    object_code(planned(s.graph(*outputs), Guards(s.weights), target))
     assert instruction in capsys.readouterr().err
 
 
@@ -100,8 +101,8 @@ def test_sparse_products(backend):
     x, image = s.input(203), s.input("h", 9, 150)
     dense = ops.tanh(ops.matmul(x, pruned(s, 203, 203)) + s.weight(203)) + x
     outputs = dense, ops.conv(image, pruned(s, 1, 1, 150, 160), (1, 2), (1, 1))
-    build = Build.of(s.graph(*outputs), Guards(s.weights), runnable_targets()[backend])
-    assert cores(build).count(Sparse(in_windows=backend == "avx512")) == 2
+    plan = planned(s.graph(*outputs), Guards(s.weights), runnable_targets()[backend])
+    assert cores(plan).count(Sparse(in_windows=backend == "avx512")) == 2
     s.check(backend, outputs, *({"n": n, "h": h} for n, h in ((1, 1), (3, 2), (17, 1), (67, 3))))
 
 
@@ -148,12 +149,12 @@ def test_inputs_are_gathered_where_windows_would_be_mostly_empty():
 def test_nan_stays_in_its_row_and_other_weights_keep_the_code_while_they_fit():
     s = Sketch()
     y, guards = ops.matmul(s.input(256), pruned(s, 256, 256)), Guards(s.weights)
-    build, (x,) = Build.of(s.graph(y), guards, host_target()), s.random_inputs(n=40)
+    plan, (x,) = planned(s.graph(y), guards, host_target()), s.random_inputs(n=40)
     x[[3, 39]] = np.nan
-    assert np.flatnonzero(np.isnan(Fenced(build, s.weights).run([x])[0]).any(1)).tolist() == [3, 39]
+    assert np.flatnonzero(np.isnan(Fenced(plan, s.weights).run([x])[0]).any(1)).tolist() == [3, 39]
     shuffled = [s.weights[0][::-1].copy()]
-    assert guards.hold_for(shuffled) and not guards.hold_for([s.weights[0] + 1])
-    assert_equal_within(Fenced(build, shuffled).run([x[:3]])[0], x[:3] @ shuffled[0], 1e-5)
+    assert all_hold(guards.facts, shuffled) and not all_hold(guards.facts, [s.weights[0] + 1])
+    assert_equal_within(Fenced(plan, shuffled).run([x[:3]])[0], x[:3] @ shuffled[0], 1e-5)
 
 
 def test_few_zeros_leave_the_code_as_it_is():
@@ -162,7 +163,7 @@ def test_few_zeros_leave_the_code_as_it_is():
         y = ops.matmul(
             ops.maximum(ops.matmul(s.input(256), pruned(s, 256, 256, density=density)), 0), s.weight(256, 9)
         )
-        return Build.of(s.graph(y), Guards(s.weights), host_target()).plan.describe()
+        return planned(s.graph(y), Guards(s.weights), host_target()).describe()
 
     assert description(0.5) == description(1) != description(0.05)
 
@@ -176,7 +177,7 @@ def with_zeros(s, shape, axis, indices):
 def widths(s, *outputs):
     guards = Guards(s.weights)
     products = [x for x in optimize(s.graph(*outputs), guards).tensors() if getattr(x.op, "arity", 0) > 1]
-    assert guards.hold_for(s.weights)
+    assert all_hold(guards.facts, s.weights)
     s.check(host_target().isa, outputs, {"n": 3})
     return [x.shape[-1] for x in products], guards
 
@@ -187,7 +188,7 @@ def test_dead_units_are_removed():
     second = ops.matmul(first * ops.sigmoid(first) * s.weight(10), with_zeros(s, (10, 9), 0, [4, 7]))
     found, guards = widths(s, ops.matmul(ops.tanh(second), with_zeros(s, (9, 2), 0, [1])))
     assert found == [8, 8, 2]
-    assert not guards.hold_for([x + 1 for x in s.weights])
+    assert not all_hold(guards.facts, [x + 1 for x in s.weights])
 
 
 @pytest.mark.parametrize(("padding", "left"), [("valid", 4), ("same", 5)])
@@ -213,7 +214,7 @@ def test_channels_with_a_scale_of_zero_are_removed():
     y = ops.maximum(y * with_zeros(s, (10,), 0, [2, 3, 8]) + s.weight(10, value=0.3), 0)
     found, guards = widths(s, ops.matmul(y, s.weight(10, 2)))
     assert found == [8, 2]
-    assert not guards.hold_for([x + 1 for x in s.weights])
+    assert not all_hold(guards.facts, [x + 1 for x in s.weights])
 
 
 def test_units_that_something_else_reads_stay():

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from native import Sketch, as_bfloat16, assert_equal_within
+from native import Sketch, as_bfloat16, assert_equal_within, planned
 
-from fastinfer.cpu.codegen import Build
+from fastinfer.cpu.codegen import object_code
 from fastinfer.cpu.plan import Precision
 from fastinfer.cpu.target import TARGETS, targets_for
 from fastinfer.graph import dims, ops, oracle
@@ -73,8 +73,8 @@ def pruned_net(s):
     return ops.gather(y, ops.cast(ops.arange(37, 1), "int32") * 5, 1) + ops.cast(ops.arange(37), "float32")
 
 
-def assert_agrees(s, build, instruction, reference, tmp_path):
-    (tmp_path / "model.o").write_bytes(build.object_code())
+def assert_agrees(s, plan, instruction, reference, tmp_path):
+    (tmp_path / "model.o").write_bytes(object_code(plan))
     (tmp_path / "driver.c").write_text(DRIVER)
     csrc = Path(__file__).parents[2] / "csrc"
     command = ["aarch64-linux-gnu-gcc", "-static", f"-I{csrc}", "driver.c", "model.o", "-lm"]
@@ -82,7 +82,7 @@ def assert_agrees(s, build, instruction, reference, tmp_path):
     listing = subprocess.check_output(["aarch64-linux-gnu-objdump", "-d", "model.o"], cwd=tmp_path, text=True)
     assert f"{instruction}\tv" in listing
 
-    weights = build.packed_weights(s.weights)
+    weights = plan.packed_weights(s.weights)
     for rows in (1, 17):
         (x,) = s.random_inputs(n=rows)
         (want,) = reference(x)
@@ -95,14 +95,14 @@ def assert_agrees(s, build, instruction, reference, tmp_path):
 def test_neon_kernels_agree_with_the_oracle(network, tmp_path):
     s = Sketch()
     graph = s.graph(network(s))
-    build = Build.of(graph, Guards(s.weights), TARGETS["neon"])
-    assert_agrees(s, build, "fmla", lambda x: oracle.run(graph, s.weights, [x]), tmp_path)
+    plan = planned(graph, Guards(s.weights), TARGETS["neon"])
+    assert_agrees(s, plan, "fmla", lambda x: oracle.run(graph, s.weights, [x]), tmp_path)
 
 
 def test_the_dot_product_of_bfloat16(tmp_path):
     s = Sketch()
     graph = s.graph(ops.matmul(ops.maximum(s.input(131), 0), s.weight(131, 150)) + s.weight(150))
     target = targets_for(TARGETS["neon"].triple, {"bf16"}, "neoverse-v1")["neon"]
-    build = Build.of(graph, Guards(s.weights), target, precision=Precision("bfloat16"))
+    plan = planned(graph, Guards(s.weights), target, precision=Precision("bfloat16"))
     rounded = [as_bfloat16(s.weights[0]), s.weights[1]]
-    assert_agrees(s, build, "bfdot", lambda x: oracle.run(graph, rounded, [as_bfloat16(x)]), tmp_path)
+    assert_agrees(s, plan, "bfdot", lambda x: oracle.run(graph, rounded, [as_bfloat16(x)]), tmp_path)

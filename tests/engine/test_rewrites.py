@@ -6,6 +6,7 @@ from native import Sketch, assert_equal_within
 from fastinfer.graph import dims, ops, oracle
 from fastinfer.graph.rows import rows_are_independent
 from fastinfer.passes import Guards, optimize
+from fastinfer.passes.guards import all_hold
 from fastinfer.schedule.memory import plan_memory
 from fastinfer.schedule.scheduler import schedule
 
@@ -40,8 +41,8 @@ def test_guards_tell_which_other_weights_the_code_serves():
     y = dense(s, s.input(5) - s.weight(5, value=1), 9)
     guards = Guards(s.weights)
     optimize(s.graph(y), guards)
-    assert guards.hold_for([s.weights[0] * 2, *s.weights[1:]])
-    assert not guards.hold_for([s.weights[0] * 1e4, *s.weights[1:]])
+    assert all_hold(guards.facts, [s.weights[0] * 2, *s.weights[1:]])
+    assert not all_hold(guards.facts, [s.weights[0] * 1e4, *s.weights[1:]])
 
 
 def test_a_shift_does_not_fold_through_padding():

@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
-from native import Fenced, Sketch, every_isa
+from native import Fenced, Sketch, every_isa, planned
 
 from fastinfer.cpu import work
-from fastinfer.cpu.codegen import Build
 from fastinfer.cpu.plan import Precision
 from fastinfer.cpu.target import runnable_targets
 from fastinfer.cpu.tuned.matmul import Tiled
@@ -29,7 +28,7 @@ def products(plan):
 def assert_skipping_changes_no_bit(s, outputs, cases, monkeypatch, precision="float32"):
     def compiled():
         graph, target = s.graph(*outputs), runnable_targets()["avx2"]
-        return Fenced(Build.of(graph, Guards(s.weights), target, True, Precision(precision)), s.weights)
+        return Fenced(planned(graph, Guards(s.weights), target, True, Precision(precision)), s.weights)
 
     skipping = compiled()
     assert all(product.many_rows_skip_zeros for product in products(skipping.plan))
@@ -98,13 +97,13 @@ def test_one_row_of_a_large_model(backend, depth):
 def test_weights_of_zeros_are_not_read_and_nan_is_not_a_zero(rows):
     s = Sketch()
     y = ops.matmul(ops.maximum(s.input(100), 0), s.weight(100, 64))
-    build = Build.of(s.graph(y), Guards(s.weights), runnable_targets()["avx2"])
+    plan = planned(s.graph(y), Guards(s.weights), runnable_targets()["avx2"])
     [x] = s.random_inputs(n=rows)
     x[:, 55] = 0
     s.weights[0][55] = np.nan  # behind the guards' back
-    assert np.isfinite(Fenced(build, s.weights).run([x])).all()
+    assert np.isfinite(Fenced(plan, s.weights).run([x])).all()
     x[-1, 99] = np.nan
-    [result] = Fenced(build, s.weights).run([x])
+    [result] = Fenced(plan, s.weights).run([x])
     assert np.isnan(result[-1]).all() and np.isfinite(result[:-1]).all()
 
 

@@ -19,12 +19,11 @@ import h5py
 import numpy as np
 
 import fastinfer
-from fastinfer.cpu.codegen import Build
-from fastinfer.cpu.target import host_target
+from fastinfer.compiler import Build
 from fastinfer.formats import limits, open_model
 from fastinfer.lowering.feeds import Port
 from fastinfer.lowering.lower import lower
-from fastinfer.passes import Guards
+from fastinfer.runtime.options import Options
 from fastinfer.util.nest import flatten
 
 TESTS = Path(__file__).parents[1]
@@ -125,7 +124,7 @@ def _plan_or_run(data, runs):
             lowered = lower(saved)
             stored = saved.read_weights(lowered.needs)
         weights = [stored[spec] for spec in lowered.weights]
-        Build.of(lowered.graph, Guards(weights), host_target()).packed_weights(weights)
+        Build.of(lowered.graph, weights, Options()).plan.packed_weights(weights)
         return
     model = fastinfer.load(data, threads=1)
     shapes = [[2, *(3 if size is None else size for size in x.shape[1:])] for x in model.inputs]

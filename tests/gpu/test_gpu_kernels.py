@@ -7,6 +7,7 @@ import pytest
 import sketches
 from native import Sketch, assert_equal_within
 
+from fastinfer.compiler import Build
 from fastinfer.cuda import tuning
 from fastinfer.graph import ops, oracle
 from fastinfer.runtime.options import Options
@@ -14,11 +15,9 @@ from fastinfer.runtime.options import Options
 
 def check(sketch, scale, backend="auto"):
     """Gives the kinds of kernel that ran."""
-    from fastinfer.cuda.engine import CudaEngine
-
     s = Sketch()
     outputs, cases = sketch(s, scale)
-    engine = CudaEngine(s.graph(*outputs), s.weights, Options("cuda", backend))
+    engine = Build.of(s.graph(*outputs), s.weights, Options("cuda", backend)).engine(s.weights)
     for case in cases:
         inputs = [x.astype("float32").astype(x.dtype) for x in s.random_inputs(**case)]  # as Keras rounds
         for got, want in zip(
@@ -61,11 +60,9 @@ def test_blocks_and_tiles_of_their_real_size(monkeypatch):
 
 
 def test_nan_stays_in_its_row(scale):
-    from fastinfer.cuda.engine import CudaEngine
-
     s = Sketch()
     y = ops.softmax(ops.maximum(ops.matmul(s.input(5 * scale), s.weight(5 * scale, 23 * scale)), 0))
     (x,) = s.random_inputs(n=3)
     x[1, 2] = np.nan
-    (got,) = CudaEngine(s.graph(y), s.weights, Options("cuda")).run([x])
+    (got,) = Build.of(s.graph(y), s.weights, Options("cuda")).engine(s.weights).run([x])
     assert np.isnan(got[1]).all() and np.isfinite(got[[0, 2]]).all()

@@ -18,7 +18,7 @@ TEXTS = np.array([["w1 w2 w1 other"], [""], [" ".join(WORDS[::-7] * 2)], ["w2998
 def largest_row(model):
     """The most elements that one row has in any tensor of the compiled graph, for open sizes of 20."""
     sizes = defaultdict(lambda: 20, {str(dims.BATCH): 1})
-    tensors = [x for x in model._pipeline.engine.graph.tensors() if not x.is_static]
+    tensors = [x for x in model._built.build.plan.graph.tensors() if not x.is_static]
     return max(dims.evaluate(dims.size(x.shape), sizes) for x in tensors)
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import ast
 import base64
 import copy
-import re
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -18,17 +17,14 @@ from typing import Any
 from fastinfer.formats.bytecode.decompile import Function, decompile
 from fastinfer.formats.bytecode.instructions import VERSIONS
 from fastinfer.formats.bytecode.marshalled import Code, OtherVersion, Unreadable, read_code
-from fastinfer.formats.bytecode.windows import BACKSLASH, Restoring, every_restoring
+from fastinfer.formats.bytecode.windows import BACKSLASH, Restoring, every_restoring, is_intact
 from fastinfer.formats.keras.settings import function_name
-from fastinfer.util.nest import flatten
+from fastinfer.formats.writer import Writer
 
 __all__ = ["Function", "Unreadable", "origin", "read_function"]
 
 _MOST_CHARACTERS, _MOST_READINGS = 1 << 16, 64
-_POSIX_PATH = re.compile("/[^/]")
 _MAY_BE_DAMAGED = "Keras on Windows turns each byte 0x5c of a function into 0x2f, and this one has 0x2f in"
-_WRAPPERS, _WRAPPED = ("error_handler", "op_dispatch_handler", "wrapper"), ("fn", "dispatch_target", "target")
-_WRAPPER_FILE = re.compile(r"tensorflow(_core)?/python/util/(dispatch|traceback_utils)\.py$")
 
 
 def origin(config: Mapping[str, Any]) -> tuple[str, str] | None:
@@ -37,22 +33,12 @@ def origin(config: Mapping[str, Any]) -> tuple[str, str] | None:
         holder = config["function"] if isinstance(config["function"], dict) else config
         return (module, name) if isinstance(module := holder.get("module"), str) else None
     try:
-        data, _, closure = _parts(config)
-        code = next(_codes(data))
+        code = next(_codes(_parts(config)[0]))
     except (Unreadable, StopIteration):
         return None
     module, name, path = config.get("module"), code.name, code.file_name.replace("\\", "/")
     if not isinstance(module, str):
         return None
-    if name in _WRAPPERS and (_WRAPPER_FILE.search(path) or (name != "wrapper" and not path.endswith(".py"))):
-        # TensorFlow wraps its functions. Keras saves the wrapper, and the name of what that closes over.
-        wrapped = [x for key, x in zip(code.free_names, closure, strict=False) if key in _WRAPPED]
-        found = (
-            wrapped[0].get("config")
-            if wrapped and isinstance(wrapped[0], dict)
-            else next(iter(wrapped), None)
-        )
-        return (module, found) if isinstance(found, str) else None
     # `functools.wraps` gives a user's function the module of another, but leaves it its own file.
     is_elsewhere = path.endswith(".py") and not path.endswith(f"{module.replace('.', '/')}.py")
     return None if is_elsewhere else (module, name)
@@ -65,16 +51,17 @@ def _codes(data: bytes) -> Iterator[Code]:
                 yield read_code(data, version, restore)
 
 
-def read_function(config: Mapping[str, Any], is_intact: bool | None = False) -> Function:
+def read_function(config: Mapping[str, Any], writer: Writer | None = None) -> Function:
     """A file does not say which Python wrote it, or on which system. All readings that it allows must agree.
 
-    `is_intact` says that its Keras never changed the bytes. None leaves that open, and gives any one reading.
+    With no `writer`, the doubt about Windows is left open, and the result is only good for looking at.
     """
     data, defaults, closure = _parts(config)
-    is_intact = True if BACKSLASH in data else is_intact
+    if closure == ["op_dispatch_handler"]:
+        raise Unreadable("Keras saved only TensorFlow's wrapper of its function, and not the function's name")
     readings, objections = [], []
     for version in VERSIONS:
-        for count, restore in enumerate([Restoring()] if is_intact else every_restoring()):
+        for count, restore in enumerate([Restoring()] if BACKSLASH in data else every_restoring()):
             if count == _MOST_READINGS:
                 raise Unreadable(f"{_MAY_BE_DAMAGED} too many places")
             try:
@@ -85,14 +72,12 @@ def read_function(config: Mapping[str, Any], is_intact: bool | None = False) -> 
             except Unreadable as objection:
                 objections.append(objection)
                 continue
-            # Windows starts a path with a drive, or with two slashes.
-            is_posix = _POSIX_PATH.match(code.file_name) and not _is_escaped(config)
-            if is_intact is None or (is_posix and not restore.choices):
+            if writer is None or (not restore.choices and is_intact(code.file_name, writer)):
                 break
     if not readings:
         raise objections[-1] if objections else Unreadable("it is not the bytecode of Python 3.5 to 3.13")
     meanings = {_meaning(function): (version, function) for version, function in readings}
-    if len(meanings) > 1 and is_intact is not None:
+    if len(meanings) > 1 and writer:
         (version, first), (other_version, second), *_ = meanings.values()
         if version != other_version:
             raise Unreadable("its bytecode has different meanings in different versions of Python")
@@ -112,11 +97,6 @@ def _meaning(function: Function) -> tuple[str, ...]:
         ):
             node.value = struct.unpack("f", struct.pack("f", node.value))[0]
     return tuple(map(ast.dump, body))
-
-
-def _is_escaped(config: Mapping[str, Any]) -> bool:
-    """Whether the code is not in base64, as before Keras 2.1. Some of those changed it on every system."""
-    return any(isinstance(x, str) and "\0" in x for x in flatten(config.get("function")))
 
 
 def _parts(config: Mapping[str, Any]) -> tuple[bytes, list[Any], list[Any]]:

@@ -73,6 +73,8 @@ VALUES: dict[str, dict[str, Any]] = {
     "math": _NUMBERS,
 }
 
+# A popular package is called efficientnet too, and it preprocesses otherwise.
+_APPLICATIONS = {name.partition(".")[0] for name in CALLEES["applications"]} - {"efficientnet"}
 # What a global name is taken to stand for, since a file does not say.
 _USUAL_NAMES = {
     **{name: name for name in ("tensorflow", "keras", "tf_keras", "keras_applications", "numpy", "math")},
@@ -81,14 +83,11 @@ _USUAL_NAMES = {
     "ops": "keras.ops",
     "activations": "keras.activations",
     "applications": "keras.applications",
-    **{
-        name.partition(".")[0]: f"keras.applications.{name.partition('.')[0]}"
-        for name in CALLEES["applications"]
-    },
+    **{name: f"keras.applications.{name}" for name in _APPLICATIONS},
 }
 _KERAS = r"(?:tensorflow(?:\.compat\.v[12]|\.python)?\.keras|tf_keras|keras)(?:\.src)?"
 _MODULES = {
-    "backend": rf"{_KERAS}(?:\.legacy)?\.backend(?:\.tensorflow_backend)?",
+    "backend": rf"{_KERAS}(?:\._?legacy)?\.backend(?:\.tensorflow_backend)?",
     "ops": r"(?:tensorflow\.)?keras(?:\.src)?\.ops(?:\.(?:core|linalg|math|nn|numpy))?",
     "activations": rf"{_KERAS}\.activations(?:\.activations)?",
     "applications": rf"{_KERAS}\.applications|keras_applications",
@@ -156,7 +155,7 @@ def defined_as(module: str, name: str) -> str | None:
         prefix = next((x for files, x in _DEFINED_IN.items() if file in files.split()), None)
         public = f"{prefix}{_PUBLIC_NAMES.get(name, name.removesuffix('_v2'))}"
         # Where a function has changed, the plain name is that of the old one.
-        is_old = not name.endswith("_v2") and public in CALLEES["tensorflow_1"]
+        is_old = not name.endswith("_v2") and public != "nn.gelu"
         # A kernel's wrapper may have other parameters than the public function of its name.
         if file.startswith("gen_") and len(getattr(_TENSORFLOW.get(public), "parameters", ())) != 1:
             return None

@@ -13,6 +13,7 @@ from fastinfer.layers.operations.operands import along, promoted, result_dtype, 
 from fastinfer.layers.operations.sizes import as_integers, as_sizes, depends_on_values
 from fastinfer.layers.operations.table import operation
 from fastinfer.layers.preprocessing import categories
+from fastinfer.lowering.budget import require_table
 from fastinfer.lowering.call import LayerCall
 
 
@@ -100,8 +101,7 @@ def strided_slice(
 
 
 @operation("slice", begin="starts", size="shape")
-def slice_block(call: LayerCall, x: Any, starts: Any, shape: Any) -> Tensor:
-    x = tensor(x)
+def slice_block(call: LayerCall, x: Tensor, starts: Any, shape: Any) -> Tensor:
     if depends_on_values(starts):
         for axis, size in enumerate(as_sizes(call, shape)):
             start = ops.index(tensor(starts, "int64"), [axis])
@@ -234,6 +234,7 @@ def band_part(call: LayerCall, x: Tensor, num_lower: Any, num_upper: Any) -> Ten
 
 def diagonal_numbers(x: Tensor) -> Tensor:
     """How far each element of a matrix lies above the main diagonal."""
+    require_table(x.shape[-2] * x.shape[-1])
     return ops.arange(x.shape[-1]) - ops.expand_dims(ops.arange(x.shape[-2]), 1)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fastinfer.formats import Writer
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import DTYPES, Tensor
 from fastinfer.layers.operations.sizes import as_integers
@@ -88,6 +89,11 @@ def result_dtype(call: LayerCall, name: str | None, default: str) -> str:
         raise call.unsupported(f"the dtype {name!r} is not implemented")
     call.half = name if name in HALVES else None
     return "float32" if call.half else name
+
+
+def release(call: LayerCall) -> Writer:
+    """The Keras whose quirks hold. For a user's function, `call.writer` is always the newest."""
+    return min(call.writer, call.walker.saved.writer, key=lambda writer: writer.version)
 
 
 def axes_of(call: LayerCall, x: Tensor, axis: Any) -> list[int]:

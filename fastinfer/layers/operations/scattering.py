@@ -15,6 +15,7 @@ from fastinfer.layers.operations.indexing import flat_positions
 from fastinfer.layers.operations.operands import promoted, tensor
 from fastinfer.layers.operations.sizes import as_sizes
 from fastinfer.layers.operations.table import operation
+from fastinfer.lowering.budget import require_table
 from fastinfer.lowering.call import LayerCall
 
 _COMBINATIONS = {"add": "sum", "max": "max", "min": "min", "mul": "prod"}
@@ -23,6 +24,7 @@ _ELEMENTWISE = {"sum": "add", "max": "maximum", "min": "minimum", "prod": "multi
 
 def _hits(slots: Tensor, count: Dim) -> Tensor:
     """[count, items]: which items go to each slot."""
+    require_table(count * dims.size(slots.shape) if slots.is_static else count)
     return ops.equal(ops.expand_dims(ops.arange(count), 1), ops.reshape(ops.cast(slots, "int64"), [-1]))
 
 

@@ -19,7 +19,6 @@ from functools import cached_property
 from typing import Any
 
 from fastinfer.errors import FastInferError
-from fastinfer.graph.tensor import ShapeError
 from fastinfer.layers.common.fourier import Complex
 from fastinfer.layers.operations.operands import tensor
 from fastinfer.layers.operations.sizes import simplified
@@ -50,7 +49,7 @@ class Operation:
         try:
             bound = self.signature.bind(call, *operands, **self._settings(call, keywords))
             return map_structure(simplified, self._run(call, bound))
-        except (FastInferError, ShapeError):
+        except FastInferError:
             raise
         except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
             # Nothing here shows that Keras would refuse these arguments too.

@@ -17,7 +17,7 @@ from fastinfer.layers.operations.matrices import solve
 from fastinfer.layers.operations.operands import promoted_to_floats, tensor
 from fastinfer.layers.operations.sizes import as_sizes
 from fastinfer.layers.operations.table import operation
-from fastinfer.lowering.budget import require_parts
+from fastinfer.lowering.budget import require_parts, require_table
 from fastinfer.lowering.call import LayerCall
 
 Taps = list[tuple[Tensor, Tensor | float]]  # along one axis: whole positions, and their weights
@@ -91,6 +91,7 @@ def projective_transform(
     if not x.is_float and method != "nearest":
         raise call.unsupported(f"interpolating {x.dtype} is not implemented")
     height, width = as_sizes(call, output_shape)
+    require_table(height * width)
     numbers = ops.reshape(ops.arange(height * width), (1, -1, 1))
     row, column = (
         ops.cast(ops.elementwise(f, numbers, width), "float32") for f in ("floor_divide", "remainder")
@@ -166,6 +167,7 @@ def scale_and_translate(
     for i, axis in enumerate(spatial_dims):
         ratio, length = 1 / ops.index(scale, [i]), x.shape[axis]
         steps = ops.cast(ops.arange(as_sizes(call, output_shape[axis])), ratio.dtype)
+        require_table(length * steps.shape[0])
         centres = (steps + 0.5) * ratio - ops.index(translation, [i]) * ratio - 0.5
         distances = abs(centres - ops.expand_dims(ops.cast(ops.arange(length), ratio.dtype), 1))
         weights = FILTERS[name][0](distances / ops.maximum(ratio, 1) if antialias else distances)
