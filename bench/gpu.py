@@ -60,7 +60,7 @@ def main() -> None:
             print(cuda.get_current_device(), flush=True)
     except DeviceError as error:  # the tests would all be skipped, which looks like success
         sys.exit(str(error))
-    tests = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).parents[1] / "tests" / "gpu")]
+    tests = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).parents[1] / "tests" / "cuda")]
     if not options.no_tests and (status := subprocess.call(tests)):
         sys.exit(status)
     with TemporaryDirectory() as folder:

@@ -99,7 +99,7 @@ def test_commands(page, folder):
 def test_the_layer_in_the_architecture_is_the_real_one():
     sources = "".join(
         (ROOT / path).read_text()
-        for path in ("fastinfer/layers/reshaping.py", "tests/layers/test_dense_networks.py")
+        for path in ("fastinfer/layers/reshaping/shapes.py", "tests/layers/test_dense_networks.py")
     )
     assert all(block.strip() in sources for block in blocks(ROOT / "docs/architecture.md", "python"))
 

@@ -194,7 +194,7 @@ def test_a_small_dataset_cannot_hide_a_huge_chunk(read_with_kernel):
         read_with_kernel(lambda file, path: file.create_dataset(path, (3, 3), "f4", **options))
 
 
-# Reading a file builds no graph, so these are in tests/test_limits.py.
+# Reading a file builds no graph, so these are in tests/lowering/test_limits.py.
 OF_THE_GRAPH = {"MAX_ACTIVATION_BYTES", "MAX_TABLE_ELEMENTS", "MAX_OPERATIONS", "MAX_KERNELS"}
 
 

@@ -1,4 +1,4 @@
-"""Writes the models that are damaged beside those of tests/gpu. Stored findings depend on them."""
+"""Writes the models that are damaged beside those of tests/cuda. Stored findings depend on them."""
 
 from pathlib import Path
 

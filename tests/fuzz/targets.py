@@ -103,7 +103,7 @@ def _places(value):
 @cache
 def _archives():
     paths = sorted(
-        [*TESTS.glob("gpu/models/*.keras"), *TESTS.glob("fuzz/*.keras"), TESTS / "pruned/model.keras"]
+        [*TESTS.glob("cuda/models/*.keras"), *TESTS.glob("fuzz/*.keras"), TESTS / "api/pruned/model.keras"]
     )
     return [
         {name: archive.read(name) for name in archive.namelist()} for archive in map(zipfile.ZipFile, paths)
@@ -149,7 +149,9 @@ def config_and_wiring(choices):
 def weight_binding(choices):
     """It changes what HDF5 holds. HDF5's own bytes are another project's to parse."""
     members = None if choices.below(2) else dict(choices.of(_archives()))
-    buffer = io.BytesIO(members["model.weights.h5"] if members else (TESTS / "pruned/model.h5").read_bytes())
+    buffer = io.BytesIO(
+        members["model.weights.h5"] if members else (TESTS / "api/pruned/model.h5").read_bytes()
+    )
     arrays = [
         *(np.ones(shape) for shape in ((), (0,), (3,), (2, 3))),
         np.array([b"a", b"\xff/"]),

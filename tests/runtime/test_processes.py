@@ -21,7 +21,7 @@ import fastinfer
 from fastinfer import pickling
 from fastinfer.cpu.target import runnable_targets
 
-DIGITS = Path(__file__).parents[1] / "examples" / "digits.keras"
+DIGITS = Path(__file__).parents[2] / "examples" / "digits.keras"
 PIXELS = np.random.default_rng(0).integers(0, 17, (5, 64)).astype("float32")
 
 

@@ -11,7 +11,7 @@ from reference import save
 from fastinfer.cli import main
 from fastinfer.layers.activation.functions import ACTIVATIONS
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 DIGITS = str(EXAMPLES / "digits.keras")
 
 

@@ -19,13 +19,13 @@ def python(*arguments, **environment):
 @pytest.mark.parametrize("file", ["test_gpu_kernels.py", "test_gpu_models.py"])
 def test_under_the_simulator(file):
     pytest.importorskip("numba_cuda")
-    done = python("-m", "pytest", "-q", "--tb=short", TESTS / "gpu" / file, NUMBA_ENABLE_CUDASIM="1")
+    done = python("-m", "pytest", "-q", "--tb=short", TESTS / "cuda" / file, NUMBA_ENABLE_CUDASIM="1")
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-5000:]
 
 
 def test_every_kernel_compiles_within_its_registers_and_its_precision():
     pytest.importorskip("numba_cuda")
-    done = python(TESTS / "gpu" / "compile_only.py", PYTHONPATH=str(TESTS / "engine"))
+    done = python(TESTS / "cuda" / "compile_only.py", PYTHONPATH=str(TESTS))
     assert done.returncode == 0, done.stderr[-5000:]
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     kinds = {(kernel["name"].split()[-1].split("_")[0], *kernel["for"]) for kernel in kernels}
@@ -39,7 +39,7 @@ def test_every_kernel_compiles_within_its_registers_and_its_precision():
 
 
 def test_no_gpu_is_an_error_that_says_what_to_install():
-    model = TESTS / "gpu" / "models" / "dense.keras"
+    model = TESTS / "cuda" / "models" / "dense.keras"
     done = python("-m", "fastinfer", "inspect", model, "--device", "cuda", CUDA_VISIBLE_DEVICES="")
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1 and "fastinfer[cuda12]" in line

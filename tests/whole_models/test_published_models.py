@@ -12,7 +12,7 @@ import pytest
 
 import fastinfer
 
-FOLDER = Path(os.environ.get("FASTINFER_TEST_MODELS") or Path(__file__).parents[2] / "shared" / "models")
+FOLDER = Path(os.environ.get("FASTINFER_TEST_MODELS") or Path(__file__).parents[3] / "shared" / "models")
 
 
 def load(case):

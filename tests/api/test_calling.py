@@ -12,7 +12,7 @@ from reference import assert_close, keras_result, normal, randomize, save
 import fastinfer
 from fastinfer.cpu.target import runnable_targets
 
-DIGITS = Path(__file__).parents[1] / "examples" / "digits.keras"
+DIGITS = Path(__file__).parents[2] / "examples" / "digits.keras"
 
 
 @pytest.fixture(scope="module")

@@ -81,7 +81,7 @@ if os.fork() == 0:
     print((model.predict(x) == want).all(), threads(), flush=True)
     os._exit(0)
 os.wait()
-""".replace("model_path", repr(__file__.replace("tests/test_threads.py", "examples/digits.keras")))
+""".replace("model_path", repr(__file__.replace("tests/runtime/test_threads.py", "examples/digits.keras")))
     assert run_python(path, program) == ["0", "2", "True", "3"]
 
 
