@@ -1,0 +1,12 @@
+"""Lowers TensorFlow graphs, given as plain data, to primitives. Nothing here imports TensorFlow.
+
+`reach` finds what the results need, and `scope` lowers that node by node. Most nodes go to the table of
+operations. The other modules hold those that the table cannot express.
+"""
+
+# Importing them fills the table of `kernels`.
+from fastinfer.layers.tensorflow import branches, lists, loops, noise, numbers, text, variables  # noqa: F401
+from fastinfer.layers.tensorflow.functions import assigned, influential, lower_function, objections
+from fastinfer.layers.tensorflow.values import Table, Variable
+
+__all__ = ["Table", "Variable", "assigned", "influential", "lower_function", "objections"]

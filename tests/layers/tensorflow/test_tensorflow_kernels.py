@@ -1,0 +1,166 @@
+"""Graphs without control flow, against TensorFlow."""
+
+import numpy as np
+import pytest
+from lowered_functions import lower, trace
+from reference import normal
+
+from fastinfer.errors import InputError, UnsupportedError
+from fastinfer.formats.tensorflow.concrete import read_concrete
+from fastinfer.layers.tensorflow import assigned, influential, objections
+
+tf = pytest.importorskip("tensorflow")
+
+
+def test_sizes_stay_open_and_rows_independent():
+    kernel = tf.constant(normal(4, 6))
+
+    @tf.function
+    def inner(x):
+        return tf.tensordot(x, kernel, 1), tf.unique(tf.reshape(x, [-1]))[0]
+
+    def function(x):
+        rows, steps = tf.shape(x)[0], tf.shape(x)[1]
+        tf.debugging.assert_equal(tf.shape(x), tf.shape(x + 1))
+        heads = tf.reshape(inner(x)[0], [rows, steps, 2, 3])
+        places = tf.cast(tf.range(steps), tf.float32)[None, :, None]
+        return [
+            heads[:, : steps - 1],
+            tf.concat([x + places, tf.fill([rows, 1, 4], 2.0)], 1),
+            tf.tile(x[:, :1], [1, steps, 2]),
+            tf.pad(x, [[0, 0], [1, steps], [0, 0]], constant_values=3.0),
+            *tf.split(x, [1, -1], 2),
+        ]
+
+    assert lower(function, (None, None, 4)).agrees(normal(3, 5, 4), normal(1, 2, 4)).has_independent_rows
+
+
+def test_complex_numbers_halves_and_bits(keras3):
+    def function(x):
+        spectrum = tf.signal.rfft(x) * tf.constant(1 + 2j, tf.complex64)
+        half = tf.cast(tf.round(x * 4), tf.float16) * tf.constant(0.5, tf.float16)
+        brain = tf.cast(tf.round(x), tf.bfloat16) + tf.constant(2, tf.bfloat16)
+        return [
+            tf.abs(spectrum),
+            tf.signal.irfft(spectrum),
+            tf.cast(half, tf.float32) + tf.cast(brain, tf.float32),
+            keras3.ops.argmin(x, -1),
+            tf.math.erfc(x) * x,
+            tf.nn.gelu(x),
+        ]
+
+    lower(function, (None, 8)).agrees(np.concatenate([normal(3, 8), [[0, -0.0, *[1] * 6]]], dtype="float32"))
+
+
+def test_an_id_out_of_range_is_an_input_error():
+    table = tf.Variable(normal(5, 3))
+    compiled = lower(lambda ids: tf.gather(table, ids), ((None, 2), "int32")).agrees(np.int32([[0, 4]]))
+    for wrong in (5, -1):
+        with pytest.raises(InputError, match="out of range"):
+            compiled.interpret(np.int32([[0, wrong]]))
+
+
+def test_assertions_hold_and_keep_rows_apart():
+    def function(x):
+        tf.debugging.assert_less(x, 10.0)
+        tf.debugging.check_numerics(1 / x, "unused")
+        tf.print("never printed", x)
+        return x * 2
+
+    compiled = lower(function, (None, 2))
+    assert compiled.has_independent_rows
+    run = compiled.native()
+    np.testing.assert_array_equal(run(np.float32([[1, 2]]))[0], [[2, 4]])
+    with pytest.raises(InputError, match="assertion"):
+        run(np.float32([[1, 2], [11, 1]]))
+    with pytest.raises(InputError, match="NaN or infinite"):
+        run(np.float32([[1, 0]]))
+
+
+def test_lookups_and_hashing(keras):
+    layers = [
+        keras.layers.StringLookup(vocabulary=["a", "zoë"], num_oov_indices=3, mask_token=""),
+        keras.layers.Hashing(7, salt=[3, 4]),
+        keras.layers.IntegerLookup(vocabulary=[7, -2, 30], num_oov_indices=2),
+        keras.layers.Hashing(11),
+    ]
+
+    def function(words, ids):
+        swapped = tf.concat([words[:, 1:], words[:, :1]], 1)
+        return layers[0](swapped), layers[1](words), layers[2](ids), layers[3](ids)
+
+    tables = [layers[0].lookup_table, layers[2].lookup_table]
+    lower(function, ((None, 2), "string"), ((None, 2), "int64"), tables=tables).agrees(
+        [np.array([["a", "b"], ["zoë", ""]], object), np.int64([[30, 5], [-2, -7]])]
+    )
+
+
+@pytest.mark.parametrize("length", [None, 3])
+def test_text_vectorization(keras, length):
+    layer = keras.layers.TextVectorization(vocabulary=["the", "cat", "é"], output_sequence_length=length)
+    texts = np.array([["The cat, the [DOG] \\ é!"], [""], ["  cat\t"]], object)
+    lower(layer, ((None, 1), "string"), tables=[layer._lookup_layer.lookup_table]).agrees(
+        texts, texts[1:], native=True
+    )
+
+
+def test_a_pattern_that_could_backtrack_is_refused():
+    def function(x):
+        return tf.strings.to_hash_bucket_fast(tf.strings.regex_replace(x, "(a+)+b", ""), 5)
+
+    with pytest.raises(UnsupportedError, match="only plain characters"):
+        lower(function, ((None,), "string"))
+
+
+def test_objections_name_all_that_is_reached_with_its_line():
+    def function(x):
+        tf.linalg.svd(x)
+        tf.io.write_file("never written", "")
+        y = tf.cond(x[0, 0] > 0, lambda: tf.numpy_function(np.sin, [x], tf.float32), lambda: x)
+        return tf.linalg.qr(x)[0], y
+
+    found = objections(*read_concrete(trace(function, (None, 2))[0]))
+    assert sorted(line.split()[2] for line in found) == ["PyFunc", "Qr", "WriteFile"]
+    assert any(f"{__file__}:{function.__code__.co_firstlineno + 4})" in line for line in found)
+
+
+def test_assigned_variables():
+    total, calls = tf.Variable([1.0, 2.0]), tf.Variable(0.0)
+
+    @tf.function
+    def count(x):
+        calls.assign_add(1.0)
+        if x[0, 0] > 0:
+            total.assign_add(tf.reduce_sum(x, 0))
+
+    def function(x):
+        before = total.read_value()
+        count(x)
+        return x * before + total
+
+    concrete, _ = trace(function, (None, 2))
+    place = {id(x): i + 1 for i, (x, _) in enumerate(concrete.graph.captures)}
+    assert assigned(*read_concrete(concrete)) == {1, 2}
+    assert influential(*read_concrete(concrete)) == {0, place[id(total.handle)]}
+    with pytest.raises(UnsupportedError, match="assigns a variable"):
+        lower(function, (None, 2))
+    with pytest.raises(UnsupportedError, match="each call assigns"):
+        lower(function, (None, 2), drops_writes=True)
+    x = abs(normal(3, 2))
+    lower(function, (None, 2), is_state=True).agrees(x, -x, x[:1], native=True)
+
+
+def test_noise_stays_random(keras3):
+    seeds = keras3.random.SeedGenerator(1)
+
+    def function(x):
+        return x + tf.random.uniform(tf.shape(x)), x + keras3.random.normal(tf.shape(x), seed=seeds)
+
+    run, x = lower(function, (None, 50), drops_writes=True).native(), np.zeros((400, 50), "float32")
+    (flat, bell), again = run(x), run(x)
+    assert not np.array_equal(flat, again[0]) and not np.array_equal(bell, again[1])
+    np.testing.assert_allclose(
+        [flat.mean(), flat.var(), bell.mean(), bell.var()], [0.5, 1 / 12, 0, 1], atol=0.06
+    )
+    with pytest.raises(UnsupportedError, match="seed"):
+        lower(lambda x: x + tf.random.stateless_normal(tf.shape(x), [1, 2]), (None, 2))
