@@ -15,7 +15,7 @@ from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.graph import Graph
 from fastinfer.graph.rewrites.guards import Guards
-from fastinfer.graph.rewrites.simplify import permutation, scalar_value, share_equal
+from fastinfer.graph.rewrites.simplify import lift_requirements, permutation, scalar_value, share_equal
 from fastinfer.graph.tensor import Tensor
 
 _DEEPEST_PRODUCT = 3  # levels of multiplications in which a normalization is looked for
@@ -31,9 +31,10 @@ def recognize(graph: Graph, guards: Guards) -> Graph:
         rules = [_softmax, _normalization, _expanded_normalization]
         if all(len(users[x]) == 1 for x in original.inputs if not x.is_static):
             rules += [_unflattened_product, _flat_bias, _transposed_product]
-        return next((found for each in rules if (found := each(y)) is not None), None)
+        found = next((x for each in rules if (x := each(y)) is not None), None)
+        return found if found is not None and found.shape == y.shape else None
 
-    return graph.rebuild(rule)
+    return lift_requirements(graph.rebuild(rule))  # new arithmetic states its conditions on sizes again
 
 
 # Products

@@ -13,11 +13,12 @@ from fastinfer.graph.graph import in_order
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.fourier import Complex
 from fastinfer.layers.operations.sizes import known_values
+from fastinfer.layers.tensorflow.assertions import Assertion
 from fastinfer.layers.tensorflow.kernels import BRANCHES, kernel
 from fastinfer.layers.tensorflow.lists import Recording, TensorList
 from fastinfer.layers.tensorflow.reach import Demand
 from fastinfer.layers.tensorflow.scope import Scope
-from fastinfer.layers.tensorflow.values import Assertion, Refusal, Untaken, Variable, rebuilt
+from fastinfer.layers.tensorflow.values import Refusal, Untaken, Variable, rebuilt
 
 
 @dataclass
@@ -63,7 +64,7 @@ def run_unless(
 ) -> Outcome:
     """Runs a function whose checks and assertions cannot fail where `skipped` is true."""
     before = scope.states, scope.assertions, scope.is_certain
-    earlier = set(in_order(_tensors_in([skipped, *arguments, *scope.states.values()])))
+    earlier = set(in_order(tensors_in([skipped, *arguments, *scope.states.values()])))
     scope.states, scope.assertions, scope.is_certain = dict(scope.states), [], False
     try:
         results, states, assertions = scope.run(function, arguments, demand), scope.states, scope.assertions
@@ -77,7 +78,7 @@ def run_unless(
         is_check = isinstance(x.op, p.Check) and is_own(x)
         return replace(x, inputs=(x.inputs[0], x.inputs[1] & ~skipped)) if is_check else x
 
-    roots = _tensors_in([*results, *states.values(), *(each.condition for each in assertions)])
+    roots = tensors_in([*results, *states.values(), *(each.condition for each in assertions)])
     new = dict(zip(roots, rebuilt(roots, is_own, silenced), strict=True))
     for condition, message in assertions:  # TensorFlow wraps an Assert in a branch on its own condition
         held = condition if condition is skipped else new[condition] | skipped
@@ -102,7 +103,7 @@ def either(condition: Tensor, x: Any, y: Any) -> Any:
     return ops.where(condition, x, y)
 
 
-def _tensors_in(values: Sequence[Any]) -> list[Tensor]:
+def tensors_in(values: Sequence[Any]) -> list[Tensor]:
     found: list[Any] = []
     for x in values:
         match x:
@@ -111,7 +112,7 @@ def _tensors_in(values: Sequence[Any]) -> list[Tensor]:
             case TensorList():
                 found += [x.stacked, *x.items.values()]
             case Recording():
-                found += [x.element, *_tensors_in([x.before])]
+                found += [x.element, *tensors_in([x.before])]
             case _:
                 found.append(x.tensor if isinstance(x, Variable) else x)
     return [x for x in found if isinstance(x, Tensor)]

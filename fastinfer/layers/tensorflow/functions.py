@@ -12,8 +12,10 @@ from fastinfer.layers.call import LayerCall
 from fastinfer.layers.feeds import Text
 from fastinfer.layers.fourier import Complex
 from fastinfer.layers.tensorflow import kernels
+from fastinfer.layers.tensorflow.assertions import asserted
+from fastinfer.layers.tensorflow.frames import without_frames
 from fastinfer.layers.tensorflow.reach import Demand, Reach
-from fastinfer.layers.tensorflow.scope import Hook, Scope, asserted
+from fastinfer.layers.tensorflow.scope import Hook, Scope
 from fastinfer.layers.tensorflow.values import Changing, Table, Variable
 from fastinfer.layers.tensorflow.variables import lasting
 
@@ -31,6 +33,7 @@ def lower_function(
     """
     if len(arguments) != len(function.parameters):
         raise call.malformed(f"its function takes {len(function.parameters)} arguments, not {len(arguments)}")
+    function, library = without_frames(function, library)
     reach = Reach(library, hooks)
     handles = {i: x for i in sorted(reach.assigned(function)) if isinstance(x := arguments[i], Variable)}
     dropped = frozenset(i for i, x in handles.items() if x.drops_writes)
@@ -39,8 +42,12 @@ def lower_function(
         raise call.unsupported("; ".join(found))
 
     scope = Scope(call, reach, hooks, changing={handles[i] for i in dropped})
+    streams = call.walker.noise_streams
     with lasting(scope, function, arguments, [x for x in handles.values() if x.is_state]):
         results = scope.run(function, arguments, demand)
+    is_step = any(isinstance(x, Tensor) and x.loop for x in arguments)
+    if is_step and (scope.states or call.walker.noise_streams != streams):
+        raise call.unsupported("it assigns variables or draws random numbers in each step of a loop")
     for x in results:
         if isinstance(x, Changing):
             raise call.unsupported("a result depends on a variable that each call assigns")
@@ -53,17 +60,20 @@ def lower_function(
 
 def objections(function: Function, library: Library, hooks: Collection[str] = ()) -> list[str]:
     """A line for each unknown or forbidden operation that the results or effects reach."""
+    function, library = without_frames(function, library)
     idle = assigned(function, library, hooks) - influential(function, library, hooks)
     return _objections(Reach(library, hooks), function, _everything(function, frozenset(idle)))
 
 
 def assigned(function: Function, library: Library, hooks: Collection[str] = ()) -> set[int]:
     """The parameters that are variables which the function may assign."""
+    function, library = without_frames(function, library)
     return set(Reach(library, hooks).assigned(function))
 
 
 def influential(function: Function, library: Library, hooks: Collection[str] = ()) -> set[int]:
     """The parameters that reach a result or an assertion, in this call or a later one, and not as a seed."""
+    function, library = without_frames(function, library)
     reach = Reach(library, hooks, follows_seeds=False)
     dropped = reach.assigned(function)
     while (read := reach.plan(function, _everything(function, dropped)).parameters) & dropped:

@@ -25,7 +25,7 @@ _REASONS = {
     **dict.fromkeys(("Save", "SaveV2", "Restore", "RestoreV2", "MergeV2Checkpoints"), _USES_FILES),
     **dict.fromkeys(("InitializeTableFromTextFile", "InitializeTableFromTextFileV2"), _USES_FILES),
     **dict.fromkeys(("Print", "PrintV2"), "it prints"),
-    **dict.fromkeys(("Enter", "Exit", "LoopCond", "NextIteration"), "it is part of a TensorFlow 1 loop"),
+    **dict.fromkeys(("Enter", "Exit", "LoopCond", "NextIteration"), "it is not part of a whole loop"),
     **dict.fromkeys(("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"), "export the model on a machine without a GPU"),
     **dict.fromkeys(("DecodeBase64", "DecodeImage", "DecodeJpeg", "DecodePng"), "it decodes a file's bytes"),
     **dict.fromkeys(("ParseExample", "ParseExampleV2"), "it parses serialized tf.Example records"),

@@ -30,6 +30,10 @@ class TensorList:
     stacked: Tensor | None = None  # the first elements, along axis 0
     items: Mapping[int, Tensor] = field(default_factory=dict)
 
+    @staticmethod
+    def new(count: Dim, dtype: str, shape: Shape | None) -> TensorList:
+        return TensorList(count, "float32" if dtype in HALVES else dtype, shape)
+
     def part(self, start: Dim, stop: Dim) -> list[Tensor]:
         """Tensors that make up these elements when joined along axis 0, leaving `items` aside."""
         if self.shape is None:
@@ -101,7 +105,7 @@ def _joined(parts: list[Tensor], count: Dim) -> Tensor:
     return ops.reshape(whole, (count, *whole.shape[1:]))
 
 
-def _settled(scope: Scope, given: TensorList | Recording, element_shape: Tensor | None = None) -> TensorList:
+def settled(scope: Scope, given: TensorList | Recording, element_shape: Tensor | None = None) -> TensorList:
     if not isinstance(given, TensorList):
         raise Refusal("a loop reads a TensorArray that it also writes")
     if given.shape is None and element_shape is not None:
@@ -116,9 +120,8 @@ def _element_shape(scope: Scope, shape: Tensor) -> Shape | None:
 
 @kernel("TensorListReserve")
 def reserve(scope: Scope, node: Node, element_shape: Tensor, count: Tensor) -> TensorList:
-    dtype = node.attributes["element_dtype"]
     shape = _element_shape(scope, element_shape)
-    return TensorList(as_sizes(scope.call, count), "float32" if dtype in HALVES else dtype, shape)
+    return TensorList.new(as_sizes(scope.call, count), node.attributes["element_dtype"], shape)
 
 
 @kernel("TensorListFromTensor")
@@ -128,17 +131,19 @@ def unstack(scope: Scope, node: Node, x: Any, element_shape: Tensor) -> TensorLi
 
 @kernel("TensorListStack")
 def stack(scope: Scope, node: Node, elements: TensorList, element_shape: Tensor) -> Tensor:
-    return _settled(scope, elements, element_shape).stack()
+    return settled(scope, elements, element_shape).stack()
 
 
 @kernel("TensorListLength")
 def length(scope: Scope, node: Node, elements: TensorList) -> Tensor:
-    return ops.cast(_settled(scope, elements).count, "int32")
+    return ops.cast(settled(scope, elements).count, "int32")
 
 
 @kernel("TensorListGetItem")
-def get_item(scope: Scope, node: Node, elements: TensorList, index: Tensor, element_shape: Tensor) -> Tensor:
-    elements, i = _settled(scope, elements, element_shape), whole_size(index)
+def get_item(
+    scope: Scope, node: Node, elements: TensorList, index: Tensor, element_shape: Tensor | None = None
+) -> Tensor:
+    elements, i = settled(scope, elements, element_shape), whole_size(index)
     if isinstance(i, int) and i in elements.items:
         return elements.items[i]
     return pick(scope, elements.stack(), 0, index)
@@ -146,14 +151,19 @@ def get_item(scope: Scope, node: Node, elements: TensorList, index: Tensor, elem
 
 @kernel("TensorListSetItem")
 def set_item(scope: Scope, node: Node, elements: Any, index: Tensor, element: Any) -> TensorList | Recording:
-    grows = node.attributes.get("resize_if_index_out_of_bounds", False)
+    return written(elements, index, element, node.attributes.get("resize_if_index_out_of_bounds", False))
+
+
+def written(
+    elements: TensorList | Recording, index: Tensor, element: Any, grows: bool
+) -> TensorList | Recording:
     if isinstance(elements, Recording):
         if elements.index is not None:
             raise Refusal("a loop writes to one TensorArray twice in a step")
         return Recording(elements.before, index, _real(element), grows)
     if (i := whole_size(index)) is None:
         raise Refusal("it writes to a TensorArray at a position that depends on values")
-    return _settled(scope, elements).with_item(i, _real(element), grows)
+    return elements.with_item(i, _real(element), grows)
 
 
 def _real(x: Any) -> Tensor:

@@ -16,18 +16,18 @@ from fastinfer.formats.tensorflow.graph import Edge, Function, Node
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim
-from fastinfer.graph.graph import in_order
-from fastinfer.graph.tensor import Tensor
+from fastinfer.graph.tensor import ShapeError, Tensor
 from fastinfer.layers.fourier import Complex
 from fastinfer.layers.operations.sizes import known_values, whole_size
 from fastinfer.layers.tensorflow import scans
-from fastinfer.layers.tensorflow.branches import either, run_unless
+from fastinfer.layers.tensorflow.assertions import Assertion, asserted, terms_of
+from fastinfer.layers.tensorflow.branches import either, run_unless, tensors_in
 from fastinfer.layers.tensorflow.kernels import LOOPS, kernel
 from fastinfer.layers.tensorflow.lists import Recording, TensorList
 from fastinfer.layers.tensorflow.reach import Demand, source_of
-from fastinfer.layers.tensorflow.scope import Scope, asserted
+from fastinfer.layers.tensorflow.scope import Scope
 from fastinfer.layers.tensorflow.steps import ANY_STEP, Steps, progression
-from fastinfer.layers.tensorflow.values import Assertion, Refusal
+from fastinfer.layers.tensorflow.values import Refusal
 
 _LONGEST_UNROLLED = 256
 
@@ -41,6 +41,11 @@ class _Loop:
     demand: Demand
     counters: dict[int, tuple[Dim, int]]  # by position: the start and the stride
     others: list[int]  # the positions of the variables that change, and are no counters
+
+    @property
+    def is_nested(self) -> bool:
+        """Also in the step of a built-in recurrent layer, whose cell is being lowered."""
+        return self.scope.steps is not None or any(x.loop for x in tensors_in(self.initial))
 
     def at_step(self, step: Tensor | Dim, others: dict[int, Any]) -> list[Any]:
         """All variables after `step` steps."""
@@ -93,11 +98,11 @@ def while_loop(scope: Scope, node: Node, operands: list[Any], demand: Demand) ->
     count, may_stop = _count(loop)
     if not isinstance(count, int) or count > _LONGEST_UNROLLED:
         return _scanned(loop, count, may_stop)
-    if scope.steps is None and count > 1:
+    if not loop.is_nested and count > 1:
         states, assertions = dict(scope.states), list(scope.assertions)
         try:
             return _scanned(loop, count, may_stop)
-        except (Refusal, UnsupportedError, ModelFileError):  # a fault of the body itself shows again below
+        except (Refusal, ShapeError, UnsupportedError, ModelFileError):  # the body's own faults recur below
             scope.states, scope.assertions = states, assertions
     return _unrolled(loop, count)
 
@@ -136,18 +141,13 @@ def _count(loop: _Loop) -> tuple[Dim, bool]:
         answer, has_assertions = loop.test(loop.at_step(ANY_STEP, unknown)), bool(scope.assertions)
     finally:
         scope.states, scope.assertions = before
-    terms = [x for x in _terms(answer) if known_values(x) is not True]
+    terms = [x for x in terms_of(answer) if known_values(x) is not True]
     counts = [count for x in terms if (count := _steps_while(x)) is not None]
     if not counts:
         raise Refusal(
             "nothing but the values of tensors bounds how long the loop runs. Pass maximum_iterations to it"
         )
     return reduce(dims.minimum, counts), has_assertions or len(counts) < len(terms)
-
-
-def _terms(conjunction: Tensor) -> list[Tensor]:
-    both = p.Elementwise("and")
-    return [x for x in in_order([conjunction], lambda x: x.op == both) if x.op != both]
 
 
 def _unknown(x: Any) -> Any:
@@ -180,7 +180,7 @@ def _unrolled(loop: _Loop, count: int) -> list[Any]:
         values = loop.at_step(step, others)
         # The count holds for the first shapes. A body that changes them may change the condition too.
         answer = loop.test(values, is_running)
-        if any(known_values(term) is False for term in _terms(answer)):
+        if any(known_values(term) is False for term in terms_of(answer)):
             break
         if step == count:
             raise Refusal("its condition depends on a shape that its body changes")
@@ -197,7 +197,7 @@ def _unrolled(loop: _Loop, count: int) -> list[Any]:
 
 def _scanned(loop: _Loop, count: Dim, may_stop: bool) -> list[Any]:
     scope = loop.scope
-    if scope.steps is not None:
+    if loop.is_nested:
         raise Refusal(f"of two nested loops, one must have a fixed count of at most {_LONGEST_UNROLLED}")
     steps, assertions = Steps.of(count), scope.assertions
     states, streams = dict(scope.states), scope.call.walker.noise_streams
@@ -216,7 +216,7 @@ def _scanned(loop: _Loop, count: Dim, may_stop: bool) -> list[Any]:
     finals, histories = scans.close(steps, following, [each.element for each in writes.values()])
     if is_checked:
         scope.assertions.append(Assertion(ops.equal(finals[-1], 0), "an assertion in a loop does not hold"))
-    results = dict(zip(carried, finals, strict=False))
+    results: dict[int, Any] = dict(zip(carried, finals, strict=False))
     for (i, write), history in zip(writes.items(), histories, strict=True):
         results[i] = _written(loop.initial[i], write, count, *history)
     return loop.at_step(finals[len(carried)] if may_stop else count, results)
@@ -228,7 +228,9 @@ def _step(loop: _Loop, steps: Steps, may_stop: bool) -> tuple[list[int], list[Te
     if not all(isinstance(initial[i], Tensor | TensorList) for i in loop.others):
         raise Refusal("a loop that changes strings or complex numbers must have a small, fixed count")
     carried = [i for i in loop.others if isinstance(initial[i], Tensor)]
-    now = {i: steps.carry(initial[i]) if i in carried else Recording(initial[i]) for i in loop.others}
+    now: dict[int, Any] = {
+        i: steps.carry(initial[i]) if i in carried else Recording(initial[i]) for i in loop.others
+    }
     values, is_running = loop.at_step(steps.number, now), None
     if may_stop:
         taken = steps.carry(ops.constant(0, "int64"))

@@ -14,14 +14,16 @@ from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.tensor import DTYPES, Tensor
 from fastinfer.layers import activations
+from fastinfer.layers.categories import encode
 from fastinfer.layers.dtypes import HALVES
 from fastinfer.layers.fourier import COMPLEX_DTYPES, Complex
 from fastinfer.layers.operations.sizes import as_integers, as_sizes, depends_on_values, known_values
+from fastinfer.layers.tensorflow.assertions import Assertion
 from fastinfer.layers.tensorflow.kernels import kernel
 from fastinfer.layers.tensorflow.scope import Scope
 from fastinfer.layers.tensorflow.steps import pick
 from fastinfer.layers.tensorflow.text import compare_text, is_text
-from fastinfer.layers.tensorflow.values import Assertion, Refusal, fill_value
+from fastinfer.layers.tensorflow.values import Refusal, fill_value
 
 _FUSED_CORES = {
     "_FusedConv2D": "Conv2D",
@@ -94,6 +96,27 @@ def compare(scope: Scope, node: Node, x: Any, y: Any) -> Any:
     return scope.by_table(node, x, y)
 
 
+@kernel("Minimum")
+def minimum(scope: Scope, node: Node, a: Any, b: Any) -> Any:
+    """min(n, max(n, x)) is n. That is how `tf.math.bincount` is told to give n counts."""
+    if isinstance(b, Tensor) and b.op == p.Elementwise("maximum") and not (b.is_float or a.rank or b.rank):
+        bound = known_values(a)
+        if bound is not None and bound == known_values(b.inputs[0]):
+            return a
+    return scope.by_table(node, a, b)
+
+
+@kernel("Bincount", "DenseBincount")
+def bincount(scope: Scope, node: Node, ids: Tensor, size: Tensor, weights: Tensor) -> Any:
+    if depends_on_values(size):
+        raise Refusal("unless minlength and maxlength fix it, the shape of its result depends on values")
+    ids = ops.reshape(ids, [-1]) if node.op == "Bincount" else ids
+    ids = ops.check(ids, ids < 0, "a number to count is negative")
+    mode = "multi_hot" if node.attributes.get("binary_output", False) else "count"
+    shares = None if 0 in weights.shape or mode == "multi_hot" else ops.reshape(weights, ids.shape)
+    return encode(ids, mode, as_integers(scope.call, size), weights.dtype, shares)
+
+
 @kernel("Tile")
 def tile(scope: Scope, node: Node, x: Any, repeats: Tensor) -> Any:
     """A recurrent layer widens its mask so at each step, and a broadcast costs no copy."""
@@ -126,7 +149,8 @@ def strided_slice(scope: Scope, node: Node, x: Any, starts: Tensor, stops: Tenso
             bounds = [None if has("begin", i) else start, None if has("end", i) else stop]
             if depends_on_values(bounds):
                 raise Refusal("the bounds of a slice depend on the values of a tensor")
-            key.append(slice(*as_sizes(scope.call, bounds), step))
+            first, last = as_sizes(scope.call, bounds)
+            key.append(slice(first, last, step))
     y = ops.index(x, key)
     axes = [i + y.rank - len(key) if ... in key[:i] else i for i, _ in picks]
     for axis, (_, position) in zip(axes[::-1], picks[::-1], strict=True):

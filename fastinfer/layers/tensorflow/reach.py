@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastinfer.errors import ModelFileError
 from fastinfer.formats import limits
@@ -14,7 +14,10 @@ from fastinfer.layers.tensorflow import kernels
 from fastinfer.layers.tensorflow.kernels import ASSERTIONS, ASSIGNMENTS, BRANCHES, CALLS, COPIES, LOOPS
 
 # If nothing reads their results, leaving these out changes no number.
-_HARMLESS = ("PrintV2", "Multinomial", "RandomGamma", "RandomPoissonV2", "RandomShuffle", "TruncatedNormal")
+_HARMLESS = (
+    "PrintV2", "Multinomial", "RandomGamma", "RandomPoissonV2", "RandomShuffle", "RandomUniformInt",
+    "TruncatedNormal",
+)  # fmt: skip
 
 
 class Demand(NamedTuple):
@@ -56,7 +59,9 @@ class Reach:
             return []
         keys = ("f",) if node.op in CALLS else ("cond", "body")
         keys = ("then_branch", "else_branch") if node.op.endswith("If") else keys
-        names = node.attributes.get("branches") if "Case" in node.op else list(map(node.attributes.get, keys))
+        names: Any = (
+            node.attributes.get("branches") if "Case" in node.op else list(map(node.attributes.get, keys))
+        )
         is_list = isinstance(names, list) and all(isinstance(name, str) for name in names)
         if not names or not is_list or not all(name in self._library for name in names):
             raise malformed(node, f"the library lacks a function that it calls: {names}")
@@ -133,6 +138,9 @@ class Reach:
                 tasks.append(self._task(node, asked))
                 for i in tasks[-1].operands:
                     wanted[node.inputs[i].node].add(node.inputs[i].position)
+                for name in node.after if node.op != "NextIteration" else ():
+                    if function.nodes[source_of(function, Edge(name)).node].op == "Switch":
+                        wanted[name].add(0)  # it tells whether the node's branch is taken
         return Plan(tasks[::-1], frozenset(i for name, i in parameters.items() if name in wanted))
 
     def _has_effect(self, node: Node, dropped: frozenset[int], is_awaited: bool) -> bool:

@@ -11,8 +11,6 @@ import numpy as np
 from fastinfer.errors import FastInferError, UnsupportedError
 from fastinfer.formats import Writer, flatten, limits
 from fastinfer.formats.tensorflow.graph import Edge, Function, Node
-from fastinfer.graph import ops
-from fastinfer.graph import primitives as p
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.call import LayerCall, Masked
 from fastinfer.layers.dtypes import HALVES
@@ -20,10 +18,11 @@ from fastinfer.layers.feeds import Text
 from fastinfer.layers.fourier import Complex
 from fastinfer.layers.operations import spellings
 from fastinfer.layers.tensorflow import kernels
+from fastinfer.layers.tensorflow.assertions import Assertion
 from fastinfer.layers.tensorflow.kernels import CALLS, COPIES, kernel
 from fastinfer.layers.tensorflow.reach import Demand, Reach, Task, malformed
 from fastinfer.layers.tensorflow.tokens import is_ragged, on_ragged
-from fastinfer.layers.tensorflow.values import Absorbing, Assertion, Changing, Refusal, Untaken, Variable
+from fastinfer.layers.tensorflow.values import Absorbing, Changing, Refusal, Untaken, Variable
 
 if TYPE_CHECKING:
     from fastinfer.layers.tensorflow.steps import Steps
@@ -98,7 +97,9 @@ class Scope:
                 return x
         if node.op not in COPIES and any(map(is_ragged, operands)):
             return on_ragged(self, node, operands)
-        results = kernels.KERNELS.get(node.op, Scope.by_table)(self, node, *operands)
+        if node.op not in kernels.KERNELS:
+            return self.by_table(node, *operands)
+        results = kernels.KERNELS[node.op](self, node, *operands)
         return results if isinstance(results, list) else [results]
 
     def by_table(self, node: Node, *operands: Any) -> list[Any]:
@@ -120,22 +121,6 @@ class Scope:
 
     def read(self, variable: Variable) -> Tensor | Changing:
         return Changing() if variable in self.changing else self.states.get(variable, variable.tensor)
-
-
-def asserted(x: Tensor, assertions: Sequence[Assertion]) -> Tensor:
-    """`x`, but the call raises an `InputError` unless the assertions hold."""
-    for condition, message in assertions:
-        x = ops.check(x, ~_before_all(condition), message)
-    return x
-
-
-def _before_all(condition: Tensor) -> Tensor:
-    """The operand of `all(...)`. Tested as it is, it keeps the rows of a batch apart."""
-    x = condition
-    while isinstance(x.op, p.Reshape) or (x.op == p.Elementwise("cast") and x.inputs[0].dtype == "uint8"):
-        x = x.inputs[0]
-    is_all = isinstance(x.op, p.Reduce) and x.op.kind == "min" and x.dtype == "uint8"
-    return ops.cast(x.inputs[0], "bool") if is_all else condition
 
 
 @kernel(*CALLS)

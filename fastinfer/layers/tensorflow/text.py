@@ -41,8 +41,8 @@ def is_text(x: Any) -> bool:
     return isinstance(x, Text | np.ndarray)
 
 
-def _mapped(text: Any, change: Callable[[bytes], bytes]) -> Text | NDArray[np.object_]:
-    def on_each(strings: NDArray[np.object_]) -> NDArray[np.object_]:
+def _mapped(text: Any, change: Callable[[bytes], bytes]) -> Text | NDArray[Any]:
+    def on_each(strings: NDArray[Any]) -> NDArray[Any]:
         return np.array(list(map(change, strings.flat)), object).reshape(strings.shape)
 
     if isinstance(text, Text):
@@ -56,7 +56,7 @@ def _numbered(scope: Scope, text: Any, number: Callable[[bytes], int]) -> Tensor
     return ops.constant(np.reshape(list(map(number, _constant(text).flat)), text.shape), "int64")
 
 
-def _constant(text: Any) -> NDArray[np.object_]:
+def _constant(text: Any) -> NDArray[Any]:
     if not isinstance(text, np.ndarray):
         raise Refusal("it is implemented only for strings that are constants or come from an input")
     return text
@@ -134,7 +134,7 @@ def replace_pattern(scope: Scope, node: Node, text: Any) -> Any:
     count = 0 if node.attributes.get("replace_global", True) else 1
 
     def change(string: bytes) -> bytes:
-        changed = compiled.sub(rewrite, string.decode(errors="surrogateescape"), count)
+        changed: str = compiled.sub(rewrite, string.decode(errors="surrogateescape"), count)
         return changed.encode(errors="surrogateescape")
 
     return _mapped(text, change)

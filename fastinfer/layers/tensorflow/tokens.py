@@ -32,11 +32,7 @@ _ON_EACH_TOKEN = (
     "Add", "AddV2", "Cast", "Equal", "LogicalAnd", "LogicalNot", "LogicalOr", "LookupTableFindV2", "NotEqual",
     "SelectV2", "StaticRegexReplace", "StringLower", "StringToHashBucketFast", "StringToHashBucketStrong",
 )  # fmt: skip
-# The slices that take the sparse result of a split apart: of what, (starts, masks), and what they give.
-_SLICES = {
-    ("indices", (0, 0), (1, 1, 2)): "VALUE_ROWIDS",
-    ("shape", (0,), (0, 0, 1)): "FIRST_DIM_SIZE",
-}
+_WHOLE_PARTITIONS = (["FIRST_DIM_SIZE", "VALUE_ROWIDS"], ["ROW_SPLITS"])
 _REFUSAL = "the tokens of a split text can only be looked up or hashed, and then padded to a tensor"
 
 
@@ -87,16 +83,11 @@ def pad_other(scope: Scope, node: Node, *operands: Any) -> None:
 def on_ragged(scope: Scope, node: Node, operands: list[Any]) -> list[Any]:
     """The results of a node of which some operands are tokens or partitions."""
     splits = {x.split for x in operands if is_ragged(x)}
-    split, first = splits.pop(), operands[0]
+    split = splits.pop()
     if not splits and node.op == "RaggedTensorToTensor":
         return [_padded(scope, node, *operands)]
-    if isinstance(first, _Partition) and node.op == "Cast" and node.attributes["DstT"] in ("int32", "int64"):
-        return [first]
-    if isinstance(first, _Partition) and node.op == "StridedSlice":
-        masks = tuple(node.attributes.get(f"{name}_mask", 0) for name in ("begin", "end", "shrink_axis"))
-        kind = _SLICES.get((first.kind, tuple(known_values(operands[1])), masks))
-        if kind and set(known_values(operands[3])) == {1}:
-            return [_Partition(split, kind)]
+    if not splits and not any(isinstance(x, _Tokens) for x in operands):
+        return [_Partition(split, _kind_of(node, operands))]
     is_alike = all(isinstance(x, _Tokens | Table) or getattr(x, "shape", None) == () for x in operands)
     if splits or node.op not in _ON_EACH_TOKEN or not is_alike:
         raise Refusal(_REFUSAL)
@@ -110,11 +101,40 @@ def on_ragged(scope: Scope, node: Node, operands: list[Any]) -> list[Any]:
     return [_Tokens(split, compute, depth)]
 
 
+def _kind_of(node: Node, operands: list[Any]) -> str:
+    """What a node makes of partitions. From the rows' numbers, TensorFlow counts its way to their ends."""
+    given = [x.kind if isinstance(x, _Partition) else known_values(x) for x in operands]
+    is_on = [key for key, value in node.attributes.items() if value is True]
+    masks = [node.attributes.get(f"{name}_mask", 0) for name in ("begin", "end", "shrink_axis")]
+    match [node.op, *given]:
+        case ["Cast", str(kind)] if node.attributes["DstT"] in ("int32", "int64"):
+            return kind
+        case ["StridedSlice", "indices", [0, 0], _, [1, 1]] if masks == [1, 1, 2]:
+            return "VALUE_ROWIDS"
+        case ["Reshape", "VALUE_ROWIDS", [-1]]:
+            return "VALUE_ROWIDS"
+        case ["StridedSlice", "shape", [0], _, [1]] if masks == [0, 0, 1]:
+            return "FIRST_DIM_SIZE"
+        case ["Maximum", "FIRST_DIM_SIZE", _]:
+            return "at least the rows"
+        case ["Minimum", "FIRST_DIM_SIZE", "at least the rows"]:
+            return "FIRST_DIM_SIZE"
+        case ["Bincount" | "DenseBincount", "VALUE_ROWIDS", "FIRST_DIM_SIZE", []] if not is_on:
+            return "lengths"
+        case ["Cumsum", "lengths", 0] if not is_on:
+            return "ends"
+        case ["ConcatV2", [0], "ends", 0]:
+            return "ROW_SPLITS"
+        case ["Add" | "AddV2" | "Cast" | "Greater" | "Max" | "Mul" | "Prod" | "Shape" | "Size", *_]:
+            return "unknown"
+    raise Refusal(_REFUSAL)
+
+
 def _padded(scope: Scope, node: Node, shape: Tensor, tokens: Any, default: Any, *partitions: Any) -> Tensor:
     kinds = [x.kind if isinstance(x, _Partition) else None for x in partitions]
     sizes = as_integers(scope.call, shape)
     rows, length = [-1, -1] if sizes == -1 else sizes
-    is_plain = kinds == node.attributes["row_partition_types"] == ["FIRST_DIM_SIZE", "VALUE_ROWIDS"]
+    is_plain = kinds == node.attributes["row_partition_types"] and kinds in _WHOLE_PARTITIONS
     if not (is_plain and rows == -1 and isinstance(tokens, _Tokens) and isinstance(default, Tensor)):
         raise Refusal(_REFUSAL)
     require_table(length)

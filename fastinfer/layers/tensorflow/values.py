@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from numpy.typing import NDArray
 
@@ -46,11 +46,6 @@ class Changing(Absorbing):
     """One reading of a variable whose assignments are dropped: it would differ at each call."""
 
     has_seeded: bool = False
-
-
-class Assertion(NamedTuple):
-    condition: Tensor  # booleans, which must all be true
-    message: str
 
 
 class Refusal(Exception):

@@ -10,8 +10,9 @@ from fastinfer.formats.tensorflow.graph import Function, Node
 from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.operations.sizes import from_sizes
+from fastinfer.layers.tensorflow.assertions import asserted
 from fastinfer.layers.tensorflow.kernels import kernel
-from fastinfer.layers.tensorflow.scope import Scope, asserted
+from fastinfer.layers.tensorflow.scope import Scope
 from fastinfer.layers.tensorflow.values import Changing, Refusal, Variable
 
 

@@ -1,13 +1,17 @@
 """Branches and loops, against TensorFlow."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
-from lowered_functions import Compiled, lower
-from reference import normal, randomize
+from lowered_functions import Compiled, lower, lower_data
+from reference import assert_close, normal, randomize
 
 from fastinfer.errors import InputError, UnsupportedError
+from fastinfer.formats.tensorflow.concrete import read_concrete
 from fastinfer.graph import ops
 from fastinfer.graph.program import Repeat
+from fastinfer.layers.feeds import Port
 
 tf = pytest.importorskip("tensorflow")
 
@@ -75,6 +79,8 @@ def test_masked_recurrent_layers(keras, name):
     assert compiled.agrees(
         [x, mask], [x[:1, :1], mask[:1, :1]], native=name == "bidirectional"
     ).has_independent_rows
+    if name == "cells":  # the built-in layer runs each cell in a loop of its own
+        return
     source, given = keras.Input((None, 4)), keras.Input((None,), dtype="bool")
     built_in = Compiled.of_keras(keras.Model([source, given], layer(source, mask=given)))
     assert kernels_per_step(compiled) <= kernels_per_step(built_in)
@@ -133,6 +139,31 @@ def test_nested_and_growing_loops_are_unrolled():
         return inside, outside, grown
 
     lower(function, (None, None)).agrees(normal(2, 3), normal(1, 4))
+
+
+def test_the_loops_of_tensorflow_1():
+    kernel = normal(3, 3)
+
+    def function(x):
+        def step(state, now):
+            twice = tf.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, tf.sin(y)), (0, state))[1]
+            return tf.tanh(twice @ kernel + now)
+
+        return tf.transpose(tf.scan(step, tf.transpose(x, [1, 0, 2]), x[:, 0]), [1, 0, 2])
+
+    tf.compat.v1.disable_control_flow_v2()
+    try:
+        with tf.Graph().as_default() as graph:
+            source = tf.compat.v1.placeholder(tf.float32, (None, None, 3))
+            result = function(source)
+    finally:
+        tf.compat.v1.enable_control_flow_v2()
+    assert {"Enter", "TensorArrayV3"} <= {op.type for op in graph.get_operations()}
+    ends = {"inputs": [source], "outputs": [result], "control_outputs": [], "name": "main"}
+    data = read_concrete(SimpleNamespace(graph=SimpleNamespace(get_operations=graph.get_operations, **ends)))
+    compiled, x = lower_data(*data, [Port("x", (None, None, 3), "float32")]), normal(2, 4, 3)
+    assert_close(compiled.interpret(x), [function(tf.constant(x)).numpy()])
+    assert compiled.has_independent_rows
 
 
 def test_values_stop_a_loop():

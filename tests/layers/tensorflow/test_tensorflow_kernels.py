@@ -1,8 +1,10 @@
 """Graphs without control flow, against TensorFlow."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from lowered_functions import lower, trace
+from lowered_functions import lower, lower_data, trace
 from reference import normal
 
 from fastinfer.errors import InputError, UnsupportedError
@@ -33,6 +35,76 @@ def test_sizes_stay_open_and_rows_independent():
         ]
 
     assert lower(function, (None, None, 4)).agrees(normal(3, 5, 4), normal(1, 2, 4)).has_independent_rows
+
+
+def assorted(x):
+    """Of x[batch, 4, 6, 4]."""
+    nn, image, raw, kernel = tf.nn, tf.image, tf.raw_ops, normal(3, 3, 4, 4)
+    rows, ids = tf.reshape(x, [-1, 24, 4]), tf.cast(abs(x[:, 0, :, 0]) * 2, tf.int32) % 4
+    ones, spectrum = tf.ones(4), tf.signal.fft2d(tf.complex(x, -x * x))
+    moves = tf.tile([[1, 0.1, 0.3, 0, 1, 0.2, 0, 0]], [tf.shape(x)[0], 1])
+    return [
+        *(
+            nn.leaky_relu(x),
+            nn.relu6(x),
+            nn.elu(x),
+            nn.selu(x),
+            nn.softplus(x),
+            nn.silu(x),
+            nn.log_softmax(x),
+        ),
+        *(nn.avg_pool2d(x, 2, 2, "VALID"), nn.max_pool2d(x, 3, 2, "SAME"), nn.lrn(x), nn.bias_add(x, ones)),
+        *(nn.conv2d(x, kernel, 1, "SAME", dilations=2), nn.depthwise_conv2d(x, kernel, [1] * 4, "VALID")),
+        *(nn.atrous_conv2d(x, kernel, 2, "SAME"), nn.conv1d(rows, kernel[0], 2, "VALID")),
+        nn.conv2d(x, kernel, 1, [[0, 0], [1, 2], [0, 1], [0, 0]]),
+        nn.conv2d_transpose(x, kernel, [tf.shape(x)[0], 8, 12, 4], 2),
+        raw.FusedBatchNormV3(x=x, scale=ones, offset=ones, mean=ones, variance=ones / 99, is_training=False)[
+            0
+        ],
+        raw.FusedBatchNormV3(x=x, scale=ones * 2, offset=ones, mean=[], variance=[])[0],
+        *(nn.depth_to_space(x, 2), nn.space_to_depth(x, 2), *nn.top_k(rows, 2), tf.sort(rows)),
+        *(
+            image.resize(x, [7, 5]),
+            image.resize(x, [7, 5], "nearest"),
+            raw.ResizeBilinear(images=x, size=[7, 5]),
+        ),
+        image.extract_patches(x, [1, 2, 2, 1], [1, 2, 1, 1], [1] * 4, "SAME"),
+        raw.ImageProjectiveTransformV3(
+            images=x, transforms=moves, output_shape=[4, 6], fill_value=0.5, interpolation="BILINEAR"
+        ),
+        *(tf.argmax(x, 1), tf.argmin(x, 2, tf.int32), tf.cumsum(x, 1), tf.cumsum(x, 2, True, True)),
+        *(
+            tf.reduce_any(x > 1, 1),
+            tf.reduce_prod(x, [1]),
+            tf.reduce_min(x, -1, True),
+            tf.reduce_mean(ids, 1),
+        ),
+        *(tf.one_hot(ids, 3), tf.one_hot(ids, 3, 2, -1, 1), tf.gather(rows, ids, axis=1, batch_dims=1)),
+        *(tf.gather_nd(rows, ids[..., None], 1), tf.reverse_sequence(x, ids[:, 0], 1), tf.roll(x, 1, 2)),
+        *(tf.pad(x, [[0, 0], [1, 2], [0, 0], [1, 1]], "REFLECT"), tf.slice(x, [0, 1, 0, 1], [-1, 2, -1, 2])),
+        *(
+            x[..., ::-2, None],
+            x[:, ids[0, 0], None, 1:, -ids[0, 1]],
+            tf.squeeze(x[:, :1], 1),
+            *tf.unstack(x, axis=1),
+        ),
+        *(tf.linalg.band_part(x, -1, 0), tf.linalg.diag(rows), tf.matmul(x, x, transpose_b=True)),
+        *(tf.einsum("bijc,bkjc->bik", x, x), tf.add_n([x, x, x]), tf.clip_by_value(x, -0.5, 1)),
+        *(raw.Select(condition=ids[:, 0] > 0, x=x, y=-x), tf.math.divide_no_nan(x, tf.round(x)), -ids // 3),
+        *(tf.ensure_shape(x, [None, 4, None, 4]), tf.ones_like(x) * tf.linspace(0.0, 1.0, 4), tf.tan(x / 4)),
+        *(tf.math.angle(spectrum + 1j), tf.math.imag(spectrum), tf.where(x > 0, 1.0, x), tf.sign(x) * x**3),
+    ]
+
+
+@pytest.mark.parametrize("is_stripped", [False, True])
+def test_attributes_with_and_without_their_defaults(is_stripped):
+    concrete, ports = trace(assorted, (None, 4, 6, 4))
+    function, library = read_concrete(concrete)
+    for op in concrete.graph.get_operations() if is_stripped else ():
+        for each in op.op_def.attr:
+            if each.HasField("default_value") and op.node_def.attr[each.name] == each.default_value:
+                function.nodes[op.name].attributes.pop(each.name, None)
+    replace(lower_data(function, library, ports), concrete=concrete).agrees(normal(3, 4, 6, 4))
 
 
 def test_complex_numbers_halves_and_bits(keras3):
@@ -102,6 +174,19 @@ def test_text_vectorization(keras, length):
     lower(layer, ((None, 1), "string"), tables=[layer._lookup_layer.lookup_table]).agrees(
         texts, texts[1:], native=True
     )
+
+
+def test_counting(keras):
+    layers = [
+        keras.layers.CategoryEncoding(5, output_mode=mode) for mode in ("count", "multi_hot", "one_hot")
+    ]
+
+    def function(ids, weights):
+        weighted = tf.math.bincount(ids, weights, minlength=4, maxlength=4, axis=-1)
+        return layers[0](ids), layers[1](ids), layers[2](ids[:, 0]), weighted
+
+    compiled = lower(function, ((None, 3), "int32"), (None, 3))
+    assert compiled.agrees([np.int32([[0, 4, 4], [1, 2, 3]]), normal(2, 3)]).has_independent_rows
 
 
 def test_a_pattern_that_could_backtrack_is_refused():

@@ -49,7 +49,9 @@ def test_a_switch_on_the_learning_phase():
         node("switch", "Switch", "x", "phase"),
         node("training", "Exp", Edge("switch", 1)),
         node("inference", "Neg", "switch"),
-        node("y", "Merge", "training", "inference"),
+        node("pivot", "Identity", Edge("switch", 1)),
+        node("zero", "Const", value=np.float32(0))._replace(after=("pivot",)),
+        node("y", "Merge", "training", "inference", "zero"),
     )
     np.testing.assert_array_equal(compiled.interpret(normal(2, 3))[0], -normal(2, 3))
 
@@ -82,7 +84,7 @@ def test_malformed_nodes_are_named(nodes, message):
 
 
 def test_an_input_that_nothing_feeds_is_refused():
-    with pytest.raises(UnsupportedError, match="nothing feeds it.*'other'"):
+    with pytest.raises(UnsupportedError, match=r"nothing feeds it.*'other'"):
         lower(node("other", "Placeholder"), node("y", "Add", "x", "other"))
 
 
