@@ -17,6 +17,7 @@ from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.tensor import ShapeError, Tensor
+from fastinfer.layers.budget import require_table
 from fastinfer.layers.fourier import Complex
 from fastinfer.layers.operations.sizes import known_values, whole_size
 from fastinfer.layers.tensorflow import scans
@@ -90,6 +91,8 @@ class _Write(NamedTuple):
 @kernel(*LOOPS)
 def while_loop(scope: Scope, node: Node, operands: list[Any], demand: Demand) -> list[Any]:
     condition, body = scope.reach.callees(node)
+    if scope.reach.assigned(condition) - demand.dropped:
+        raise Refusal("its condition assigns a variable")
     changed = [i for i in sorted(demand.results) if not _is_unchanged(body, i)]
     counters = {i: found for i in changed if (found := _counter(body, i, operands))}
     loop = _Loop(
@@ -199,6 +202,7 @@ def _scanned(loop: _Loop, count: Dim, may_stop: bool) -> list[Any]:
     scope = loop.scope
     if loop.is_nested:
         raise Refusal(f"of two nested loops, one must have a fixed count of at most {_LONGEST_UNROLLED}")
+    require_table(count if isinstance(count, int) else 0)  # of the steps' numbers
     steps, assertions = Steps.of(count), scope.assertions
     states, streams = dict(scope.states), scope.call.walker.noise_streams
     scope.steps, scope.assertions = steps, []

@@ -21,6 +21,7 @@ from fastinfer.layers.lookups import find_integers
 from fastinfer.layers.tensorflow.kernels import kernel
 from fastinfer.layers.tensorflow.scope import Scope
 from fastinfer.layers.tensorflow.values import Refusal, Table
+from fastinfer.layers.vocabulary import as_bytes
 
 # The patterns that mean the same to Python as to RE2, and cannot make Python backtrack: a row of characters
 # and classes, or one of them repeated.
@@ -77,7 +78,7 @@ def look_up(scope: Scope, node: Node, table: Table, keys: Any, default: Any) -> 
     if isinstance(keys, Tensor):
         positions, is_known = find_integers(ops.cast(keys, "int64"), table.keys.tolist())
     else:
-        known = {key: i for i, key in enumerate(table.keys.tolist())}
+        known = {as_bytes(key): i for i, key in enumerate(table.keys.tolist())}
         positions = _numbered(scope, keys, lambda key: known.get(key, -1))
         is_known = positions >= 0
     if not len(table.values):

@@ -114,6 +114,20 @@ def test_scans_maps_and_autograph():
     assert compiled.has_independent_rows
 
 
+def test_variables_that_only_look_equal_stay_apart():
+    def function(x):
+        a = b = c = d = tf.zeros_like(x[:, 0])
+        count, seen = 0.0, tf.TensorArray(tf.float32, tf.shape(x)[1] + 2)
+        for t in tf.range(tf.shape(x)[1] - 1, 0, -1):
+            a, b, c, d = b, c, c + x[:, t], d + x[:, t]
+            count, seen = count + 1, seen.write(t, x[:, t - 1])
+        for t in tf.range(0, tf.shape(x)[1], 2):
+            d = d * 0.5 + (x[:, t - 1] if t > 0 else x[:, t])
+        return a, b, c * count, d, tf.transpose(seen.stack())
+
+    lower(function, (None, None)).agrees(normal(2, 5), normal(3, 2), native=True)
+
+
 def test_a_map_over_the_rows():
     def function(x):
         return tf.map_fn(lambda row: row / tf.reduce_sum(row), x), tf.foldl(tf.add, x) + x
@@ -186,6 +200,20 @@ def test_values_stop_a_loop():
     lower(lambda x: function(x, 2), (None, 2)).agrees(x * 1000)
     with pytest.raises(UnsupportedError, match=r"Pass maximum_iterations.*'while'"):
         lower(lambda x: function(x, None), (None, 2))
+
+
+def test_values_stop_a_loop_that_fills_an_array():
+    def function(x):
+        first = (0, x, tf.TensorArray(tf.float32, 6, element_shape=x.shape))
+        _, _, seen = tf.while_loop(
+            lambda i, y, _: (i < 6) & (tf.reduce_max(y) < 10),
+            lambda i, y, seen: (i + 1, y * 3, seen.write(i, y)),
+            first,
+        )
+        return tf.transpose(seen.stack(), [1, 0, 2])
+
+    x = abs(normal(2, 3))
+    lower(function, (None, 3)).agrees(x, x / 1000, native=True)
 
 
 def test_noise_in_a_loop_is_new_in_each_step():
