@@ -1,0 +1,1 @@
+"""TensorFlow's graphs and files as plain data. Nothing here imports TensorFlow."""
