@@ -1,0 +1,92 @@
+"""A TensorFlow.js graph model: a frozen GraphDef in JSON, with the values of its constants in the shards."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fastinfer.errors import ModelFileError, UnsupportedError
+from fastinfer.formats.files import File
+from fastinfer.formats.tensorflow.graph_def import GraphReader, read_signature
+from fastinfer.formats.tensorflow.messages import damaged, parse_dict
+from fastinfer.formats.tensorflow.program import Program, TensorSpec
+from fastinfer.formats.tensorflow.tensors import dtype_name, read_shape, stored_dtype
+from fastinfer.formats.tfjs.manifest import read_manifest
+
+
+def is_graph_model(document: dict[str, Any]) -> bool:
+    """The topology tells, for older files do not say their `format`."""
+    topology = document.get("modelTopology")
+    return isinstance(topology, dict) and "node" in topology
+
+
+def read_graph_model(document: dict[str, Any], file: File, closer: ExitStack) -> Program:
+    """`document` is the parsed `file`. The result captures nothing: its weights are Const nodes."""
+    if document.get("modelInitializer"):
+        raise UnsupportedError(f"{file.label} has lookup tables. Load the SavedModel that it was made from.")
+    arrays = {array.name: array for array in read_manifest(document, file, closer)}
+
+    def constant(node: Any) -> NDArray[Any]:
+        if node.name not in arrays:
+            raise ModelFileError(f"Cannot load {file.label}: its weightsManifest lacks {node.name!r}.")
+        value, name = arrays[node.name].read(), dtype_name(node.attr["value"].tensor.dtype)
+        dtype = stored_dtype("float32" if name == "bfloat16" else name, file.label)
+        if (value.dtype.kind in "Oc" or dtype.kind == "O") and value.dtype.kind != dtype.kind:
+            raise damaged(file.label, f"{node.name!r} holds {value.dtype} instead of {name}")
+        return value.astype(dtype, copy=False)  # the converter narrows int64 and float64
+
+    graph = GraphReader(parse_dict("GraphDef", document["modelTopology"], file.label), file.label, constant)
+    inputs, outputs = _ports(document, graph)
+    function, captured = graph.cut(
+        "serving_default", list(inputs.values()), [x.name for x in outputs.values()]
+    )
+    if captured:
+        raise UnsupportedError(f"{file.label} is not frozen: {captured[0].name!r} is a {captured[0].op}.")
+    return graph.program(function, (), inputs, outputs)
+
+
+def _ports(
+    document: dict[str, Any], graph: GraphReader
+) -> tuple[dict[str, TensorSpec], dict[str, TensorSpec]]:
+    """Without a signature, the inputs are the placeholders and the outputs are the nodes that none reads."""
+    match document:
+        case {"signature": dict(written)} | {"userDefinedMetadata": {"signature": dict(written)}}:
+            pass
+        case _:
+            written = {}
+    signature = read_signature(parse_dict("SignatureDef", written, graph.label))
+    sources = {text.partition(":")[0] for node in graph.nodes.values() for text in node.input}
+    fed = {
+        x: TensorSpec(x, "", None)
+        for x, node in graph.nodes.items()
+        if node.op == "Placeholder" and x in sources
+    }
+    ends = {
+        name: TensorSpec(name, "", None)
+        for name, node in graph.nodes.items()
+        if not {name, f"^{name}"} & sources and node.op not in ("Placeholder", "Const", "NoOp", "Assert")
+    }
+    inputs, outputs = (
+        {key: _completed(replace(spec, name=spec.name or key), graph) for key, spec in sorted(specs.items())}
+        for specs in (signature.inputs or fed, signature.outputs or ends)
+    )
+    if not outputs:
+        raise damaged(graph.label, "its graph has no output")
+    # Freezing leaves placeholders behind that only control edges read.
+    return {
+        key: x for key, x in inputs.items() if not x.name.startswith("unused_control_flow_input")
+    }, outputs
+
+
+def _completed(spec: TensorSpec, graph: GraphReader) -> TensorSpec:
+    """A signature may give only the name. An output's dtype is then "", for unknown."""
+    if spec.dtype not in ("", "invalid"):
+        return spec
+    node = graph.nodes.get(graph.edge(spec.name).node)
+    if node is None or node.op != "Placeholder":
+        return TensorSpec(spec.name, "", None)
+    shape = read_shape(node.attr["shape"].shape) if "shape" in node.attr else None
+    return TensorSpec(spec.name, dtype_name(node.attr["dtype"].type), shape)
