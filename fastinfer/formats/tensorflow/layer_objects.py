@@ -43,12 +43,10 @@ def locate_layers(network: Network, model: Trackable, label: str) -> dict[Layer,
 
 
 def layer_weights(
-    checkpoint: Checkpoint | None, network: Network, objects: Mapping[Layer, Trackable]
+    checkpoint: Checkpoint, network: Network, objects: Mapping[Layer, Trackable]
 ) -> WeightsByName:
     layers = set(objects.values())
     named: dict[Layer, dict[str, StoredArray]] = {layer: {} for layer in network.walk()}
-    if checkpoint is None:
-        return WeightsByName(named, "The model's folder")
     visits = 0
     for layer, owner in objects.items():
         if not isinstance(layer, Network) and layer.class_name not in TALLYING_CLASSES:

@@ -138,5 +138,6 @@ def parse_dict(kind: str, document: Any, label: str) -> Any:
 
     try:
         return json_format.ParseDict(document, _classes()[kind](), ignore_unknown_fields=True)
-    except (json_format.Error, TypeError, ValueError, OverflowError, AttributeError) as error:
+    # The library raises SystemError for a lone surrogate in the place of a dtype.
+    except (json_format.Error, TypeError, ValueError, OverflowError, AttributeError, SystemError) as error:
         raise damaged(label, str(error)[:200]) from None
