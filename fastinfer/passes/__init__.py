@@ -11,6 +11,7 @@ from fastinfer.passes.fold import fold_affine_after, fold_affine_before
 from fastinfer.passes.fuse import fuse, one_kernel_each
 from fastinfer.passes.guards import Guards
 from fastinfer.passes.heads import join_heads
+from fastinfer.passes.recognize import recognize
 from fastinfer.passes.simplify import lift_requirements, share_equal, simplify
 from fastinfer.util import debug
 
@@ -19,6 +20,7 @@ __all__ = ["REWRITES", "Guards", "optimize"]
 Rewrite = Callable[[Graph, Guards], Graph]
 
 REWRITES: list[Rewrite] = [
+    recognize,
     gather_encodings,
     simplify,
     share_equal,

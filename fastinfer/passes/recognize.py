@@ -14,9 +14,9 @@ from typing import NamedTuple
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.graph import Graph
-from fastinfer.graph.rewrites.guards import Guards
-from fastinfer.graph.rewrites.simplify import lift_requirements, permutation, scalar_value, share_equal
 from fastinfer.graph.tensor import Tensor
+from fastinfer.passes.guards import Guards
+from fastinfer.passes.simplify import lift_requirements, permutation, scalar_value, share_equal
 
 _DEEPEST_PRODUCT = 3  # levels of multiplications in which a normalization is looked for
 

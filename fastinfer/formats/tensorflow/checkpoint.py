@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from fastinfer.errors import ModelFileError, UnsupportedError
 from fastinfer.formats import limits
-from fastinfer.formats.accidents import DOWNLOAD_AGAIN
+from fastinfer.formats.diagnosis import DOWNLOAD_AGAIN
 from fastinfer.formats.files import File, open_inside
 from fastinfer.formats.stored import StoredArray
 from fastinfer.formats.tensorflow.messages import damaged, parse, refuse_stand_in

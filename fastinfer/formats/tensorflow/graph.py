@@ -16,8 +16,8 @@ class Node(NamedTuple):
     """One operation. An attribute that is missing has the operation's default value.
 
     An attribute is a bool, int or float; text as `str`; a dtype by NumPy's name, or "bfloat16", "string",
-    "resource" or "variant"; a shape as a tuple of int and None, or None if its rank is unknown; a tensor as an
-    array, of `bytes` objects for strings; a function by its name; or a list of those.
+    "resource" or "variant"; a shape as a tuple of int and None, or None if its rank is unknown; a tensor as
+    an array, of `bytes` objects for strings; a function by its name; or a list of those.
     """
 
     name: str
@@ -29,7 +29,7 @@ class Node(NamedTuple):
 
 
 class Function(NamedTuple):
-    """Each parameter is a "Placeholder" among the `nodes`, with a "dtype" and a "shape". Captures come last."""
+    """Each parameter is a "Placeholder" in `nodes`, with a "dtype" and a "shape". Captures come last."""
 
     name: str
     nodes: dict[str, Node]  # by name, in no particular order

@@ -13,11 +13,11 @@ from fastinfer.errors import ModelFileError, UnsupportedError
 from fastinfer.formats import limits
 from fastinfer.formats.architecture import Layer
 from fastinfer.formats.json_values import decode, parse_json
-from fastinfer.formats.structure import flatten
 from fastinfer.formats.tensorflow.checkpoint import Trackable
 from fastinfer.formats.tensorflow.messages import damaged, parse
 from fastinfer.formats.tensorflow.program import Table, Variable
 from fastinfer.formats.tensorflow.saved_folder import SavedFolder
+from fastinfer.util.nest import flatten
 
 _LOOKUP_CLASSES = ("TextVectorization", "StringLookup", "IntegerLookup")
 

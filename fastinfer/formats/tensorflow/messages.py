@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from fastinfer.errors import ModelFileError
-from fastinfer.formats.accidents import DOWNLOAD_AGAIN, not_a_model
+from fastinfer.formats.diagnosis import DOWNLOAD_AGAIN, not_a_model
 
 # TensorFlow's number and name for each dtype, and ours.
 DATA_TYPES = {

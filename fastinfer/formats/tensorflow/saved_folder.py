@@ -14,7 +14,6 @@ from fastinfer.errors import InputError, ModelFileError, UnsupportedError
 from fastinfer.formats import limits
 from fastinfer.formats.files import File, open_inside
 from fastinfer.formats.stored import enforce_budgets
-from fastinfer.formats.structure import flatten
 from fastinfer.formats.tensorflow.checkpoint import Checkpoint, Trackable, link_objects
 from fastinfer.formats.tensorflow.graph import Function, Node
 from fastinfer.formats.tensorflow.graph_def import TABLE_OPS, GraphReader, called_functions, read_signature
@@ -23,6 +22,7 @@ from fastinfer.formats.tensorflow.program import Capture, Program, Signature, Ta
 from fastinfer.formats.tensorflow.structures import argument_names, read_structure
 from fastinfer.formats.tensorflow.tables import THIS_TABLE, Asset, checked_table, filled_table
 from fastinfer.formats.tensorflow.tensors import Shape, dtype_name, fits, read_shape, stored_dtype
+from fastinfer.util.nest import flatten
 
 _INIT_OP = "__saved_model_init_op"
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from fastinfer.errors import ModelFileError, UnsupportedError
 from fastinfer.formats import limits
-from fastinfer.formats.accidents import DOWNLOAD_AGAIN
+from fastinfer.formats.diagnosis import DOWNLOAD_AGAIN
 from fastinfer.formats.files import File, open_inside
 from fastinfer.formats.stored import StoredArray, enforce_budgets
 from fastinfer.formats.tensorflow.messages import damaged, refuse_stand_in

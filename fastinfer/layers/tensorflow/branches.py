@@ -11,7 +11,7 @@ from fastinfer.graph import ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.graph import in_order
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.fourier import Complex
+from fastinfer.layers.common.fourier import Complex
 from fastinfer.layers.operations.sizes import known_values
 from fastinfer.layers.tensorflow.assertions import Assertion
 from fastinfer.layers.tensorflow.kernels import BRANCHES, kernel

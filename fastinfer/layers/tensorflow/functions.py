@@ -8,9 +8,7 @@ from typing import Any
 
 from fastinfer.formats.tensorflow.graph import Function, Library
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall
-from fastinfer.layers.feeds import Text
-from fastinfer.layers.fourier import Complex
+from fastinfer.layers.common.fourier import Complex
 from fastinfer.layers.tensorflow import kernels
 from fastinfer.layers.tensorflow.assertions import asserted
 from fastinfer.layers.tensorflow.frames import without_frames
@@ -18,6 +16,8 @@ from fastinfer.layers.tensorflow.reach import Demand, Reach
 from fastinfer.layers.tensorflow.scope import Hook, Scope
 from fastinfer.layers.tensorflow.values import Changing, Table, Variable
 from fastinfer.layers.tensorflow.variables import lasting
+from fastinfer.lowering.call import LayerCall
+from fastinfer.lowering.feeds import Text
 
 
 def lower_function(

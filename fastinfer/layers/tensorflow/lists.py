@@ -11,13 +11,13 @@ from fastinfer.formats.tensorflow.graph import Node
 from fastinfer.graph import dims, ops
 from fastinfer.graph.dims import Dim, Shape
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.dtypes import HALVES
+from fastinfer.layers.common.spatial import cut
 from fastinfer.layers.operations.sizes import as_sizes, whole_size
-from fastinfer.layers.spatial import cut
 from fastinfer.layers.tensorflow.kernels import kernel
 from fastinfer.layers.tensorflow.scope import Scope
 from fastinfer.layers.tensorflow.steps import pick
 from fastinfer.layers.tensorflow.values import Refusal
+from fastinfer.lowering.dtypes import HALVES
 
 
 @dataclass(frozen=True, eq=False)

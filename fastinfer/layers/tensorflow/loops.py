@@ -17,8 +17,7 @@ from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.tensor import ShapeError, Tensor
-from fastinfer.layers.budget import require_table
-from fastinfer.layers.fourier import Complex
+from fastinfer.layers.common.fourier import Complex
 from fastinfer.layers.operations.sizes import known_values, whole_size
 from fastinfer.layers.tensorflow import scans
 from fastinfer.layers.tensorflow.assertions import Assertion, asserted, terms_of
@@ -29,6 +28,7 @@ from fastinfer.layers.tensorflow.reach import Demand, source_of
 from fastinfer.layers.tensorflow.scope import Scope
 from fastinfer.layers.tensorflow.steps import ANY_STEP, Steps, progression
 from fastinfer.layers.tensorflow.values import Refusal
+from fastinfer.lowering.budget import require_table
 
 _LONGEST_UNROLLED = 256
 

@@ -13,17 +13,17 @@ from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.tensor import DTYPES, Tensor
-from fastinfer.layers import activations
-from fastinfer.layers.categories import encode
-from fastinfer.layers.dtypes import HALVES
-from fastinfer.layers.fourier import COMPLEX_DTYPES, Complex
+from fastinfer.layers.activation import functions as activations
+from fastinfer.layers.common.fourier import COMPLEX_DTYPES, Complex
 from fastinfer.layers.operations.sizes import as_integers, as_sizes, depends_on_values, known_values
+from fastinfer.layers.preprocessing.categories import encode
 from fastinfer.layers.tensorflow.assertions import Assertion
 from fastinfer.layers.tensorflow.kernels import kernel
 from fastinfer.layers.tensorflow.scope import Scope
 from fastinfer.layers.tensorflow.steps import pick
 from fastinfer.layers.tensorflow.text import compare_text, is_text
 from fastinfer.layers.tensorflow.values import Refusal, fill_value
+from fastinfer.lowering.dtypes import HALVES
 
 _FUSED_CORES = {
     "_FusedConv2D": "Conv2D",

@@ -9,13 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from fastinfer.errors import FastInferError, UnsupportedError
-from fastinfer.formats import Writer, flatten, limits
+from fastinfer.formats import Writer, limits
 from fastinfer.formats.tensorflow.graph import Edge, Function, Node
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.call import LayerCall, Masked
-from fastinfer.layers.dtypes import HALVES
-from fastinfer.layers.feeds import Text
-from fastinfer.layers.fourier import Complex
+from fastinfer.layers.common.fourier import Complex
 from fastinfer.layers.operations import spellings
 from fastinfer.layers.tensorflow import kernels
 from fastinfer.layers.tensorflow.assertions import Assertion
@@ -23,6 +20,10 @@ from fastinfer.layers.tensorflow.kernels import CALLS, COPIES, kernel
 from fastinfer.layers.tensorflow.reach import Demand, Reach, Task, malformed
 from fastinfer.layers.tensorflow.tokens import is_ragged, on_ragged
 from fastinfer.layers.tensorflow.values import Absorbing, Changing, Refusal, Untaken, Variable
+from fastinfer.lowering.call import LayerCall, Masked
+from fastinfer.lowering.dtypes import HALVES
+from fastinfer.lowering.feeds import Text
+from fastinfer.util.nest import flatten
 
 if TYPE_CHECKING:
     from fastinfer.layers.tensorflow.steps import Steps

@@ -13,15 +13,15 @@ from numpy.typing import NDArray
 from fastinfer.formats.tensorflow.graph import Node
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.dtypes import HALVES
-from fastinfer.layers.feeds import Text
-from fastinfer.layers.hashing import string_bucket
-from fastinfer.layers.integer_hashes import integer_bucket
-from fastinfer.layers.lookups import find_integers
+from fastinfer.layers.hashes.integers import integer_bucket
+from fastinfer.layers.preprocessing.hashing import string_bucket
+from fastinfer.layers.preprocessing.lookups import find_integers
+from fastinfer.layers.preprocessing.vocabulary import as_bytes
 from fastinfer.layers.tensorflow.kernels import kernel
 from fastinfer.layers.tensorflow.scope import Scope
 from fastinfer.layers.tensorflow.values import Refusal, Table
-from fastinfer.layers.vocabulary import as_bytes
+from fastinfer.lowering.dtypes import HALVES
+from fastinfer.lowering.feeds import Text
 
 # The patterns that mean the same to Python as to RE2, and cannot make Python backtrack: a row of characters
 # and classes, or one of them repeated.

@@ -19,11 +19,11 @@ from fastinfer.formats import limits
 from fastinfer.formats.tensorflow.graph import Node
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.budget import require_table
-from fastinfer.layers.feeds import Text
 from fastinfer.layers.operations.sizes import as_integers, known_values
 from fastinfer.layers.tensorflow.kernels import kernel
 from fastinfer.layers.tensorflow.values import Refusal, Table
+from fastinfer.lowering.budget import require_table
+from fastinfer.lowering.feeds import Text
 
 if TYPE_CHECKING:
     from fastinfer.layers.tensorflow.scope import Scope

@@ -7,21 +7,22 @@ import numpy as np
 from reference import assert_close
 
 import fastinfer
-from fastinfer.formats import Layer, Writer, flatten
+from fastinfer.formats import Layer, Writer
 from fastinfer.formats.tensorflow.concrete import read_concrete
 from fastinfer.graph import ops, oracle
 from fastinfer.graph.graph import Graph
-from fastinfer.graph.rewrites import Guards, optimize
-from fastinfer.graph.rewrites.recognize import recognize
-from fastinfer.graph.rewrites.simplify import lift_requirements
 from fastinfer.graph.rows import rows_are_independent
-from fastinfer.graph.schedule import schedule
-from fastinfer.layers.call import LayerCall
-from fastinfer.layers.feeds import Port
 from fastinfer.layers.tensorflow import Table, Variable, lower_function
-from fastinfer.layers.walker import Walker
-from fastinfer.options import Options
+from fastinfer.lowering.call import LayerCall
+from fastinfer.lowering.feeds import Port
+from fastinfer.lowering.walker import Walker
+from fastinfer.passes import Guards, optimize
+from fastinfer.passes.recognize import recognize
+from fastinfer.passes.simplify import lift_requirements
 from fastinfer.runtime.cpu_engine import CpuEngine
+from fastinfer.runtime.options import Options
+from fastinfer.schedule.scheduler import schedule
+from fastinfer.util.nest import flatten
 
 
 @dataclass

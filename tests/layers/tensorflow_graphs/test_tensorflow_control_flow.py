@@ -10,8 +10,8 @@ from reference import assert_close, normal, randomize
 from fastinfer.errors import InputError, UnsupportedError
 from fastinfer.formats.tensorflow.concrete import read_concrete
 from fastinfer.graph import ops
-from fastinfer.graph.program import Repeat
-from fastinfer.layers.feeds import Port
+from fastinfer.lowering.feeds import Port
+from fastinfer.schedule.program import Repeat
 
 tf = pytest.importorskip("tensorflow")
 

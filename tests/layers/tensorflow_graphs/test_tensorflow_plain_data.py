@@ -8,7 +8,7 @@ from reference import normal
 from fastinfer.errors import ModelFileError, UnsupportedError
 from fastinfer.formats import limits
 from fastinfer.formats.tensorflow.graph import Edge, Function, Node
-from fastinfer.layers.feeds import Port
+from fastinfer.lowering.feeds import Port
 
 
 def node(name, op, *inputs, **attributes):

@@ -10,11 +10,10 @@ import numpy as np
 from fuzz.targets import Choices
 
 from fastinfer.errors import FastInferError
-from fastinfer.formats import SavedModel
-from fastinfer.formats.config import read_network
+from fastinfer.formats.keras.config import read_network
+from fastinfer.formats.keras.releases import identify_writer
 from fastinfer.formats.tensorflow.program import Table, Variable
-from fastinfer.formats.writers import identify_writer
-from fastinfer.layers import lower
+from fastinfer.lowering.lower import lower
 
 
 def network_of(config, version=None):
@@ -25,7 +24,7 @@ def network_of(config, version=None):
 def weights_of(config, store_for, version=None):
     """What `get_weights()` would give, once the lowering has said what each layer needs."""
     network, writer = network_of(config, version)
-    saved = SavedModel(json.dumps(config), network, writer, store_for(network), {}, ExitStack())
+    saved = ModelFile(json.dumps(config), network, writer, store_for(network), {}, ExitStack())
     return list(saved.read_weights(lower(saved).needs).values())
 
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import cramjam
 import numpy as np
 import pytest
-from formats.tensorflow.support import assert_same_arrays, network_of, randomize, varied_model, weights_of
+from formats.saved_models.support import assert_same_arrays, network_of, randomize, varied_model, weights_of
 
 from fastinfer.errors import ModelFileError, UnsupportedError
 from fastinfer.formats import limits

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import numpy as np
 import pytest
-from formats.tensorflow.support import (
+from formats.saved_models.support import (
     assert_same_arrays,
     network_of,
     randomize,

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 
 import numpy as np
 import pytest
-from formats.tensorflow.support import fuzz, network_of
-from formats.tensorflow.test_saved_folders import save_module, save_session
+from formats.saved_models.support import fuzz, network_of
+from formats.saved_models.test_saved_folders import save_module, save_session
 from google.protobuf import json_format
 
 from fastinfer.errors import ModelFileError
