@@ -35,10 +35,10 @@ static void run_part(void *data, int64_t part, int thread) {
     job->kernel(job->arguments, part * FI_WHOLE / job->parts, (part + 1) * FI_WHOLE / job->parts);
 }
 
-static void share_kernel(fi_context *context, fi_kernel kernel, const int64_t *arguments, int64_t work) {
+static void run_kernel_in_parallel(fi_context *context, fi_kernel kernel, const int64_t *arguments, int64_t work) {
     int64_t parts = smaller(work / WORK_PER_PART, context->threads * PARTS_PER_THREAD);
     kernel_job job = {kernel, arguments, parts > context->threads ? parts - parts % context->threads : parts};
-    fi_share_out(run_part, &job, job.parts, (int)smaller(context->threads, parts));
+    fi_parallel_for(run_part, &job, job.parts, (int)smaller(context->threads, parts));
 }
 
 /* How many threads take blocks of rows. If one, the kernels may use the rest. */
@@ -85,7 +85,7 @@ static void run_block(void *data, int64_t block, int thread) {
         symbols = memcpy(own_symbols, symbols, sizeof own_symbols);
         own_symbols[0] = rows;
     }
-    fi_context context = {job->kernel_threads > 1 ? share_kernel : NULL, call->ticks, job->kernel_threads};
+    fi_context context = {job->kernel_threads > 1 ? run_kernel_in_parallel : NULL, call->ticks, job->kernel_threads};
     int32_t status = call->run(call->weights, call->state, scratch, pointers, pointers + call->input_count, symbols,
                                &context);
     if (status) atomic_store(&job->status, status);
@@ -96,7 +96,7 @@ int32_t fi_run_rows(const fi_call *call, char *workspace, int64_t first, int64_t
     rows_job job = {call, (char *)aligned((intptr_t)workspace), first, last, threads > 1 ? 1 : call->threads, 0};
     uint64_t mode = fi_flush_denormals();
     if (last - first <= call->block_rows) run_block(&job, 0, 0);
-    else fi_share_out(run_block, &job, (last - first + call->block_rows - 1) / call->block_rows, threads);
+    else fi_parallel_for(run_block, &job, (last - first + call->block_rows - 1) / call->block_rows, threads);
     fi_set_float_mode(mode);
     return atomic_load(&job.status);
 }

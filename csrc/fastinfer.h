@@ -28,9 +28,9 @@ fi_converter fi_find_converter(char from_kind, int from_size, char to_kind, int 
 
 /* pool.c. Calls task(data, i, thread) for each i below count, with thread < threads, and waits for all.
    The caller is thread 0, and does everything itself while another call has the pool. */
-#define FI_MOST_THREADS 256
+#define FI_MAX_THREADS 256
 typedef void (*fi_task)(void *data, int64_t index, int thread);
-void fi_share_out(fi_task task, void *data, int64_t count, int threads);
+void fi_parallel_for(fi_task task, void *data, int64_t count, int threads);
 
 /* batch.c */
 typedef struct {

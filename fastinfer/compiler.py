@@ -26,10 +26,10 @@ from fastinfer.runtime.options import Options
 from fastinfer.runtime.state import State
 
 if TYPE_CHECKING:
-    from fastinfer.cuda.engine import Loaded
+    from fastinfer.cuda.engine import LoadedPlan
     from fastinfer.cuda.plan import Plan as GpuPlan
 
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Build:
         plan = self.plan
         assert isinstance(plan, Plan)
         signature = plan.graph.signature(plan.block_rows is not None)
-        failures = [test.message for test in plan.tests()]
+        failures = [test.message for test in plan.asserts()]
         return Compiled(
             signature, code, plan.packed_weights(weights), plan.symbols, plan.block_rows or 1, failures
         )
@@ -124,11 +124,11 @@ class Build:
 
     @cached_property
     def _threads(self) -> int:
-        return min(self.options.threads or usable_cores(), _MOST_THREADS)
+        return min(self.options.threads or usable_cores(), _MAX_THREADS)
 
     @cached_property
-    def _gpu(self) -> Loaded:
-        from fastinfer.cuda.engine import Loaded
+    def _gpu(self) -> LoadedPlan:
+        from fastinfer.cuda.engine import LoadedPlan
 
         assert not isinstance(self.plan, Plan)
-        return Loaded(self.plan, self.options.gpu_number)
+        return LoadedPlan(self.plan, self.options.gpu_number)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import llvmlite
 
-_MOST_BYTES = 256 << 20
+_MAX_BYTES = 256 << 20
 _SUFFIX = ".fastinfer"
 
 
@@ -91,5 +91,5 @@ def _trim(folder: Path) -> None:
     kept = 0
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
         kept += status.st_size
-        if kept > _MOST_BYTES:
+        if kept > _MAX_BYTES:
             path.unlink()

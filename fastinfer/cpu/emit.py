@@ -6,7 +6,7 @@ from fastinfer.cpu import work
 from fastinfer.cpu.entry import Callee, emit_run, emit_sizes
 from fastinfer.cpu.plan import Plan
 from fastinfer.cpu.tuned import EMITTERS
-from fastinfer.cpu.tuned.frame import Frame
+from fastinfer.cpu.tuned.context import KernelContext
 from fastinfer.cpu.vector import Module
 from fastinfer.graph import dims
 from fastinfer.schedule.program import Kernel
@@ -29,7 +29,7 @@ def emit(plan: Plan, timed: bool = False) -> tuple[Module, list[str]]:
         else:
             name = f"{kernel.name}.{len(callees)}"
             code = module.function(name, ["int64*", "int64", "int64"], private=True)
-            emitter(Frame.of(code, kernel, work.may_be_shared(kernel)), kernel.op.core)
+            emitter(KernelContext.of(code, kernel, work.may_run_in_parallel(kernel)), kernel.op.core)
             callees[kernel] = Callee(name, [dims.symbol(each) for each in kernel.symbols])
     emit_sizes(module, plan)
     emit_run(module, plan, callees, timed)

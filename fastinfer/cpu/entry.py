@@ -18,18 +18,18 @@ from dataclasses import dataclass
 from functools import reduce
 
 from fastinfer.cpu import work
-from fastinfer.cpu.plan import Form, Plan
-from fastinfer.cpu.tuned.frame import SHARE_BITS
-from fastinfer.cpu.vector import Code, Module, Pointer, Value
+from fastinfer.cpu.plan import Plan, Variant
+from fastinfer.cpu.tuned.context import FRACTION_BITS
+from fastinfer.cpu.vector import Builder, Module, Pointer, Value
 from fastinfer.graph import dims
 from fastinfer.graph.dims import BATCH, Dim
 from fastinfer.schedule.memory import starts
 from fastinfer.schedule.places import Buffer, Place
-from fastinfer.schedule.program import Kernel, Launch, Repeat, Test
+from fastinfer.schedule.program import Assert, ForLoop, Kernel, Launch
 
 FIRST_SHAPE = 3  # among what `sizes` finds
 _RUN_PARAMETERS = ["uint8*"] * 3 + ["int64*"] * 4
-_MOST_STEPS = 256  # in one function, since LLVM's time grows with the square of a function's length
+_MAX_STEPS = 256  # in one function, since LLVM's time grows with the square of a function's length
 
 
 @dataclass(frozen=True)
@@ -48,24 +48,24 @@ def emit_sizes(module: Module, plan: Plan) -> None:
     for number, condition in enumerate(graph.conditions, 1):
         need = condition.requirement
         left = code.value(need.left)
-        with code.when(left.differs(need.right) if need.relation == "==" else left < need.right):
-            code.finish(code.constant(number, "int32"))
+        with code.if_then(left.differs(need.right) if need.relation == "==" else left < need.right):
+            code.ret(code.constant(number, "int32"))
     if len(plan.symbols) > 2 or plan.block_rows is None:
-        with code.when(_overflows(code, plan)):
-            code.finish(code.constant(-1, "int32"))
+        with code.if_then(_overflows(code, plan)):
+            code.ret(code.constant(-1, "int32"))
     block = BATCH if plan.block_rows is None else plan.block_rows
     results = [block, work.of_program(plan.general.program), *(dim for x in graph.outputs for dim in x.shape)]
     for i, dim in enumerate(results, 1):
         (found + i).store(code.value(dim))
     rows, scratch = code.value(BATCH), code.constant(0)
-    for form in plan.forms:
-        code.symbols[str(BATCH)] = rows.at_most(form.most_rows)
-        needed = starts(form.memory.slot_bytes)[-1]
-        scratch = (rows < form.fewest_rows).choose(scratch, scratch.at_least(needed))
+    for variant in plan.variants:
+        code.symbols[str(BATCH)] = rows.at_most(variant.max_rows)
+        needed = starts(variant.memory.slot_bytes)[-1]
+        scratch = (rows < variant.min_rows).select(scratch, scratch.at_least(needed))
     found.store(scratch)
 
 
-def _overflows(code: Code, plan: Plan) -> Value:
+def _overflows(code: Builder, plan: Plan) -> Value:
     """Products of open sizes can pass 2⁶³, and would then ask for too little memory. Floats do not wrap."""
     values = {name: value.cast("float64") for name, value in code.symbols.items()}
 
@@ -73,7 +73,7 @@ def _overflows(code: Code, plan: Plan) -> Value:
         bounds = (lambda a, b, f=f: f(code.value(a, "float64"), b) for f in (Value.at_most, Value.at_least))
         return code.value(dims.evaluate(size, values, *bounds), "float64")
 
-    sizes = [work.of_program(plan.general.program), *(form.memory.total for form in plan.forms)]
+    sizes = [work.of_program(plan.general.program), *(variant.memory.total for variant in plan.variants)]
     return reduce(operator.or_, (estimate(size) > 2.0**62 for size in sizes))
 
 
@@ -83,18 +83,18 @@ def emit_run(module: Module, plan: Plan, callees: Mapping[Kernel, Callee], timed
     _read_symbols(code, plan, code.pointers[5])
     run = _Run(plan, callees, timed)
     rows, position = code.value(BATCH), code.variable(code.constant(0))
-    for form, constant_offsets in zip(plan.forms, plan.constant_offsets(), strict=True):
+    for variant, constant_offsets in zip(plan.variants, plan.constant_offsets(), strict=True):
         if plan.block_rows is None:
-            _Block(run, form, constant_offsets, code, code.constant(0)).emit(form.program.steps)
+            _Block(run, variant, constant_offsets, code, code.constant(0)).emit(variant.program.steps)
             return
-        most = code.value(form.most_rows)
-        with code.until(position, rows - (form.fewest_rows - 1)) as first_row:
+        most = code.value(variant.max_rows)
+        with code.while_below(position, rows - (variant.min_rows - 1)) as first_row:
             code.symbols[str(BATCH)] = taken = most.at_most(rows - first_row)
-            _Block(run, form, constant_offsets, code, first_row).emit(form.program.steps)
+            _Block(run, variant, constant_offsets, code, first_row).emit(variant.program.steps)
             position.value = first_row + taken
 
 
-def _read_symbols(code: Code, plan: Plan, symbols: Pointer) -> None:
+def _read_symbols(code: Builder, plan: Plan, symbols: Pointer) -> None:
     code.symbols = {name: (symbols + i).load() for i, name in enumerate(plan.symbols)}
 
 
@@ -104,7 +104,7 @@ class _Run:
     def __init__(self, plan: Plan, callees: Mapping[Kernel, Callee], timed: bool) -> None:
         self.plan, self.callees, self.timed = plan, callees, timed
         counts = [len(x.places) + len(callees[x.kernel].integers) for x in plan.launches()]
-        self.launch_count, self.most_arguments = len(counts), max(counts, default=1)
+        self.launch_count, self.max_arguments = len(counts), max(counts, default=1)
         self.state_offsets = plan.offsets("state")
         self.test_numbers, self.launch_numbers = itertools.count(1), itertools.count()
 
@@ -113,41 +113,41 @@ class _Block:
     """Writes the steps for one block of rows into a function that has the parameters of `run`."""
 
     def __init__(
-        self, run: _Run, form: Form, constant_offsets: list[int], code: Code, first_row: Value
+        self, run: _Run, variant: Variant, constant_offsets: list[int], code: Builder, first_row: Value
     ) -> None:
-        self.run, self.form, self.constant_offsets = run, form, constant_offsets
+        self.run, self.variant, self.constant_offsets = run, variant, constant_offsets
         self.code, self.first_row = code, first_row
         self.weights, self.state, scratch, self.inputs, self.outputs, _, self.context = code.pointers
-        self.arguments = code.local_array("int64", run.most_arguments)
-        self.slots = [scratch + start for start in starts(form.memory.slot_bytes)[:-1]]
+        self.arguments = code.local_array("int64", run.max_arguments)
+        self.slots = [scratch + start for start in starts(variant.memory.slot_bytes)[:-1]]
 
-    def emit(self, steps: Sequence[Launch | Test | Repeat]) -> None:
-        if len(steps) > _MOST_STEPS:
-            for first in range(0, len(steps), _MOST_STEPS):
-                self._call_part(steps[first : first + _MOST_STEPS])
+    def emit(self, steps: Sequence[Launch | Assert | ForLoop]) -> None:
+        if len(steps) > _MAX_STEPS:
+            for first in range(0, len(steps), _MAX_STEPS):
+                self._call_part(steps[first : first + _MAX_STEPS])
             return
         for step in steps:
-            if isinstance(step, Repeat):
+            if isinstance(step, ForLoop):
                 for time in self.code.loop(0, step.loop.count):
                     self.code.symbols[str(step.loop.step)] = self.code.value(time)
                     for leaf in step.steps:
-                        self._leaf(leaf)
+                        self._step(leaf)
             else:
-                self._leaf(step)
+                self._step(step)
 
-    def _call_part(self, steps: Sequence[Launch | Test | Repeat]) -> None:
+    def _call_part(self, steps: Sequence[Launch | Assert | ForLoop]) -> None:
         code, module = self.code, self.code.module
         name = f"part.{len(module.functions)}"
         part = module.function(name, [*_RUN_PARAMETERS, "int64", "int64"], "int32", private=True)
         _read_symbols(part, self.run.plan, part.pointers[5])
         first_row, part.symbols[str(BATCH)] = part.scalars
-        _Block(self.run, self.form, self.constant_offsets, part, first_row).emit(steps)
+        _Block(self.run, self.variant, self.constant_offsets, part, first_row).emit(steps)
         status = code.result_of(name, [*code.pointers, self.first_row, code.value(BATCH)], "int32")
-        with code.when(status.differs(0)):
-            code.finish(status)
+        with code.if_then(status.differs(0)):
+            code.ret(status)
 
-    def _leaf(self, step: Launch | Test) -> None:
-        if isinstance(step, Test):
+    def _step(self, step: Launch | Assert) -> None:
+        if isinstance(step, Assert):
             self._test(step)
         elif not self.run.timed:
             self._launch(step)
@@ -160,11 +160,11 @@ class _Block:
             own.store(own.load() + now - started)
             (counters + self.run.launch_count).store(now)
 
-    def _test(self, test: Test) -> None:
+    def _test(self, test: Assert) -> None:
         number, (flags,) = next(self.run.test_numbers), test.places
         for i in self.code.loop(0, flags.layout.shape[0]):
-            with self.code.when((self._address(flags) + i * flags.layout.strides[0]).load()):
-                self.code.finish(self.code.constant(number, "int32"))
+            with self.code.if_then((self._address(flags) + i * flags.layout.strides[0]).load()):
+                self.code.ret(self.code.constant(number, "int32"))
 
     def _launch(self, launch: Launch) -> None:
         code, callee = self.code, self.run.callees[launch.kernel]
@@ -172,13 +172,13 @@ class _Block:
             (self.arguments + i).store_pointer(self._address(place))
         for i, integer in enumerate(callee.integers, len(launch.places)):
             (self.arguments + i).store(code.value(integer))
-        whole = [self.arguments, code.constant(0), code.constant(1 << SHARE_BITS)]
-        if not work.may_be_shared(launch.kernel):
+        whole = [self.arguments, code.constant(0), code.constant(1 << FRACTION_BITS)]
+        if not work.may_run_in_parallel(launch.kernel):
             code.call(callee.name, whole)
             return
         amount, parallel = code.value(work.of_kernel(launch.kernel)), self.context.load_pointer("uint8")
-        for is_shared in code.either((amount >= work.WORTH_SHARING) & parallel.address().differs(0)):
-            if is_shared:
+        for is_parallel in code.if_else((amount >= work.PARALLEL_THRESHOLD) & parallel.address().differs(0)):
+            if is_parallel:
                 code.call(
                     parallel, [self.context, code.function_pointer(callee.name), self.arguments, amount]
                 )
@@ -191,7 +191,7 @@ class _Block:
     def _buffer(self, buffer: Buffer) -> Pointer:
         match buffer.space:
             case "scratch":
-                return self.slots[self.form.memory.slots[buffer]]
+                return self.slots[self.variant.memory.slots[buffer]]
             case "weights":
                 return self.weights + self.constant_offsets[buffer.index]
             case "state":
@@ -200,4 +200,4 @@ class _Block:
         whole = (pointers + buffer.index).load_pointer("uint8")
         if self.run.plan.block_rows is None:
             return whole
-        return whole + self.first_row * (buffer.nbytes // self.form.program.graph.outputs[0].shape[0])
+        return whole + self.first_row * (buffer.nbytes // self.variant.program.graph.outputs[0].shape[0])

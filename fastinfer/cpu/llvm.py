@@ -12,7 +12,7 @@ from fastinfer.cpu.target import Target, host_target
 from fastinfer.util import debug
 
 # No more is needed: the kernels have already chosen their vectors, tiles and unrolling.
-_TIDYING = ("sroa", "new_gvn", "instruction_combine", "simplify_cfg", "loop_rotate", "simplify_cfg")
+_CLEANUP_PASSES = ("sroa", "new_gvn", "instruction_combine", "simplify_cfg", "loop_rotate", "simplify_cfg")
 
 # When it loads code, LLVM writes down the address of each C function called, but reserves no memory for them.
 # One writable variable makes it reserve a page, which has room for hundreds.
@@ -45,7 +45,7 @@ def build_object(
         with llvm.parse_assembly(source + _WRITABLE_PAGE * (not exported), context) as module:
             module.data_layout = str(machine.target_data)
             module.verify()
-            _run_passes(module, machine, _TIDYING)
+            _run_passes(module, machine, _CLEANUP_PASSES)
             for library in libraries:
                 linked = llvm.parse_assembly(library, context)
                 linked.triple, linked.data_layout = module.triple, module.data_layout

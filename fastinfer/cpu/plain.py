@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
 from fastinfer.cpu.llvm import isolate
-from fastinfer.cpu.tuned.frame import SHARE_BITS
+from fastinfer.cpu.tuned.context import FRACTION_BITS
 from fastinfer.errors import UnsupportedError
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim
@@ -70,7 +70,7 @@ def _compile(op: p.Fused, arrays: Arrays, text: str) -> tuple[str, str]:
         domain, count = operands[-1].shape[:axes], 1
         for size in domain + (1,):
             count *= size
-        for number in range(count * begin >> SHARE_BITS, count * end >> SHARE_BITS):
+        for number in range(count * begin >> FRACTION_BITS, count * end >> FRACTION_BITS):
             body(unravel(number, domain), operands)
 
     compiled = numba.cfunc(types.void(types.CPointer(types.int64), types.int64, types.int64), **_OPTIONS)(run)

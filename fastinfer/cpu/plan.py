@@ -13,7 +13,7 @@ from fastinfer.cpu.passes.across_rows import ROWS, across_rows
 from fastinfer.cpu.passes.pack import pack
 from fastinfer.cpu.passes.quantize import quantize
 from fastinfer.cpu.passes.sparse import tile_height
-from fastinfer.cpu.passes.stepwise import FEWEST_ROWS, stepwise
+from fastinfer.cpu.passes.stepwise import MIN_ROWS, stepwise
 from fastinfer.cpu.target import Target
 from fastinfer.cpu.tuned.matmul import Tiled
 from fastinfer.cpu.tuned.sparse import Sparse
@@ -27,7 +27,7 @@ from fastinfer.passes import Guards, optimize
 from fastinfer.runtime.state import aligned_zeros
 from fastinfer.schedule import memory
 from fastinfer.schedule.memory import MemoryPlan, plan_memory
-from fastinfer.schedule.program import Launch, Program, Test
+from fastinfer.schedule.program import Assert, Launch, Program
 from fastinfer.schedule.scheduler import schedule
 from fastinfer.util import debug
 
@@ -39,26 +39,26 @@ class Precision:
 
 
 @dataclass(frozen=True)
-class Form:
+class Variant:
     """One way to run a block of rows."""
 
     program: Program
     memory: MemoryPlan
-    fewest_rows: int = 1
-    most_rows: Dim = dims.BATCH
+    min_rows: int = 1
+    max_rows: Dim = dims.BATCH
 
     @staticmethod
-    def of(graph: Graph) -> Form:
+    def of(graph: Graph) -> Variant:
         program = schedule(graph)
         debug.dump("schedule", "launches", program)
-        return Form(program, plan_memory(program))
+        return Variant(program, plan_memory(program))
 
 
 @dataclass(frozen=True)
 class Plan:
     target: Target
     tuned: bool  # or else only plain Numba kernels
-    forms: list[Form]  # each takes as many of a batch's rows as it can, and the last takes any number
+    variants: list[Variant]  # each takes as many of a batch's rows as it can, and the last takes any number
     symbols: list[str]  # in the order in which the caller passes them
     block_rows: Dim | None  # what a thread takes at a time; None if the rows of a batch cannot be run apart
 
@@ -66,7 +66,7 @@ class Plan:
     def of(graph: Graph, guards: Guards, target: Target, tuned: bool, precision: Precision) -> Plan:
         to_int8 = partial(quantize, target=target, samples=precision.samples)
         graph = optimize(graph, guards, to_int8 if precision.name == "int8" else None)
-        general = Form.of(pack(graph, guards, target, precision.name == "bfloat16") if tuned else graph)
+        general = Variant.of(pack(graph, guards, target, precision.name == "bfloat16") if tuned else graph)
         open_sizes = dims.symbols_in(*(dim for x in graph.inputs for dim in x.shape[1:]))
         symbols = [str(dims.BATCH), str(dims.DRAW), *sorted(open_sizes)]
         if not rows_are_independent(graph):
@@ -76,24 +76,24 @@ class Plan:
         if any(isinstance(x.kernel.op.core, Sparse) for x in general.program.launches()):
             block = _in_whole_tiles(block, tile_height(target))
         elif tuned and (transposed := across_rows(graph, guards, target)):
-            bulk, block = replace(Form.of(transposed), fewest_rows=ROWS, most_rows=ROWS), 4 * ROWS
-            return Plan(target, tuned, [bulk, replace(general, most_rows=ROWS - 1)], symbols, block)
+            bulk, block = replace(Variant.of(transposed), min_rows=ROWS, max_rows=ROWS), 4 * ROWS
+            return Plan(target, tuned, [bulk, replace(general, max_rows=ROWS - 1)], symbols, block)
         if tuned and (looped := stepwise(general.program.graph, target)):
-            general = replace(general, most_rows=dims.minimum(block, FEWEST_ROWS - 1))
-            bulk = Form.of(looped)
-            block = dims.maximum(work.block_rows(bulk.memory, weight_bytes), FEWEST_ROWS)
+            general = replace(general, max_rows=dims.minimum(block, MIN_ROWS - 1))
+            bulk = Variant.of(looped)
+            block = dims.maximum(work.block_rows(bulk.memory, weight_bytes), MIN_ROWS)
             return Plan(
                 target,
                 tuned,
-                [replace(bulk, fewest_rows=FEWEST_ROWS, most_rows=block), general],
+                [replace(bulk, min_rows=MIN_ROWS, max_rows=block), general],
                 symbols,
                 block,
             )
-        return Plan(target, tuned, [replace(general, most_rows=block)], symbols, block)
+        return Plan(target, tuned, [replace(general, max_rows=block)], symbols, block)
 
     @property
-    def general(self) -> Form:
-        return self.forms[-1]
+    def general(self) -> Variant:
+        return self.variants[-1]
 
     @property
     def graph(self) -> Graph:
@@ -102,7 +102,7 @@ class Plan:
     @property
     def constants(self) -> list[Tensor]:
         """The buffers of the weights. Forms share those that they have in common."""
-        return list(dict.fromkeys(x for form in self.forms for x in form.program.constants))
+        return list(dict.fromkeys(x for variant in self.variants for x in variant.program.constants))
 
     @property
     def draws_noise(self) -> bool:
@@ -118,15 +118,17 @@ class Plan:
         return max((dims.fixed(dims.size(x.shape[-2:])) * x.itemsize for x in streamed), default=0)
 
     def launches(self) -> list[Launch]:
-        return [launch for form in self.forms for launch in form.program.launches()]
+        return [launch for variant in self.variants for launch in variant.program.launches()]
 
-    def tests(self) -> list[Test]:
-        return [step for form in self.forms for step in form.program.leaves() if isinstance(step, Test)]
+    def asserts(self) -> list[Assert]:
+        return [
+            step for variant in self.variants for step in variant.program.leaves() if isinstance(step, Assert)
+        ]
 
     def constant_offsets(self) -> list[list[int]]:
         """For each form, where its program's constants are among the weights, in bytes."""
         offsets = dict(zip(self.constants, self.offsets("weights"), strict=False))
-        return [[offsets[x] for x in form.program.constants] for form in self.forms]
+        return [[offsets[x] for x in variant.program.constants] for variant in self.variants]
 
     def offsets(self, space: str) -> list[int]:
         """Of the buffers of the weights or the state, in bytes; the last is the total."""
@@ -156,8 +158,8 @@ class Plan:
             needs,
             [x.shape for x in self.graph.outputs],
         )
-        forms = [(form.fewest_rows, form.most_rows, form.program.steps) for form in self.forms]
-        return repr((interface, self.constant_offsets(), self.offsets("state"), forms))
+        variants = [(variant.min_rows, variant.max_rows, variant.program.steps) for variant in self.variants]
+        return repr((interface, self.constant_offsets(), self.offsets("state"), variants))
 
 
 def _in_whole_tiles(block: Dim, height: int) -> Dim:

@@ -28,7 +28,7 @@ def adopted(name: str, item: Any, dtype: str, tuning: Tuning) -> Any:
         return array
     dense = empty(array.shape, dtype)
     if array.size:
-        blocks = min(-(-array.size // tuning.threads), tuning.most_blocks)
+        blocks = min(-(-array.size // tuning.threads), tuning.max_blocks)
         _compiled_converter(array.ndim, array.dtype.name)[blocks, tuning.threads](array, flat(dense))
         cuda.synchronize()
     return dense

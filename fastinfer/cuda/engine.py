@@ -12,8 +12,8 @@ import numpy as np
 from fastinfer.cuda import arrays as on_gpu
 from fastinfer.cuda import driver
 from fastinfer.cuda.driver import cuda
-from fastinfer.cuda.lane import Arrangement, Key, Lane, Sizes
 from fastinfer.cuda.plan import Plan
+from fastinfer.cuda.stream_context import Key, MemoryViews, Sizes, StreamContext
 from fastinfer.errors import InputError
 from fastinfer.graph import dims
 from fastinfer.graph.dims import BATCH, DRAW
@@ -22,29 +22,29 @@ from fastinfer.runtime.engine import Engine, converted
 from fastinfer.runtime.progress import Advance
 from fastinfer.runtime.state import State
 
-_MOST_SCRATCH = 2 << 30  # bytes for each lane, where rows can be run apart
+_MAX_SCRATCH = 2 << 30  # bytes for each lane, where rows can be run apart
 
 
-class Loaded:
+class LoadedPlan:
     """A plan's kernels on one GPU, with the lanes that launch them. Calls take turns: one fills the GPU."""
 
     def __init__(self, plan: Plan, device: int) -> None:
-        self.plan, self.device, self.turn = plan, device, threading.Lock()
+        self.plan, self.device, self.lock = plan, device, threading.Lock()
         with driver.on_device(device):
-            self.lanes = [Lane(plan, device) for _ in range(2)]
+            self.contexts = [StreamContext(plan, device) for _ in range(2)]
             for stage in plan.stages:
                 driver.compiled(stage.kernel, stage.signature, device)
 
 
 class CudaEngine(Engine):
     def __init__(
-        self, loaded: Loaded, weights: Sequence[Array], seed: int | None, state: State | None
+        self, loaded: LoadedPlan, weights: Sequence[Array], seed: int | None, state: State | None
     ) -> None:
-        self.plan, self._device, self._lanes, self._turn = (
+        self.plan, self._device, self._contexts, self._lock = (
             loaded.plan,
             loaded.device,
-            loaded.lanes,
-            loaded.turn,
+            loaded.contexts,
+            loaded.lock,
         )
         super().__init__(self.plan.program.graph.signature(self.plan.rows_are_independent), state)
         with driver.on_device(self._device):
@@ -52,7 +52,7 @@ class CudaEngine(Engine):
             self._weights: dict[Key, Any] = {
                 ("weights", i): cuda.to_device(x.flatten()) for i, x in constants
             }
-            self._scratch_allowance = min(driver.free_bytes() / 4, _MOST_SCRATCH)
+            self._scratch_allowance = min(driver.free_bytes() / 4, _MAX_SCRATCH)
         self._random = np.random.default_rng(seed)
 
     def adopt(self, name: str, dtype: str, item: Any) -> Any:
@@ -83,15 +83,15 @@ class CudaEngine(Engine):
         sizes, results = self._sizes_for(arrays), self._empty_results(arrays)
         rows, is_staged = sizes[str(BATCH)], not any(map(driver.is_on_device, arrays))
         step = self._rows_in_a_part(sizes, [*arrays, *results] if is_staged else [])
-        under_way: list[tuple[Lane, Arrangement, slice]] = []
+        under_way: list[tuple[StreamContext, MemoryViews, slice]] = []
 
         def finish_oldest() -> None:
-            lane, arrangement, part = under_way.pop(0)
-            lane.stream.synchronize()
-            self._collect(arrangement, [y[part] if step < rows else y for y in results] if is_staged else [])
+            context, views, part = under_way.pop(0)
+            context.stream.synchronize()
+            self._collect(views, [y[part] if step < rows else y for y in results] if is_staged else [])
             advance(len(range(rows)[part]))
 
-        with self._turn, driver.on_device(self._device):
+        with self._lock, driver.on_device(self._device):
             if not is_staged:
                 pairs = zip(arrays, self.signature.inputs, strict=True)
                 arrays = [
@@ -99,21 +99,24 @@ class CudaEngine(Engine):
                 ]
             try:
                 for number, first in enumerate(range(0, rows, step)):
-                    if len(under_way) == len(self._lanes):
+                    if len(under_way) == len(self._contexts):
                         finish_oldest()
-                    lane, part = self._lanes[number % len(self._lanes)], slice(first, min(first + step, rows))
+                    context, part = (
+                        self._contexts[number % len(self._contexts)],
+                        slice(first, min(first + step, rows)),
+                    )
                     own = {**sizes, str(BATCH): part.stop - first}
-                    arrangement = lane.arranged(own, is_staged)
-                    under_way.append((lane, arrangement, part))
+                    views = context.views_for(own, is_staged)
+                    under_way.append((context, views, part))
                     inputs, outputs = (
                         [x[part] if step < rows else x for x in each] for each in (arrays, results)
                     )
-                    self._start(lane, arrangement, own, inputs, None if is_staged else outputs)
+                    self._start(context, views, own, inputs, None if is_staged else outputs)
                 while under_way:
                     finish_oldest()
             finally:  # after an error, nothing may go on writing to memory that the next call fills
-                for lane, _, _ in under_way:
-                    lane.stream.synchronize()
+                for context, _, _ in under_way:
+                    context.stream.synchronize()
         return results
 
     def _rows_in_a_part(self, sizes: Sizes, staged: Sequence[Array]) -> int:
@@ -125,24 +128,29 @@ class CudaEngine(Engine):
         return math.ceil(rows / max(math.ceil(max(scratch, copied)), 1))
 
     def _start(
-        self, lane: Lane, arrangement: Arrangement, sizes: Sizes, inputs: list[Any], outputs: list[Any] | None
+        self,
+        context: StreamContext,
+        views: MemoryViews,
+        sizes: Sizes,
+        inputs: list[Any],
+        outputs: list[Any] | None,
     ) -> None:
         """`outputs` are given if they and the inputs are on the GPU."""
         outside = self._weights
         if outputs is None:
-            for pinned, x in zip(arrangement.inputs, inputs, strict=True):
+            for pinned, x in zip(views.inputs, inputs, strict=True):
                 pinned[...] = converted(x, pinned.dtype.name)
         else:
             outside = outside | {("inputs", i): on_gpu.flat(x) for i, x in enumerate(inputs)}
             outside |= {("outputs", i): on_gpu.flat(y) for i, y in enumerate(outputs)}
-        for pinned, state in zip(arrangement.states, self.state.views, strict=True):
+        for pinned, state in zip(views.states, self.state.views, strict=True):
             pinned[...] = state
-        copies = outputs is None or bool(self.plan.tests or self.state.specs)
-        lane.enqueue(arrangement, outside, {**sizes, str(DRAW): int(self._random.integers(2**62))}, copies)
+        copies = outputs is None or bool(self.plan.asserts or self.state.specs)
+        context.enqueue(views, outside, {**sizes, str(DRAW): int(self._random.integers(2**62))}, copies)
 
-    def _collect(self, arrangement: Arrangement, results: list[Array]) -> None:
-        if self.plan.tests and (status := int(arrangement.status[0])):
-            raise InputError(self.plan.tests[-status].message)
-        targets, sources = [*self.state.views, *results], [*arrangement.states, *arrangement.outputs]
+    def _collect(self, views: MemoryViews, results: list[Array]) -> None:
+        if self.plan.asserts and (status := int(views.status[0])):
+            raise InputError(self.plan.asserts[-status].message)
+        targets, sources = [*self.state.views, *results], [*views.states, *views.outputs]
         for target, pinned in zip(targets, sources, strict=True):
             target[...] = pinned

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fastinfer.cuda.stages import Repeated, Stage, Stager
+from fastinfer.cuda.stages import HostLoop, Stage, StageBuilder
 from fastinfer.cuda.tuning import Tuning
 from fastinfer.graph.graph import Graph
 from fastinfer.graph.rows import rows_are_independent
 from fastinfer.passes import Guards, optimize
 from fastinfer.schedule.memory import MemoryPlan, plan_memory
-from fastinfer.schedule.program import Program, Test
+from fastinfer.schedule.program import Assert, Program
 from fastinfer.schedule.scheduler import schedule
 from fastinfer.util import debug
 
@@ -19,8 +19,8 @@ from fastinfer.util import debug
 class Plan:
     program: Program
     memory: MemoryPlan
-    steps: list[Stage | Repeated]
-    tests: list[Test]  # a status of 1 stands for the last, 2 for the one before, ...
+    steps: list[Stage | HostLoop]
+    asserts: list[Assert]  # a status of 1 stands for the last, 2 for the one before, ...
     rows_are_independent: bool
     tuning: Tuning
 
@@ -28,17 +28,17 @@ class Plan:
     def of(graph: Graph, guards: Guards, tuning: Tuning, tuned: bool = True) -> Plan:
         program = schedule(optimize(graph, guards))
         debug.dump("schedule", "launches", program)
-        stager, is_independent = Stager(program, tuning, tuned), rows_are_independent(program.graph)
-        steps = stager.stages(is_independent)
+        builder, is_independent = StageBuilder(program, tuning, tuned), rows_are_independent(program.graph)
+        steps = builder.stages(is_independent)
         used = {buffer for stage in _stages(steps) for buffer in stage.buffers}
         is_on_chip = all(buffer.space != "scratch" for buffer in used)
         memory = MemoryPlan({}, []) if is_on_chip else plan_memory(program)
-        return Plan(program, memory, steps, stager.tests, is_independent, tuning)
+        return Plan(program, memory, steps, builder.asserts, is_independent, tuning)
 
     @property
     def stages(self) -> list[Stage]:
         return _stages(self.steps)
 
 
-def _stages(steps: list[Stage | Repeated]) -> list[Stage]:
-    return [stage for step in steps for stage in (step.stages if isinstance(step, Repeated) else [step])]
+def _stages(steps: list[Stage | HostLoop]) -> list[Stage]:
+    return [stage for step in steps for stage in (step.stages if isinstance(step, HostLoop) else [step])]

@@ -32,7 +32,7 @@ def _across_block(kit: Toolkit, combine: Function, threads: int) -> Function:
 
 
 def softmax(op: p.Softmax, kit: Toolkit, threads: int) -> Function:
-    finish, zero, lowest = kit.finish, kit.number(0), kit.number(-math.inf)
+    epilogue, zero, lowest = kit.epilogue, kit.number(0), kit.number(-math.inf)
     largest_of = _across_block(kit, lambda a, b: max(a, b), threads)  # a NaN that it misses spoils the sum
     sum_of = _across_block(kit, lambda a, b: a + b, threads)
 
@@ -45,13 +45,13 @@ def softmax(op: p.Softmax, kit: Toolkit, threads: int) -> Function:
             total += math.exp(x[i] - largest)
         total = sum_of(total)
         for i in range(cuda.threadIdx.x, len(x), threads):
-            finish(row + (i,), math.exp(x[i] - largest) / total, arrays)
+            epilogue(row + (i,), math.exp(x[i] - largest) / total, arrays)
 
     return kit.jit(body)
 
 
 def standardize(op: p.Standardize, kit: Toolkit, threads: int) -> Function:
-    finish, number, centred, epsilon = kit.finish, kit.number, op.centred, kit.number(op.epsilon)
+    epilogue, number, centred, epsilon = kit.epilogue, kit.number, op.centred, kit.number(op.epsilon)
     sum_of = _across_block(kit, lambda a, b: a + b, threads)
 
     def body(row: Index, arrays: Any) -> None:
@@ -64,6 +64,6 @@ def standardize(op: p.Standardize, kit: Toolkit, threads: int) -> Function:
             variance += (x[i] - mean) * (x[i] - mean)
         deviation = math.sqrt(sum_of(variance) / number(len(x)) + epsilon)
         for i in range(cuda.threadIdx.x, len(x), threads):
-            finish(row + (i,), (x[i] - mean) / deviation, arrays)
+            epilogue(row + (i,), (x[i] - mean) / deviation, arrays)
 
     return kit.jit(body)

@@ -19,7 +19,7 @@ from fastinfer.graph.dims import BATCH, Dim
 from fastinfer.kernels import Arrays, PlainKernel, assemble, identity, toolkit
 from fastinfer.kernels.bodies import unraveller
 from fastinfer.schedule.places import Buffer
-from fastinfer.schedule.program import Launch, Program, Repeat, Test
+from fastinfer.schedule.program import Assert, ForLoop, Launch, Program
 
 _TYPICAL_SIZE = 128  # stands in for run-time sizes when kernels are chosen
 _BY_BLOCK: dict[type, Callable[..., Any]] = {p.Softmax: rowwise.softmax, p.Standardize: rowwise.standardize}
@@ -39,26 +39,26 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Repeated:
+class HostLoop:
     """A loop whose steps are so large that each of their kernels is a launch."""
 
     loop: p.Loop
     stages: list[Stage]
 
 
-class Stager:
+class StageBuilder:
     def __init__(self, program: Program, tuning: Tuning, tuned: bool) -> None:
         self._program, self._tuning, self._tuned = program, tuning, tuned
-        self.tests = [step for step in program.leaves() if isinstance(step, Test)]
+        self.asserts = [step for step in program.leaves() if isinstance(step, Assert)]
 
-    def stages(self, rows_are_independent: bool) -> list[Stage | Repeated]:
+    def stages(self, rows_are_independent: bool) -> list[Stage | HostLoop]:
         if self._tuned and rows_are_independent and (rows := self._rows_on_chip()):
             return [self._on_chip(rows)]
-        return [self._loop(x) if isinstance(x, Repeat) else self._alone(x) for x in self._program.steps]
+        return [self._loop(x) if isinstance(x, ForLoop) else self._alone(x) for x in self._program.steps]
 
     # A launch for each step
 
-    def _alone(self, step: Launch | Test) -> Stage:
+    def _alone(self, step: Launch | Assert) -> Stage:
         source, tuning = Source(), self._tuning
         if self._tuned and isinstance(step, Launch):
             core, length = step.kernel.op.core, step.kernel.result.shape[-1:]
@@ -67,17 +67,19 @@ class Stager:
                 return self._by_tiles(step)
             if type(core) in _BY_BLOCK and _typical(length[0]) >= tuning.long_row:
                 return self._by_blocks(step)
-        self._share_out(source, step, "cuda.grid(1)", source.size(_count(step)), "cuda.gridsize(1)")
-        blocks = dims.minimum(dims.ceil_div(_count(step), tuning.threads), tuning.most_blocks)
+        self._strided_loop(source, step, "cuda.grid(1)", source.size(_count(step)), "cuda.gridsize(1)")
+        blocks = dims.minimum(dims.ceil_div(_count(step), tuning.threads), tuning.max_blocks)
         return _stage("plain", [step], source, blocks)
 
-    def _share_out(self, source: Source, step: Launch | Test, first: str, stop: str, stride: str) -> None:
+    def _strided_loop(
+        self, source: Source, step: Launch | Assert, first: str, stop: str, stride: str
+    ) -> None:
         """Each thread takes every `stride`th index of the step's domain."""
-        if isinstance(step, Test):
+        if isinstance(step, Assert):
             (flags,) = step.places
             view, status = source.array(flags, flags.layout), source.buffer(STATUS, "int32")
             with source.counting("number", first, stop, stride), source.block(f"if {view}[number]"):
-                source.line(f"cuda.atomic.max({status}, 0, {len(self.tests) - self.tests.index(step)})")
+                source.line(f"cuda.atomic.max({status}, 0, {len(self.asserts) - self.asserts.index(step)})")
             return
         plain, arrays = _plain(*identity(step.kernel)), source.arrays(step)
         index = f"{source.function(plain.unravel)}(number, {source.sizes(_domain(step))})"
@@ -94,12 +96,16 @@ class Stager:
         matrices, rows = (1, dims.size(leading)) if is_shared else (dims.size(leading[:-1]), leading[-1])
         # The largest tile that the columns fill, twice over if it needs most of a thread's registers.
         sizes, width = self._tuning.thread_tiles, _typical(columns)
-        held = max(x for x in sizes if x == sizes[0] or side * x * (2 if x == sizes[-1] else 1) <= width)
+        thread_tile = max(
+            x for x in sizes if x == sizes[0] or side * x * (2 if x == sizes[-1] else 1) <= width
+        )
         if kernel.result.itemsize > 4 or right.itemsize > 4:
-            held = min(held, 4)
-        work = source.function(_product(*identity(kernel), held, self._tuning))
+            thread_tile = min(thread_tile, 4)
+        work = source.function(_product(*identity(kernel), thread_tile, self._tuning))
         source.line(f"{work}({source.arrays(launch)}, {source.size(rows)}, {source.size(depth)})")
-        blocks = matrices * dims.ceil_div(rows, side * held) * dims.ceil_div(columns, side * held)
+        blocks = (
+            matrices * dims.ceil_div(rows, side * thread_tile) * dims.ceil_div(columns, side * thread_tile)
+        )
         return _stage("tiled", [launch], source, blocks)
 
     def _by_blocks(self, launch: Launch) -> Stage:
@@ -114,14 +120,14 @@ class Stager:
 
     # Many steps in one launch. A block keeps to its own rows, so it has only its own threads to wait for
 
-    def _loop(self, repeat: Repeat) -> Stage | Repeated:
+    def _loop(self, repeat: ForLoop) -> Stage | HostLoop:
         launches = [step for step in repeat.steps if isinstance(step, Launch) and _domain(step)]
         leading = {_domain(launch)[0] for launch in launches}
         if not (self._tuned and len(launches) == len(repeat.steps) and len(leading) == 1):
-            return Repeated(repeat.loop, [self._alone(step) for step in repeat.steps])
+            return HostLoop(repeat.loop, [self._alone(step) for step in repeat.steps])
         (rows,) = leading
         if sum(_typical(_work(launch)) for launch in launches) > self._tuning.step_work * _typical(rows):
-            return Repeated(repeat.loop, [self._alone(step) for step in repeat.steps])
+            return HostLoop(repeat.loop, [self._alone(step) for step in repeat.steps])
         source = Source()
         source.own_symbols[str(repeat.loop.step)] = "time"
         with source.block(f"for time in range({source.size(repeat.loop.count)})"):
@@ -131,7 +137,7 @@ class Stager:
                     f"cuda.blockIdx.x * {each} + cuda.threadIdx.x",
                     f"(cuda.blockIdx.x + 1) * {each}",
                 )
-                self._share_out(source, launch, first, stop, str(self._tuning.threads))
+                self._strided_loop(source, launch, first, stop, str(self._tuning.threads))
                 source.line("cuda.syncthreads()")
         return _stage("loop", launches, source, rows)
 
@@ -139,7 +145,7 @@ class Stager:
         """How many a block can take through the whole network, or 0 if that is not the way to run it."""
         program, tuning = self._program, self._tuning
         has_open_sizes = dims.symbols_in(*(dim for x in program.graph.inputs for dim in x.shape[1:]))
-        if has_open_sizes or any(isinstance(step, Repeat) for step in program.steps):
+        if has_open_sizes or any(isinstance(step, ForLoop) for step in program.steps):
             return 0
         if (
             sum(dims.evaluate(_work(launch), {str(BATCH): 1}) for launch in program.launches())
@@ -173,7 +179,7 @@ class Stager:
             source.own_buffers[buffer] = f"own{number}"
         for step in steps:
             stop = source.size(_count(step))
-            self._share_out(source, step, "np.int64(cuda.threadIdx.x)", stop, str(self._tuning.threads))
+            self._strided_loop(source, step, "np.int64(cuda.threadIdx.x)", stop, str(self._tuning.threads))
             source.line("cuda.syncthreads()")
         return _stage("network", steps, source, dims.ceil_div(BATCH, rows))
 
@@ -182,7 +188,7 @@ class Stager:
         return {place.buffer: place for step in self._program.leaves() for place in step.places}
 
 
-def _stage(kind: str, steps: Sequence[Launch | Test], source: Source, blocks: Dim) -> Stage:
+def _stage(kind: str, steps: Sequence[Launch | Assert], source: Source, blocks: Dim) -> Stage:
     launches = [step for step in steps if isinstance(step, Launch)]
     name = f"{kind}_{launches[-1].kernel.name if launches else 'test'}"
     layers = tuple(dict.fromkeys(layer for launch in launches for layer in launch.layers))
@@ -193,7 +199,7 @@ def _domain(launch: Launch) -> dims.Shape:
     return launch.kernel.result.shape[: _plain(*identity(launch.kernel)).axes]
 
 
-def _count(step: Launch | Test) -> Dim:
+def _count(step: Launch | Assert) -> Dim:
     return dims.size(_domain(step) if isinstance(step, Launch) else step.places[0].layout.shape)
 
 
@@ -214,9 +220,9 @@ def _plain(op: p.Fused, arrays: Arrays, text: str) -> PlainKernel:
 
 
 @lru_cache(maxsize=1024)
-def _product(op: p.Fused, arrays: Arrays, text: str, held: int, tuning: Tuning) -> Any:
+def _product(op: p.Fused, arrays: Arrays, text: str, thread_tile: int, tuning: Tuning) -> Any:
     assert isinstance(op.core, p.MatMul | p.Conv)
-    return tiled.product(op.core, toolkit(op, arrays, device_function), arrays[-1][1], held, tuning)
+    return tiled.product(op.core, toolkit(op, arrays, device_function), arrays[-1][1], thread_tile, tuning)
 
 
 @lru_cache(maxsize=1024)

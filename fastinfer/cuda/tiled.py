@@ -19,20 +19,20 @@ from fastinfer.graph import primitives as p
 from fastinfer.kernels.bodies import Function, Index, Toolkit, bias_reader, pixel_finder, unraveller
 
 
-def product(op: p.MatMul | p.Conv, kit: Toolkit, rank: int, held: int, tuning: Tuning) -> Function:
+def product(op: p.MatMul | p.Conv, kit: Toolkit, rank: int, thread_tile: int, tuning: Tuning) -> Function:
     """`work(arrays, rows, depth)`, for one block. `rows` of the result share one right matrix."""
-    finish, number, bias = kit.finish, kit.number, bias_reader(kit.jit, kit.number, kit.arity == 3)
+    epilogue, number, bias = kit.epilogue, kit.number, bias_reader(kit.jit, kit.number, kit.arity == 3)
     read_left, read_right = _windows(op, kit) if isinstance(op, p.Conv) else _matrices(kit)
     unravel, zero = unraveller(kit.jit, rank - 1), kit.number(0)
     threads, side, strip = tuning.threads, math.isqrt(tuning.threads), tuning.tile_depth
-    tile = side * held
+    tile = side * thread_tile
     loads = tile * strip // threads
     left_shape = (strip, tile + 1)  # the odd length spreads a column over the memory banks
 
     def work(arrays: Any, rows: int, depth: int) -> None:
         left = cuda.shared.array(left_shape, number)
         right = cuda.shared.array((strip, tile), number)
-        sums = cuda.local.array((held, held), number)
+        sums = cuda.local.array((thread_tile, thread_tile), number)
         leading, columns = arrays[-1].shape[:-1], arrays[-1].shape[-1]
         across, down = (columns + tile - 1) // tile, (rows + tile - 1) // tile
         first_column, first_row = cuda.blockIdx.x % across * tile, cuda.blockIdx.x // across % down * tile
@@ -40,8 +40,8 @@ def product(op: p.MatMul | p.Conv, kit: Toolkit, rank: int, held: int, tuning: T
         matrix, thread = unravel(rows_before, leading), cuda.threadIdx.x
         y, x = thread // side, thread % side
 
-        for i in range(held):
-            for j in range(held):
+        for i in range(thread_tile):
+            for j in range(thread_tile):
                 sums[i, j] = zero
         for start in range(0, depth, strip):
             for load in range(loads):
@@ -58,23 +58,23 @@ def product(op: p.MatMul | p.Conv, kit: Toolkit, rank: int, held: int, tuning: T
                 right[slot // tile, slot % tile] = value
             cuda.syncthreads()
             for k in range(strip):
-                for i in range(held):
-                    for j in range(held):
+                for i in range(thread_tile):
+                    for j in range(thread_tile):
                         sums[i, j] += left[k, y + i * side] * right[k, x + j * side]
             cuda.syncthreads()
 
         # The top row of the square goes through shared memory, and the others move up. Indexed by
         # constants only, `sums` stays in registers even where the formula is too long to unroll.
-        for i in range(held):
-            for j in range(held):
+        for i in range(thread_tile):
+            for j in range(thread_tile):
                 right[y, x + j * side] = sums[0, j]
-                for below in range(1, held):
+                for below in range(1, thread_tile):
                     sums[below - 1, j] = sums[below, j]
             row = first_row + y + i * side
             stop = min(first_column + tile, columns) if row < rows else 0
             for column in range(first_column + x, stop, side):
                 total = right[y, column - first_column] + bias(column, arrays)
-                finish(unravel(rows_before + row, leading) + (column,), total, arrays)
+                epilogue(unravel(rows_before + row, leading) + (column,), total, arrays)
 
     assert side <= strip and tile * strip % threads == 0
     return kit.jit(work)

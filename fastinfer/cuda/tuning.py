@@ -8,7 +8,7 @@ class Tuning:
     """These are reasoned from the limits of the hardware, not measured on it."""
 
     threads: int = 256  # in a block; a power of 4, since a matmul's block is square
-    most_blocks: int = 1 << 16  # of a plain kernel, whose threads then take several elements each
+    max_blocks: int = 1 << 16  # of a plain kernel, whose threads then take several elements each
     tile_depth: int = 16
     thread_tiles: tuple[int, ...] = (2, 4, 8)  # the side of the square of results that one thread holds
     long_row: int = 128  # from here on, a softmax or a normalisation takes a block for each row

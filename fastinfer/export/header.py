@@ -68,10 +68,10 @@ def header(interface: Interface, target: Target) -> str:
         for i, x in enumerate(ports.values()):
             if x.shape[:1] == (dims.BATCH,) and not dims.symbols_in(*x.shape[1:]):
                 macros.append(f"#define {prefix}_{kind}{i}_SIZE {dims.size(x.shape[1:])}")
-    if interface.most_scratch_bytes is not None:
+    if interface.max_scratch_bytes is not None:
         macros += [
             "/* Enough for any number of rows. */",
-            f"#define {prefix}_SCRATCH_BYTES {interface.most_scratch_bytes}",
+            f"#define {prefix}_SCRATCH_BYTES {interface.max_scratch_bytes}",
         ]
     if interface.state_bytes:
         macros.append(f"#define {prefix}_STATE_BYTES {interface.state_bytes}")
@@ -84,7 +84,7 @@ def header(interface: Interface, target: Target) -> str:
         notes["seed"] = "decides the dropout: pass a new random number each time"
     notes["scratch"] = f"{interface.name}_scratch_bytes(...) bytes, of any alignment and content"
 
-    failures = ["the model does not take these sizes", *(test.message for test in plan.tests())]
+    failures = ["the model does not take these sizes", *(test.message for test in plan.asserts())]
     return _TEMPLATE.format(
         name=interface.name,
         NAME=prefix,

@@ -45,11 +45,12 @@ class Interface:
         return self.plan.offsets("state")[-1]
 
     @property
-    def most_scratch_bytes(self) -> int | None:
+    def max_scratch_bytes(self) -> int | None:
         """For any number of rows, if there is such a bound."""
         if len(self.sizes) > 1 or self.plan.block_rows is None:
             return None
         needs = (
-            dims.substitute(starts(x.memory.slot_bytes)[-1], dims.BATCH, x.most_rows) for x in self.plan.forms
+            dims.substitute(starts(x.memory.slot_bytes)[-1], dims.BATCH, x.max_rows)
+            for x in self.plan.variants
         )
         return max(map(dims.fixed, needs)) + ALIGNMENT

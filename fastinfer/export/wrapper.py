@@ -7,7 +7,7 @@ import numpy as np
 from fastinfer.cpu.emit import emit
 from fastinfer.cpu.entry import FIRST_SHAPE
 from fastinfer.cpu.llvm import build_object
-from fastinfer.cpu.vector import Code, Module, Pointer, Value
+from fastinfer.cpu.vector import Builder, Module, Pointer, Value
 from fastinfer.errors import UnsupportedError
 from fastinfer.export.interface import Interface
 from fastinfer.graph import dims
@@ -36,24 +36,24 @@ def _data(weights: Array) -> str:
     return f'@weights = hidden constant [{len(weights)} x i8] c"{escaped}", align {ALIGNMENT}'
 
 
-def _find_sizes(code: Code, interface: Interface, failure: Value) -> tuple[Pointer, Pointer]:
+def _find_sizes(code: Builder, interface: Interface, failure: Value) -> tuple[Pointer, Pointer]:
     """The symbols, and what `sizes` finds for them. Returns from the function if they do not fit."""
     plan = interface.plan
     symbols = code.local_array("int64", len(plan.symbols))
     found = code.local_array("int64", FIRST_SHAPE + sum(y.rank for y in plan.graph.outputs))
     (symbols + plan.symbols.index(str(dims.DRAW))).store(code.constant(0))
     for name, size in zip(interface.sizes, code.scalars, strict=False):
-        with code.when(size < 1):
-            code.finish(failure)
+        with code.if_then(size < 1):
+            code.ret(failure)
         (symbols + plan.symbols.index(name)).store(size)
-    with code.when(code.result_of("sizes", [symbols, found], "int32").differs(0)):
-        code.finish(failure)
+    with code.if_then(code.result_of("sizes", [symbols, found], "int32").differs(0)):
+        code.ret(failure)
     return symbols, found
 
 
 def _scratch_bytes(module: Module, interface: Interface) -> str:
     code = module.function(f"{interface.name}_scratch_bytes", ["int64"] * len(interface.sizes), "int64")
-    code.finish(_find_sizes(code, interface, code.constant(0))[1].load() + ALIGNMENT)
+    code.ret(_find_sizes(code, interface, code.constant(0))[1].load() + ALIGNMENT)
     return code.name
 
 
@@ -86,5 +86,5 @@ def _predict(module: Module, interface: Interface) -> str:
         status = code.result_of(
             "run", [*arguments, arrays, arrays + len(interface.inputs), symbols, context], "int32"
         )
-    code.finish(status + status.at_most(1))
+    code.ret(status + status.at_most(1))
     return code.name

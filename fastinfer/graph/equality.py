@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Sequence
 
 from fastinfer.graph import primitives as p
-from fastinfer.graph.graph import in_order
+from fastinfer.graph.graph import toposort
 from fastinfer.graph.tensor import Tensor
 
 
@@ -13,7 +13,7 @@ def are_equal(left: Sequence[Tensor], right: Sequence[Tensor], leaves: Collectio
     """Whether each pair is made by the same steps. `leaves` are shared tensors that need no looking into."""
     numbers: dict[Tensor, int] = {}  # equal for equal tensors
     seen: dict[Hashable, int] = {}
-    for x in in_order([*left, *right], descend=lambda x: x not in leaves):
+    for x in toposort([*left, *right], descend=lambda x: x not in leaves):
         key = x if x in leaves else (_settings(x.op), x.shape, x.dtype, *(numbers[y] for y in x.inputs))
         numbers[x] = seen.setdefault(key, len(seen))
     return [numbers[x] for x in left] == [numbers[x] for x in right]

@@ -29,7 +29,7 @@ class Graph:
     conditions: tuple[Condition, ...] = ()  # the `Require`s that rewriting has lifted out
 
     def tensors(self) -> list[Tensor]:
-        return in_order([*self.outputs, *self.updates])
+        return toposort([*self.outputs, *self.updates])
 
     def users(self) -> dict[Tensor, list[Tensor | None]]:
         """Who reads each tensor, once for each use. None stands for the caller."""
@@ -75,7 +75,7 @@ class Graph:
         return "\n".join([*lines, f"return {' '.join(number[x] for x in self.outputs)}"])
 
 
-def in_order(roots: Iterable[Tensor], descend: Callable[[Tensor], bool] = lambda _: True) -> list[Tensor]:
+def toposort(roots: Iterable[Tensor], descend: Callable[[Tensor], bool] = lambda _: True) -> list[Tensor]:
     """Every tensor that `roots` need, each after its operands. It does not recurse: models can be deep."""
     order: list[Tensor] = []
     seen: set[Tensor] = set()
@@ -95,7 +95,7 @@ def in_order(roots: Iterable[Tensor], descend: Callable[[Tensor], bool] = lambda
 def label(roots: Iterable[Tensor], layers: tuple[str, ...]) -> None:
     """Credit `layers` with the tensors behind `roots` that belong to no layer yet."""
     if layers:
-        for tensor in in_order(roots, descend=lambda x: not x.layers):
+        for tensor in toposort(roots, descend=lambda x: not x.layers):
             tensor.layers = tensor.layers or layers
 
 

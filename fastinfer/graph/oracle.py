@@ -19,7 +19,7 @@ from fastinfer.errors import InputError
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 from fastinfer.graph.formula import Term, numpy_value
-from fastinfer.graph.graph import Condition, Graph, failure, in_order
+from fastinfer.graph.graph import Condition, Graph, failure, toposort
 from fastinfer.graph.tensor import Tensor
 
 Array = NDArray[Any]
@@ -35,9 +35,9 @@ class Oracle:
     def values(self, roots: Sequence[Tensor]) -> Iterator[Array]:
         """The value of each root. Lazy, and drops what it is done with, since weights can be large."""
         known: dict[Tensor, Any] = {}
-        uses = Counter([*roots, *(operand for x in in_order(roots) for operand in x.inputs)])
+        uses = Counter([*roots, *(operand for x in toposort(roots) for operand in x.inputs)])
         for root in roots:
-            for tensor in in_order([root], descend=lambda x: x not in known):
+            for tensor in toposort([root], descend=lambda x: x not in known):
                 if tensor in known or tensor.loop:
                     continue
                 known[tensor] = self._value(tensor, known)
@@ -73,7 +73,7 @@ class Oracle:
                 return self.states[index]
             case p.Constant(array):
                 return array
-            case p.Recipe(function, settings):
+            case p.Precompute(function, settings):
                 return function(*operands, *settings)
             case p.Arange(start):
                 return np.arange(shape[0]) + dims.evaluate(start, self.symbols)
@@ -102,11 +102,11 @@ class Oracle:
                 return x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon)
             case p.Gather(axis):
                 return np.take_along_axis(x, operands[1].astype(np.int64).clip(0, x.shape[axis] - 1), axis)
-            case p.Rank():
+            case p.Argsort():
                 return x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
             case p.CumSum():
                 return np.cumsum(x, -1, x.dtype)
-            case p.Search():
+            case p.SearchSorted():
                 return np.searchsorted(operands[1], x, side="right")
             case p.UserKernel(function, has_rows):
                 result = np.zeros(shape, tensor.dtype)
@@ -143,7 +143,7 @@ class Oracle:
 
     def _scan(self, scan: Tensor, loop: p.Loop, known: Mapping[Tensor, Any]) -> list[list[Array]]:
         carries, following = scan.inputs[: len(scan.inputs) // 2], scan.inputs[len(scan.inputs) // 2 :]
-        body = [x for x in in_order(following, lambda x: x.loop is loop) if x.loop and x not in carries]
+        body = [x for x in toposort(following, lambda x: x.loop is loop) if x.loop and x not in carries]
         histories = [[known[carry.inputs[0]]] for carry in carries]
         for step in range(dims.evaluate(loop.count, self.symbols)):
             self.symbols[str(loop.step)] = step
@@ -201,13 +201,13 @@ def _conv(op: p.Conv, x: Array, kernel: Array, shape: tuple[int, ...]) -> Array:
 
 def _reduce(kind: p.ReduceKind, x: Array, count: int) -> Any:
     if kind in ("argmax", "argmin"):
-        x = np.where(x != x, neutral(kind, x.dtype.name), x)  # as in TensorFlow, NaN is passed over
+        x = np.where(x != x, identity_element(kind, x.dtype.name), x)  # as in TensorFlow, NaN is passed over
         return x.argmax(-1) if kind == "argmax" else x.argmin(-1)
     function = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}[kind]
-    return function.reduce(x, tuple(range(-count, 0)), x.dtype, initial=neutral(kind, x.dtype.name))
+    return function.reduce(x, tuple(range(-count, 0)), x.dtype, initial=identity_element(kind, x.dtype.name))
 
 
-def neutral(kind: p.ReduceKind, dtype: str) -> float:
+def identity_element(kind: p.ReduceKind, dtype: str) -> float:
     """The value that a reduction starts from."""
     if kind in ("sum", "prod"):
         return int(kind == "prod")

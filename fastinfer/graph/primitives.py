@@ -49,7 +49,7 @@ class Constant(Primitive):
 
 
 @dataclass(frozen=True)
-class Recipe(Primitive):
+class Precompute(Primitive):
     """`function(*operands, *settings)` in NumPy. The operands are static, so it runs only at load time."""
 
     function: Callable[..., NDArray[Any]]
@@ -176,7 +176,7 @@ class Gather(Primitive):
 
 
 @dataclass(frozen=True)
-class Rank(Primitive):
+class Argsort(Primitive):
     """The indices that sort the last axis from the largest value down: NaN first, and ties in order."""
 
 
@@ -186,7 +186,7 @@ class CumSum(Primitive):
 
 
 @dataclass(frozen=True)
-class Search(Primitive):
+class SearchSorted(Primitive):
     """For each element of x, how many entries of the sorted vector `table` are not above it."""
 
 

@@ -59,8 +59,8 @@ def keeps_rows_apart(x: Tensor) -> bool:
             return axis > 0 or operands[0] not in batched
         case p.MatMul():
             return operands[1] not in batched or operands[1].rank > 2
-        case p.Conv() | p.Search():
+        case p.Conv() | p.SearchSorted():
             return operands[1] not in batched
-        case p.Softmax() | p.Standardize() | p.Rank() | p.CumSum():
+        case p.Softmax() | p.Standardize() | p.Argsort() | p.CumSum():
             return x.rank > 1 or not batched
     return True

@@ -147,11 +147,11 @@ def constant(value: Any, dtype: str) -> Tensor:
     return Tensor(p.Constant(array), (), array.shape, dtype)
 
 
-def recipe(
+def precompute(
     function: Callable[..., Any], operands: Sequence[Tensor], shape: Shape, dtype: str, *settings: Hashable
 ) -> Tensor:
     assert all(x.is_static for x in operands)
-    return Tensor(p.Recipe(function, settings), tuple(operands), shape, dtype)
+    return Tensor(p.Precompute(function, settings), tuple(operands), shape, dtype)
 
 
 def cast(x: Operand, dtype: str) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 
 from fastinfer.graph import primitives as p
 from fastinfer.kernels.bodies import BY_ELEMENT, BY_ROW, Function, Jit, Toolkit, unraveller
-from fastinfer.kernels.epilogue import finisher
+from fastinfer.kernels.epilogue import epilogue_function
 from fastinfer.schedule.places import Layout
 from fastinfer.schedule.program import Kernel
 
@@ -31,7 +31,7 @@ def assemble(op: p.Fused, arrays: Sequence[tuple[str, int]], jit: Jit) -> PlainK
 
 
 def toolkit(op: p.Fused, arrays: Sequence[tuple[str, int]], jit: Jit) -> Toolkit:
-    return Toolkit(jit, jit(finisher(op)), np.dtype(arrays[0][0]).type, op.arity)
+    return Toolkit(jit, jit(epilogue_function(op)), np.dtype(arrays[0][0]).type, op.arity)
 
 
 def identity(kernel: Kernel) -> tuple[p.Fused, Arrays, str]:

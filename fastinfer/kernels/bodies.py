@@ -1,6 +1,6 @@
 """The plain kernels. Each function returns a body for `assemble` to compile.
 
-`arrays` holds the core's operands, the formula's, and the result. `finish` applies the formula and stores.
+`arrays` holds the core's operands, the formula's, and the result. `epilogue` applies the formula and stores.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any
 
 from fastinfer.graph import primitives as p
-from fastinfer.graph.oracle import neutral
+from fastinfer.graph.oracle import identity_element
 from fastinfer.kernels import user_functions
 
 Function = Callable[..., Any]
@@ -23,7 +23,7 @@ Index = tuple[int, ...]
 @dataclass(frozen=True)
 class Toolkit:
     jit: Jit
-    finish: Function
+    epilogue: Function
     number: Any  # the NumPy type of the first operand: without it Numba would compute in float64
     arity: int
 
@@ -38,19 +38,19 @@ def unraveller(jit: Jit, rank: int) -> Function:
 
 
 def elementwise(op: None, kit: Toolkit) -> Function:
-    finish = kit.finish
+    epilogue = kit.epilogue
 
     def body(index: Index, arrays: Any) -> None:
-        finish(index, 0, arrays)
+        epilogue(index, 0, arrays)
 
     return body
 
 
 def arange(op: p.Arange, kit: Toolkit) -> Function:
-    finish = kit.finish
+    epilogue = kit.epilogue
 
     def body(index: Index, arrays: Any) -> None:
-        finish(index, arrays[0] + index[0], arrays)  # the start comes first, as a number
+        epilogue(index, arrays[0] + index[0], arrays)  # the start comes first, as a number
 
     return body
 
@@ -62,14 +62,14 @@ def bias_reader(jit: Jit, number: Any, is_given: bool) -> Function:
 
 
 def matmul(op: p.MatMul, kit: Toolkit) -> Function:
-    finish, bias = kit.finish, bias_reader(kit.jit, kit.number, kit.arity == 3)
+    epilogue, bias = kit.epilogue, bias_reader(kit.jit, kit.number, kit.arity == 3)
 
     def body(index: Index, arrays: Any) -> None:
         row, matrix, column = arrays[0][index[:-1]], arrays[1][index[:-2]], index[-1]
         total = bias(column, arrays)
         for k in range(len(row)):
             total += row[k] * matrix[k, column]
-        finish(index, total, arrays)
+        epilogue(index, total, arrays)
 
     return body
 
@@ -84,7 +84,7 @@ def pixel_finder(jit: Jit, strides: Index, dilations: Index) -> Function:
 
 
 def conv(op: p.Conv, kit: Toolkit) -> Function:
-    finish, bias, groups = kit.finish, bias_reader(kit.jit, kit.number, kit.arity == 3), op.groups
+    epilogue, bias, groups = kit.epilogue, bias_reader(kit.jit, kit.number, kit.arity == 3), op.groups
     unravel, pixel_of = unraveller(kit.jit, len(op.strides)), pixel_finder(kit.jit, op.strides, op.dilations)
 
     def body(index: Index, arrays: Any) -> None:
@@ -97,7 +97,7 @@ def conv(op: p.Conv, kit: Toolkit) -> Function:
             pixel, matrix = x[pixel_of(index[:-1], tap)], kernel[tap]
             for k in range(channels):
                 total += pixel[first_channel + k] * matrix[k, column]
-        finish(index, total, arrays)
+        epilogue(index, total, arrays)
 
     return body
 
@@ -116,7 +116,7 @@ def _folder(jit: Jit, kind: p.ReduceKind, number: Any, axes: int) -> Function:
     if axes == 0:
         return jit(lambda element: element)
     inner, combine = _folder(jit, kind, number, axes - 1), jit(_COMBINERS[kind])
-    empty = number(neutral(kind, number(0).dtype.name))
+    empty = number(identity_element(kind, number(0).dtype.name))
 
     def fold(x: Any) -> Any:
         total = empty
@@ -130,39 +130,42 @@ def _folder(jit: Jit, kind: p.ReduceKind, number: Any, axes: int) -> Function:
 def reduce(op: p.Reduce, kit: Toolkit) -> Function:
     if op.kind in ("argmax", "argmin"):
         return _position(op.kind == "argmax", kit)
-    finish, fold = kit.finish, _folder(kit.jit, op.kind, kit.number, op.count)
+    epilogue, fold = kit.epilogue, _folder(kit.jit, op.kind, kit.number, op.count)
 
     def body(index: Index, arrays: Any) -> None:
-        finish(index, fold(arrays[0][index]), arrays)
+        epilogue(index, fold(arrays[0][index]), arrays)
 
     return body
 
 
 def _position(of_largest: bool, kit: Toolkit) -> Function:
-    finish, worst = kit.finish, kit.number(neutral("max" if of_largest else "min", kit.number.__name__))
+    epilogue, worst = (
+        kit.epilogue,
+        kit.number(identity_element("max" if of_largest else "min", kit.number.__name__)),
+    )
 
     def body(index: Index, arrays: Any) -> None:
         x, best, position = arrays[0][index], worst, 0
         for i in range(len(x)):
             if x[i] > best if of_largest else x[i] < best:
                 best, position = x[i], i
-        finish(index, position, arrays)
+        epilogue(index, position, arrays)
 
     return body
 
 
 def gather(op: p.Gather, kit: Toolkit) -> Function:
-    finish = kit.finish
+    epilogue = kit.epilogue
 
     def body(index: Index, arrays: Any) -> None:
         choices = arrays[0][index]  # `layouts` has made the gathered axis an extra, last one
-        finish(index, choices[min(max(int(arrays[1][index]), 0), len(choices) - 1)], arrays)
+        epilogue(index, choices[min(max(int(arrays[1][index]), 0), len(choices) - 1)], arrays)
 
     return body
 
 
-def search(op: p.Search, kit: Toolkit) -> Function:
-    finish = kit.finish
+def search(op: p.SearchSorted, kit: Toolkit) -> Function:
+    epilogue = kit.epilogue
 
     def body(index: Index, arrays: Any) -> None:
         x, table = arrays[0][index], arrays[1]
@@ -173,7 +176,7 @@ def search(op: p.Search, kit: Toolkit) -> Function:
                 high = middle
             else:
                 low = middle + 1
-        finish(index, low, arrays)
+        epilogue(index, low, arrays)
 
     return body
 
@@ -182,7 +185,7 @@ def search(op: p.Search, kit: Toolkit) -> Function:
 
 
 def softmax(op: p.Softmax, kit: Toolkit) -> Function:
-    finish, zero, lowest = kit.finish, kit.number(0), kit.number(-math.inf)
+    epilogue, zero, lowest = kit.epilogue, kit.number(0), kit.number(-math.inf)
 
     def body(row: Index, arrays: Any) -> None:
         x, largest, total = arrays[0][row], lowest, zero
@@ -191,13 +194,13 @@ def softmax(op: p.Softmax, kit: Toolkit) -> Function:
         for i in range(len(x)):
             total += math.exp(x[i] - largest)
         for i in range(len(x)):
-            finish(row + (i,), math.exp(x[i] - largest) / total, arrays)
+            epilogue(row + (i,), math.exp(x[i] - largest) / total, arrays)
 
     return body
 
 
 def standardize(op: p.Standardize, kit: Toolkit) -> Function:
-    finish, number, centred, epsilon = kit.finish, kit.number, op.centred, kit.number(op.epsilon)
+    epilogue, number, centred, epsilon = kit.epilogue, kit.number, op.centred, kit.number(op.epsilon)
 
     def body(row: Index, arrays: Any) -> None:
         x, mean, variance = arrays[0][row], number(0), number(0)
@@ -209,24 +212,24 @@ def standardize(op: p.Standardize, kit: Toolkit) -> Function:
             variance += (x[i] - mean) * (x[i] - mean)
         deviation = math.sqrt(variance / number(len(x)) + epsilon)
         for i in range(len(x)):
-            finish(row + (i,), (x[i] - mean) / deviation, arrays)
+            epilogue(row + (i,), (x[i] - mean) / deviation, arrays)
 
     return body
 
 
 def cumsum(op: p.CumSum, kit: Toolkit) -> Function:
-    finish, number = kit.finish, kit.number
+    epilogue, number = kit.epilogue, kit.number
 
     def body(row: Index, arrays: Any) -> None:
         x, total = arrays[0][row], number(0)
         for i in range(len(x)):
             total = number(total + x[i])
-            finish(row + (i,), total, arrays)
+            epilogue(row + (i,), total, arrays)
 
     return body
 
 
-def rank(op: p.Rank, kit: Toolkit) -> Function:
+def argsort(op: p.Argsort, kit: Toolkit) -> Function:
     """A heap sort within the result, since it needs no other memory. No formula is fused to it."""
 
     def _follows(x: Any, i: int, j: int) -> Any:
@@ -289,12 +292,12 @@ BY_ELEMENT: dict[type, Callable[[Any, Toolkit], Function]] = {
     p.Conv: conv,
     p.Reduce: reduce,
     p.Gather: gather,
-    p.Search: search,
+    p.SearchSorted: search,
 }
 BY_ROW: dict[type, Callable[[Any, Toolkit], Function]] = {
     p.Softmax: softmax,
     p.Standardize: standardize,
     p.CumSum: cumsum,
-    p.Rank: rank,
+    p.Argsort: argsort,
     p.UserKernel: user_kernel,
 }

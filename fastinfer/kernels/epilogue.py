@@ -45,8 +45,8 @@ EXPRESSIONS = {
 _TYPES = {dtype: "np.bool_" if dtype == "bool" else f"np.{dtype}" for dtype in DTYPES}
 
 
-def finisher(op: p.Fused) -> Callable[..., None]:
-    """`finish(index, core, arrays)`, where `arrays` ends with the formula's operands and the result.
+def epilogue_function(op: p.Fused) -> Callable[..., None]:
+    """`epilogue(index, core, arrays)`, where `arrays` ends with the formula's operands and the result.
 
     The source is put together from the tables above and from counters. Nothing of a model file is in it:
     even the constants come through the namespace.
@@ -54,7 +54,7 @@ def finisher(op: p.Fused) -> Callable[..., None]:
     terms = op.formula.terms
     operands = sum(term.function == "operand" for term in terms)
     namespace: dict[str, Any] = {"math": math, "np": np, "__name__": __name__}
-    lines = ["def finish(index, core, arrays):"]
+    lines = ["def epilogue(index, core, arrays):"]
     for i, term in enumerate(terms):
         if term.function == "constant":
             namespace[f"c{i}"] = np.array(term.value, term.dtype)[()]
@@ -69,5 +69,5 @@ def finisher(op: p.Fused) -> Callable[..., None]:
         lines.append(f"    t{i} = {_TYPES[term.dtype]}({expression})")
     lines.append(f"    arrays[-1][index] = t{len(terms) - 1}")
     exec("\n".join(lines), namespace)
-    finish: Callable[..., None] = namespace["finish"]
-    return finish
+    epilogue: Callable[..., None] = namespace["epilogue"]
+    return epilogue

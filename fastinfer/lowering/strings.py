@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
-from fastinfer.graph.graph import in_order
+from fastinfer.graph.graph import toposort
 from fastinfer.graph.oracle import Oracle
 from fastinfer.graph.tensor import Tensor
 from fastinfer.lowering.call import LayerCall
@@ -43,7 +43,7 @@ class StandIns:
 
     def value_of(self, call: LayerCall, result: Tensor) -> Tensor | Text:
         """`result` itself if it holds no strings, as the shape of some does."""
-        steps, holds_strings = in_order([result]), set[Tensor]()
+        steps, holds_strings = toposort([result]), set[Tensor]()
         for x in steps:
             moved = x.inputs[:1] if isinstance(x.op, p.Gather) else x.inputs
             if x in self._inputs or not holds_strings.isdisjoint(x.inputs):

@@ -55,24 +55,24 @@ class Bag:
         return replace(self, ids=_without_repeats(self.ids), counts_once=False)
 
 
-Piece = Bag | Tensor  # a stretch of a tensor's last axis
+Segment = Bag | Tensor  # a stretch of a tensor's last axis
 
 
-def find_bags(graph: Graph) -> dict[Tensor, list[Piece]]:
+def find_bags(graph: Graph) -> dict[Tensor, list[Segment]]:
     """Each tensor that has a wide encoding somewhere along its last axis, as the pieces of that axis."""
-    found: dict[Tensor, list[Piece]] = {}
+    found: dict[Tensor, list[Segment]] = {}
     for x in graph.tensors():
         if x.is_static or not x.rank:
             continue
         if (bag := _one_hot(x)) is not None:
             found[x] = [bag]
-        elif any(y in found for y in _sources(x)) and (pieces := _derived(x, found)):
-            found[x] = pieces
+        elif any(y in found for y in _sources(x)) and (segments := _derived(x, found)):
+            found[x] = segments
     return found
 
 
-def sole_bag(pieces: list[Piece] | None) -> Bag | None:
-    return pieces[0] if pieces and len(pieces) == 1 and isinstance(pieces[0], Bag) else None
+def sole_bag(segments: list[Segment] | None) -> Bag | None:
+    return segments[0] if segments and len(segments) == 1 and isinstance(segments[0], Bag) else None
 
 
 def _one_hot(x: Tensor) -> Bag | None:
@@ -93,22 +93,24 @@ def _sources(x: Tensor) -> tuple[Tensor, ...]:
     return x.inputs[0].inputs if is_transposed else x.inputs
 
 
-def _derived(x: Tensor, found: dict[Tensor, list[Piece]]) -> list[Piece] | None:
+def _derived(x: Tensor, found: dict[Tensor, list[Segment]]) -> list[Segment] | None:
     source = _sources(x)[0]
-    pieces, bag = found.get(source), sole_bag(found.get(source))
+    segments, bag = found.get(source), sole_bag(found.get(source))
     match x.op:
         case p.Concat(axis) if axis == x.rank - 1 and isinstance(x.shape[-1], int):
-            return [piece for y in x.inputs for piece in found.get(y, [y])]
-        case p.Elementwise("cast") if pieces and _keeps_values(x, bag):
-            return [piece if isinstance(piece, Bag) else ops.cast(piece, x.dtype) for piece in pieces]
+            return [segment for y in x.inputs for segment in found.get(y, [y])]
+        case p.Elementwise("cast") if segments and _keeps_values(x, bag):
+            return [
+                segment if isinstance(segment, Bag) else ops.cast(segment, x.dtype) for segment in segments
+            ]
         case p.Elementwise("where") if bag and bag.is_one_hot:
             weights, otherwise = x.inputs[1:]
             if scalar_value(otherwise) == 0 and weights.shape[-1:] in ((), (1,)) and x.shape == source.shape:
                 return [replace(bag, weights=ops.broadcast_to(weights, bag.ids.shape))]
         case p.Elementwise("add" | "subtract" | "multiply" | "divide") if x.is_float:
             return _affine(x, x.op.function, found)
-        case p.Reshape() if pieces and x.shape[-1] == source.shape[-1]:
-            return [_with_leading(piece, x.shape[:-1]) for piece in pieces]
+        case p.Reshape() if segments and x.shape[-1] == source.shape[-1]:
+            return [_with_leading(segment, x.shape[:-1]) for segment in segments]
         case p.Reshape() if bag and bag.is_plain and isinstance(x.shape[-1], int):
             return None if x.shape[-1] % bag.depth else [_flattened(bag, x.shape[:-1], x.shape[-1])]
         case p.View() if bag and _keeps_last_axis(x, x.op):
@@ -129,10 +131,10 @@ def _keeps_last_axis(x: Tensor, op: p.View) -> bool:
     return is_whole and last not in op.axes[:-1]
 
 
-def _with_leading(piece: Piece, leading: dims.Shape) -> Piece:
-    if isinstance(piece, Bag):
-        return piece.reshaped((*leading, piece.ids.shape[-1]))
-    return ops.reshape(piece, (*leading, piece.shape[-1]))
+def _with_leading(segment: Segment, leading: dims.Shape) -> Segment:
+    if isinstance(segment, Bag):
+        return segment.reshaped((*leading, segment.ids.shape[-1]))
+    return ops.reshape(segment, (*leading, segment.shape[-1]))
 
 
 def _flattened(bag: Bag, leading: dims.Shape, depth: int) -> Bag:
@@ -144,7 +146,7 @@ def _flattened(bag: Bag, leading: dims.Shape, depth: int) -> Bag:
     return replace(bag, ids=ids, depth=depth).reshaped((*leading, vectors * count))
 
 
-def _reduced(x: Tensor, kind: str, bag: Bag) -> list[Piece] | None:
+def _reduced(x: Tensor, kind: str, bag: Bag) -> list[Segment] | None:
     moved = x.inputs[0]
     assert isinstance(moved.op, p.View)
     is_sum = kind == "sum" and bag.is_plain and x.dtype in _COUNTING_DTYPES
@@ -156,33 +158,35 @@ def _reduced(x: Tensor, kind: str, bag: Bag) -> list[Piece] | None:
     return [replace(bag, counts_once=kind == "max" and count != 1)] if count != 0 else None
 
 
-def _affine(x: Tensor, function: str, found: dict[Tensor, list[Piece]]) -> list[Piece] | None:
+def _affine(x: Tensor, function: str, found: dict[Tensor, list[Segment]]) -> list[Segment] | None:
     """Arithmetic with one static number for each position, as in tf-idf or BatchNormalization."""
     source, other = x.inputs
     if source.is_static and function in ("add", "multiply"):
         source, other = other, source
     if source not in found or not other.is_static or set(other.shape[:-1]) - {1} or source.shape != x.shape:
         return None
-    numbers, start, pieces = ops.broadcast_to(ops.reshape(other, (-1,)), x.shape[-1:]), 0, list[Piece]()
-    for piece in found[source]:
-        own = ops.slice_axis(numbers, 0, start, start := start + width(piece))
-        if not isinstance(piece, Bag):
-            pieces.append(ops.elementwise(function, piece, own))
+    numbers, start, segments = ops.broadcast_to(ops.reshape(other, (-1,)), x.shape[-1:]), 0, list[Segment]()
+    for segment in found[source]:
+        own = ops.slice_axis(numbers, 0, start, start := start + width(segment))
+        if not isinstance(segment, Bag):
+            segments.append(ops.elementwise(function, segment, own))
         elif function in ("add", "subtract"):
-            shift = 0 if piece.shift is None else ops.cast(piece.shift, x.dtype)
-            pieces.append(replace(piece, shift=ops.elementwise(function, shift, own)))
+            shift = 0 if segment.shift is None else ops.cast(segment.shift, x.dtype)
+            segments.append(replace(segment, shift=ops.elementwise(function, shift, own)))
         else:
             scale = ops.elementwise(
-                function, 1 if piece.scale is None else ops.cast(piece.scale, x.dtype), own
+                function, 1 if segment.scale is None else ops.cast(segment.scale, x.dtype), own
             )
-            if piece.shift is not None:
-                piece = replace(piece, shift=ops.elementwise(function, ops.cast(piece.shift, x.dtype), own))
-            pieces.append(replace(piece, scale=scale))
-    return pieces
+            if segment.shift is not None:
+                segment = replace(
+                    segment, shift=ops.elementwise(function, ops.cast(segment.shift, x.dtype), own)
+                )
+            segments.append(replace(segment, scale=scale))
+    return segments
 
 
-def width(piece: Piece) -> int:
-    return piece.depth if isinstance(piece, Bag) else dims.fixed(piece.shape[-1])
+def width(segment: Segment) -> int:
+    return segment.depth if isinstance(segment, Bag) else dims.fixed(segment.shape[-1])
 
 
 def _without_repeats(ids: Tensor) -> Tensor:
@@ -192,6 +196,6 @@ def _without_repeats(ids: Tensor) -> Tensor:
         is_earlier = ops.arange(count) < ops.expand_dims(ops.arange(count), -1)
         is_same = ops.equal(ops.expand_dims(ids, -1), ops.expand_dims(ids, -2))
         return ops.where(ops.reduce("max", is_same & is_earlier, [-1]), -1, ids)
-    ids = ops.take_along(ids, ops.rank(ids), -1)
+    ids = ops.take_along(ids, ops.argsort_descending(ids), -1)
     previous = ops.slice_axis(ops.pad(ids, [*[(0, 0)] * (ids.rank - 1), (1, 0)], -1), -1, 0, count)
     return ops.where(ops.equal(ids, previous), -1, ids)

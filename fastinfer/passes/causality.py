@@ -161,6 +161,8 @@ class _Analysis:
                 return x.rank > 3 or (x.rank == 3 and x.inputs[1] not in timed)
             case p.Conv(strides, _, _):
                 return strides[0] == 1 and x.inputs[1] not in timed
-            case p.Softmax() | p.Standardize() | p.Rank() | p.CumSum():
+            case p.Softmax() | p.Standardize() | p.Argsort() | p.CumSum():
                 return x.rank > 2
-        return isinstance(x.op, p.Reduce | p.Concat | p.Pad | p.Search)  # they have kept the axis as it was
+        return isinstance(
+            x.op, p.Reduce | p.Concat | p.Pad | p.SearchSorted
+        )  # they have kept the axis as it was

@@ -14,14 +14,14 @@ import numpy as np
 
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
-from fastinfer.graph.graph import Graph, in_order
+from fastinfer.graph.graph import Graph, toposort
 from fastinfer.graph.oracle import Array
-from fastinfer.graph.tensor import Tensor, recipe
+from fastinfer.graph.tensor import Tensor, precompute
 from fastinfer.passes.fold import is_linear
 from fastinfer.passes.guards import Guards
 
 _WHOLE_VECTORS = 16  # channels. A count that is a multiple stays one, since kernels are fastest on those
-_FEWEST_DEAD = 0.1
+_MIN_DEAD = 0.1
 
 
 def drop_dead_units(graph: Graph, guards: Guards) -> Graph:
@@ -72,7 +72,7 @@ def _channel_axis(x: Tensor) -> int | None:
 
 def _steps_before(last: Tensor) -> list[Tensor]:
     """From the makers to `last`, in order. Empty if something else comes between."""
-    steps = [x for x in in_order([last], lambda x: not (is_linear(x) or x.is_static)) if not x.is_static]
+    steps = [x for x in toposort([last], lambda x: not (is_linear(x) or x.is_static)) if not x.is_static]
     return steps if steps and all(_keeps_channels(x, last, steps) for x in steps) else []
 
 
@@ -106,7 +106,7 @@ def _without_dead_inputs(y: Tensor, guards: Guards) -> Tensor | None:
         dead = np.setdiff1d(dead, np.flatnonzero(guards.value_of(is_constant))[:1])
     multiple = 1 if channels % _WHOLE_VECTORS else _WHOLE_VECTORS
     dead = dead[: min(len(dead), channels - 1) // multiple * multiple]
-    if len(dead) < _FEWEST_DEAD * channels:
+    if len(dead) < _MIN_DEAD * channels:
         return None
     guards.assume(_take(is_dead, dead, 0))
     live = np.setdiff1d(np.arange(channels), dead)
@@ -171,4 +171,4 @@ def _all_zero(x: Tensor, axes: list[int]) -> Tensor:
 
 def _take(x: Tensor, indices: Array, axis: int) -> Tensor:
     shape = (*x.shape[:axis], len(indices), *x.shape[axis + 1 :])
-    return recipe(np.take, [x, ops.constant(indices, "int64")], shape, x.dtype, axis)
+    return precompute(np.take, [x, ops.constant(indices, "int64")], shape, x.dtype, axis)

@@ -9,9 +9,9 @@ from functools import reduce
 
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
-from fastinfer.graph.graph import Graph, in_order
+from fastinfer.graph.graph import Graph, toposort
 from fastinfer.graph.tensor import Tensor
-from fastinfer.passes.bags import PAIRWISE, Bag, Piece, find_bags, sole_bag, width
+from fastinfer.passes.bags import PAIRWISE, Bag, Segment, find_bags, sole_bag, width
 from fastinfer.passes.fold import is_linear
 from fastinfer.passes.guards import Guards
 from fastinfer.passes.simplify import lift_requirements
@@ -46,30 +46,32 @@ def gather_encodings(graph: Graph, guards: Guards) -> Graph:
 
 def _on_rebuilt(root: Tensor, rebuilt: dict[Tensor, Tensor]) -> Tensor:
     """Bags are made of the original graph's tensors, some of which have been replaced since."""
-    for x in in_order([root], lambda x: x not in rebuilt):
+    for x in toposort([root], lambda x: x not in rebuilt):
         if x not in rebuilt:
             inputs = tuple(rebuilt[y] for y in x.inputs)
             rebuilt[x] = x if inputs == x.inputs else replace(x, inputs=inputs)
     return rebuilt[root]
 
 
-def _product(pieces: list[Piece], matrix: Tensor, guards: Guards) -> Tensor | None:
-    if not _is_cheaper([x for x in pieces if isinstance(x, Bag)], dims.fixed(matrix.shape[1])):
+def _product(segments: list[Segment], matrix: Tensor, guards: Guards) -> Tensor | None:
+    if not _is_cheaper([x for x in segments if isinstance(x, Bag)], dims.fixed(matrix.shape[1])):
         return None
     bags, tables, shifts = list[Bag](), list[Tensor](), list[Tensor]()
     dense, dense_rows, start = list[Tensor](), list[Tensor](), 0
-    for piece in pieces:
-        rows = ops.slice_axis(matrix, 0, start, start := start + width(piece))
-        if not isinstance(piece, Bag):
-            dense.append(piece)
+    for segment in segments:
+        rows = ops.slice_axis(matrix, 0, start, start := start + width(segment))
+        if not isinstance(segment, Bag):
+            dense.append(segment)
             dense_rows.append(rows)
             continue
-        bags.append(piece.summable())
-        tables.append(rows if piece.scale is None else rows * _column(piece.scale, matrix.dtype))
-        if piece.shift is not None:
-            if not guards.assume(abs(piece.shift) < _LARGEST_SHIFT):
+        bags.append(segment.summable())
+        tables.append(rows if segment.scale is None else rows * _column(segment.scale, matrix.dtype))
+        if segment.shift is not None:
+            if not guards.assume(abs(segment.shift) < _LARGEST_SHIFT):
                 return None
-            shifts.append(ops.reduce("sum", ops.cast(rows, "float64") * _column(piece.shift, "float64"), [0]))
+            shifts.append(
+                ops.reduce("sum", ops.cast(rows, "float64") * _column(segment.shift, "float64"), [0])
+            )
     table = ops.concat(tables, 0)
     # In the product, a weight that is not finite spoils the rows without its id too: 0 * inf is NaN.
     if not guards.assume(abs(table) < math.inf):

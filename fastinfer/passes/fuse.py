@@ -19,9 +19,9 @@ _CORES = (
     | p.Softmax
     | p.Standardize
     | p.Gather
-    | p.Rank
+    | p.Argsort
     | p.CumSum
-    | p.Search
+    | p.SearchSorted
     | p.Arange
     | p.UserKernel
 )
@@ -41,7 +41,7 @@ def fuse(graph: Graph, guards: Guards) -> Graph:
         root, *other_roots = {root_of.get(user) for user in users[x]}
         is_core = isinstance(x.op, _CORES)
         fits = root is not None and (root.shape, root.loop) == (x.shape, x.loop)
-        fits = fits and not isinstance(x.op, p.Rank | p.UserKernel)  # they work within their result
+        fits = fits and not isinstance(x.op, p.Argsort | p.UserKernel)  # they work within their result
         if root is None or other_roots or not fits or (is_core and root in has_core):
             root = x
         members[root].append(x)

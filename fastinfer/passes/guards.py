@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fastinfer.graph.graph import in_order
+from fastinfer.graph.graph import toposort
 from fastinfer.graph.oracle import Array, Oracle
 from fastinfer.graph.tensor import Tensor, constant
 
@@ -32,7 +32,7 @@ class Guards:
         """Of a static tensor. Whatever the code then takes from it must also be assumed."""
         if self._remembered:
             known: dict[Tensor, Tensor] = {}
-            for y in in_order([x], lambda y: y not in self._remembered):
+            for y in toposort([x], lambda y: y not in self._remembered):
                 is_new = y not in self._remembered
                 known[y] = (
                     replace(y, inputs=tuple(known[z] for z in y.inputs)) if is_new else self._remembered[y]

@@ -34,7 +34,7 @@ cdef extern from "numpy/arrayobject.h":
     object PyArray_NewFromDescr(PyTypeObject *, Descr *, int, np.npy_intp *, void *, void *, int, void *)
 
 cdef extern from "fastinfer.h" nogil:
-    enum: FI_MOST_THREADS
+    enum: FI_MAX_THREADS
     ctypedef int32_t (*fi_sizes)(const int64_t *, int64_t *) noexcept
     ctypedef void *fi_run
     ctypedef void *fi_converter
@@ -120,7 +120,7 @@ cdef class Executable:
         self.template.weights, self.template.state = weights.data, state.data
         self.template.input_count, self.template.output_count = len(inputs), len(outputs)
         self.template.symbol_count = symbol_count
-        self.template.threads = min(threads, FI_MOST_THREADS)
+        self.template.threads = min(threads, FI_MAX_THREADS)
         self.template.ticks = NULL if ticks is None else <int64_t *>ticks.data
         self.draws, self.salt_mask = (int.from_bytes(os.urandom(8)), 2**64 - 1) if seed is None else (seed, 0)
         self.workspaces = []

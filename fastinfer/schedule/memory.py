@@ -15,7 +15,7 @@ from fastinfer.graph.dims import Dim
 from fastinfer.graph.tensor import Tensor
 from fastinfer.runtime.state import ALIGNMENT
 from fastinfer.schedule.places import Buffer
-from fastinfer.schedule.program import Program, Repeat
+from fastinfer.schedule.program import ForLoop, Program
 
 _TYPICAL_SIZE = 64  # stands in for run-time sizes when slots are compared
 
@@ -44,7 +44,7 @@ def plan_memory(program: Program) -> MemoryPlan:
     born: dict[int, list[Buffer]] = defaultdict(list)
     last_use: dict[Buffer, int] = {}
     for time, step in enumerate(program.steps):  # a loop is one moment: all that it touches lives through it
-        for leaf in step.steps if isinstance(step, Repeat) else [step]:
+        for leaf in step.steps if isinstance(step, ForLoop) else [step]:
             for buffer in (place.buffer for place in leaf.places if place.buffer.space == "scratch"):
                 if buffer not in last_use:
                     born[time].append(buffer)

@@ -55,7 +55,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Test:
+class Assert:
     """Stops the run if any of the flags is true."""
 
     places: tuple[Place]
@@ -63,15 +63,15 @@ class Test:
 
 
 @dataclass(frozen=True)
-class Repeat:
+class ForLoop:
     loop: p.Loop
-    steps: tuple[Launch | Test, ...]
+    steps: tuple[Launch | Assert, ...]
 
     def __str__(self) -> str:
         return "\n    ".join([f"for {self.loop.step} in range({self.loop.count}):", *map(str, self.steps)])
 
 
-Step = Launch | Test | Repeat
+Step = Launch | Assert | ForLoop
 
 
 @dataclass(frozen=True)
@@ -80,9 +80,9 @@ class Program:
     steps: tuple[Step, ...]
     constants: tuple[Tensor, ...]  # static tensors: the recipe for each buffer of the "weights" space
 
-    def leaves(self) -> Iterator[Launch | Test]:
+    def leaves(self) -> Iterator[Launch | Assert]:
         for step in self.steps:
-            yield from step.steps if isinstance(step, Repeat) else [step]
+            yield from step.steps if isinstance(step, ForLoop) else [step]
 
     def launches(self) -> list[Launch]:
         return [step for step in self.leaves() if isinstance(step, Launch)]

@@ -18,7 +18,7 @@ from fastinfer.graph.graph import Graph, failure
 from fastinfer.graph.tensor import Tensor
 from fastinfer.passes.simplify import permutation, scalar_value
 from fastinfer.schedule.places import Layout, Place, Space
-from fastinfer.schedule.program import Kernel, Launch, Program, Repeat, Step, Test
+from fastinfer.schedule.program import Assert, ForLoop, Kernel, Launch, Program, Step
 
 
 def schedule(graph: Graph) -> Program:
@@ -26,13 +26,13 @@ def schedule(graph: Graph) -> Program:
     tensors = [x for x in graph.tensors() if not x.is_static]
     outputs, updates = _whole("outputs", graph.outputs), _whole("state", graph.updates)
     for x, place in outputs:
-        scheduler.ask(x, place)
+        scheduler.request(x, place)
     for x in reversed(tensors):
-        scheduler.pass_request_back(x)
+        scheduler.propagate_request(x)
     for x in tensors:
         scheduler.emit(x)
     for x, place in outputs + updates:  # the state last, when nothing reads it and no test can fail
-        scheduler.deliver(x, place, x.layers, None)
+        scheduler.copy_to(x, place, x.layers, None)
     return Program(graph, tuple(scheduler.steps), tuple(scheduler.constants))
 
 
@@ -44,8 +44,8 @@ class _Scheduler:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.constants: list[Tensor] = []
-        self._bodies: dict[p.Loop, list[Launch | Test]] = defaultdict(list)
-        self._asked: dict[Tensor, Place] = {}
+        self._bodies: dict[p.Loop, list[Launch | Assert]] = defaultdict(list)
+        self._requested: dict[Tensor, Place] = {}
         self._placed: dict[Tensor, Place] = {}
         self._histories: dict[p.Primitive, Place] = {}  # by `Carry`
         self._recorded: set[p.Primitive] = set()  # the carries whose every value is read afterwards
@@ -53,15 +53,15 @@ class _Scheduler:
 
     # Backwards: who would like a tensor where
 
-    def ask(self, x: Tensor, place: Place | None, loop: p.Loop | None = None) -> None:
+    def request(self, x: Tensor, place: Place | None, loop: p.Loop | None = None) -> None:
         if place is not None and place.layout.has_dense_rows and x.loop is loop:
-            self._asked.setdefault(x, place)
+            self._requested.setdefault(x, place)
 
-    def pass_request_back(self, x: Tensor) -> None:
+    def propagate_request(self, x: Tensor) -> None:
         match x.op:
             case p.Concat() | p.Pad():
                 for part, place in self._parts(x):
-                    self.ask(part, place, x.loop)
+                    self.request(part, place, x.loop)
             case p.History(index):
                 self._recorded.add(x.inputs[0].inputs[index].op)
             case p.Scan(loop):
@@ -70,21 +70,21 @@ class _Scheduler:
                     shape = (carry.shape[0], kept, *carry.shape[1:])
                     self._histories[carry.op] = self._scratch(carry.dtype, shape)
                     if carry.op in self._recorded:  # or the loop would write over what others may still read
-                        self.ask(carry.inputs[0], self._after(0, carry))
-                    self.ask(following, self._after(loop.step + 1, carry), loop)
-            case p.Reshape() if x in self._asked or _is_merging_transposition(x):
-                self.ask(x.inputs[0], self._home(x).reshaped(x.inputs[0].shape), x.loop)
-            case p.View() if x in self._asked and (order := permutation(x)) is not None:
-                undone = self._asked[x].layout.transposed([order.index(axis) for axis in range(x.rank)])
-                self.ask(x.inputs[0], replace(self._asked[x], layout=undone), x.loop)
-            case p.Check() if x in self._asked:
-                self.ask(x.inputs[0], self._asked[x], x.loop)
+                        self.request(carry.inputs[0], self._after(0, carry))
+                    self.request(following, self._after(loop.step + 1, carry), loop)
+            case p.Reshape() if x in self._requested or _is_merging_transposition(x):
+                self.request(x.inputs[0], self._destination(x).reshaped(x.inputs[0].shape), x.loop)
+            case p.View() if x in self._requested and (order := permutation(x)) is not None:
+                undone = self._requested[x].layout.transposed([order.index(axis) for axis in range(x.rank)])
+                self.request(x.inputs[0], replace(self._requested[x], layout=undone), x.loop)
+            case p.Check() if x in self._requested:
+                self.request(x.inputs[0], self._requested[x], x.loop)
 
-    def _home(self, x: Tensor) -> Place:
+    def _destination(self, x: Tensor) -> Place:
         """Where `x` goes if it has to be written."""
-        if x not in self._asked:
-            self._asked[x] = self._scratch(x.dtype, x.shape)
-        return self._asked[x]
+        if x not in self._requested:
+            self._requested[x] = self._scratch(x.dtype, x.shape)
+        return self._requested[x]
 
     def _after(self, steps: Dim, carry: Tensor) -> Place:
         """Where `carry` is after so many steps. One that is not recorded has two places, used in turn."""
@@ -96,7 +96,7 @@ class _Scheduler:
     def _parts(self, x: Tensor) -> Iterator[tuple[Tensor, Place]]:
         start: list[Dim] = list(x.op.before) if isinstance(x.op, p.Pad) else [0] * x.rank
         for part in x.inputs:
-            yield part, self._home(x).part(start, part.shape)
+            yield part, self._destination(x).part(start, part.shape)
             if isinstance(x.op, p.Concat):
                 start[x.op.axis] += part.shape[x.op.axis]
 
@@ -106,9 +106,9 @@ class _Scheduler:
         if isinstance(x.op, p.Scan):
             loop = x.op.loop
             for carry, following in _carries(x):
-                self.deliver(carry.inputs[0], self._after(0, carry), x.layers, None)
-                self.deliver(following, self._after(loop.step + 1, carry), x.layers, loop)
-            self.steps.append(Repeat(loop, tuple(self._bodies.pop(loop, ()))))
+                self.copy_to(carry.inputs[0], self._after(0, carry), x.layers, None)
+                self.copy_to(following, self._after(loop.step + 1, carry), x.layers, loop)
+            self.steps.append(ForLoop(loop, tuple(self._bodies.pop(loop, ()))))
         else:
             self._placed[x] = self._produce(x)
 
@@ -131,19 +131,19 @@ class _Scheduler:
                 assert isinstance(scan.op, p.Scan)
                 return self._after(scan.op.loop.count, scan.inputs[index])
             case p.Check(message):
-                self._add(Test((self._place(x.inputs[1]),), failure(x.layers, message)), x.loop)
+                self._add(Assert((self._place(x.inputs[1]),), failure(x.layers, message)), x.loop)
                 return self._place(x.inputs[0])
             case p.Reshape():
                 return self._place(x.inputs[0]).reshaped(x.shape) or self._reshape_by_copy(x)
             case p.Concat() | p.Pad():
                 for part, place in self._parts(x):
-                    self.deliver(part, place, x.layers, x.loop)
+                    self.copy_to(part, place, x.layers, x.loop)
                 if isinstance(x.op, p.Pad):
                     self._fill_border(x, x.op)
-                return self._home(x)
+                return self._destination(x)
             case p.Fused():
-                self._launch(x.op, [self._place(y) for y in x.inputs], self._home(x), x.layers, x.loop)
-                return self._home(x)
+                self._launch(x.op, [self._place(y) for y in x.inputs], self._destination(x), x.layers, x.loop)
+                return self._destination(x)
         raise NotImplementedError(x.op)
 
     def _place(self, x: Tensor) -> Place:
@@ -152,7 +152,7 @@ class _Scheduler:
             self.constants.append(x)
         return self._placed[x]
 
-    def deliver(self, x: Tensor, place: Place, layers: tuple[str, ...], loop: p.Loop | None) -> None:
+    def copy_to(self, x: Tensor, place: Place, layers: tuple[str, ...], loop: p.Loop | None) -> None:
         """Copy `x` to `place`, unless it is there already."""
         if (value := scalar_value(x)) is not None:
             self._fill(place, value, layers, loop)
@@ -161,18 +161,20 @@ class _Scheduler:
 
     def _reshape_by_copy(self, x: Tensor) -> Place:
         source = x.inputs[0]
-        home = self._home(x)
-        if home.layout != Layout.dense(x.dtype, x.shape):
-            home = self._scratch(x.dtype, x.shape)
-        self.deliver(source, replace(home, layout=Layout.dense(x.dtype, source.shape)), x.layers, x.loop)
-        return home
+        destination = self._destination(x)
+        if destination.layout != Layout.dense(x.dtype, x.shape):
+            destination = self._scratch(x.dtype, x.shape)
+        self.copy_to(
+            source, replace(destination, layout=Layout.dense(x.dtype, source.shape)), x.layers, x.loop
+        )
+        return destination
 
     def _fill_border(self, x: Tensor, op: p.Pad) -> None:
         inner = x.inputs[0].shape
         for axis, (before, own, whole) in enumerate(zip(op.before, inner, x.shape, strict=True)):
             for first, count in ((0, before), (before + own, whole - before - own)):
                 start = (*op.before[:axis], first, *[0] * (x.rank - axis - 1))
-                slab = self._home(x).part(start, (*inner[:axis], count, *x.shape[axis + 1 :]))
+                slab = self._destination(x).part(start, (*inner[:axis], count, *x.shape[axis + 1 :]))
                 self._fill(slab, op.value, x.layers, x.loop)
 
     def _fill(self, place: Place, value: float, layers: tuple[str, ...], loop: p.Loop | None) -> None:
@@ -189,7 +191,7 @@ class _Scheduler:
             ]
             self._add(Launch(Kernel(op, tuple(layouts), result.layout), (*operands, result), layers), loop)
 
-    def _add(self, step: Launch | Test, loop: p.Loop | None) -> None:
+    def _add(self, step: Launch | Assert, loop: p.Loop | None) -> None:
         if loop is None:
             self.steps.append(step)
         else:

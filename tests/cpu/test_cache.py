@@ -83,7 +83,7 @@ def test_a_folder_that_cannot_be_made_or_written_is_no_error(folder, monkeypatch
 
 
 def test_the_entries_used_longest_ago_make_room(folder, monkeypatch):
-    monkeypatch.setattr(cache, "_MOST_BYTES", 2500)
+    monkeypatch.setattr(cache, "_MAX_BYTES", 2500)
     for age, name in enumerate("ab"):
         before = set(folder.glob("*"))
         cache.cached(name, lambda: bytes(1000))

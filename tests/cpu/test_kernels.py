@@ -158,8 +158,16 @@ def test_gathers_stay_in_their_table(backend):
 def test_sorting_and_searching(backend):
     s = Sketch()
     x = s.input("t")
-    outputs = [ops.rank(x), ops.cumsum(x, 1), ops.search(ops.constant([-1, 0, 0.5], "float32"), x)]
-    outputs += [ops.cast(ops.rank(x), "int32"), ops.reduce("argmax", x, [1]), ops.reduce("argmin", x, [1])]
+    outputs = [
+        ops.argsort_descending(x),
+        ops.cumsum(x, 1),
+        ops.search(ops.constant([-1, 0, 0.5], "float32"), x),
+    ]
+    outputs += [
+        ops.cast(ops.argsort_descending(x), "int32"),
+        ops.reduce("argmax", x, [1]),
+        ops.reduce("argmin", x, [1]),
+    ]
     awkward = np.array([[0, 2, np.nan, 2, -np.inf, np.nan, 0.5, np.inf]], "float32")
     s.check(backend, outputs, {"n": 1, "t": 1}, {"n": 3, "t": 50}, [awkward])
 
@@ -220,7 +228,7 @@ def test_batches_project_their_input_step_by_step(backend, backwards):
         [s.input(75)],
     )
     plan = s.compile(backend, history).plan
-    assert len(plan.forms) == 2 and len(plan.constants) == len(plan.general.program.constants)
+    assert len(plan.variants) == 2 and len(plan.constants) == len(plan.general.program.constants)
     s.check(backend, [history], *({"n": n, "t": 5} for n in (1, 5, 6, 13, 197)))
 
 
@@ -261,7 +269,7 @@ def test_narrow_networks_run_batches_across_rows(backend):
         ops.softmax(ops.matmul(hidden, s.weight(13, 5))) * heads[0],
         ops.matmul(b, s.weight(2, 1)),
     ]
-    assert len(s.compile(backend, *outputs).plan.forms) == 2
+    assert len(s.compile(backend, *outputs).plan.variants) == 2
     s.check(backend, outputs, *({"n": n} for n in (1, 63, 64, 65, 128, 601)))
 
 

@@ -15,7 +15,7 @@ from fastinfer.cpu.vector import Module
 @pytest.fixture
 def in_parts(keras3, monkeypatch, tmp_path):
     """A Keras model with tests, a loop and an open size, and ours with two steps in each function."""
-    monkeypatch.setattr(entry, "_MOST_STEPS", 2)
+    monkeypatch.setattr(entry, "_MAX_STEPS", 2)
     monkeypatch.setenv("FASTINFER_CACHE_DIR", "")
     layers = keras3.layers
     words, tag = keras3.Input((None,), dtype="int32"), keras3.Input((), dtype="int32")
@@ -68,7 +68,7 @@ def test_a_sum_is_reused_only_where_it_has_surely_run():
     code = Module(host_target()).function("f", ["int64"])
     (x,) = code.scalars
     before = x + 1
-    with code.when(x > 0):
+    with code.if_then(x > 0):
         assert (x + 1).ref == before.ref
         inside = x + 2
     assert (x + 2).ref != inside.ref

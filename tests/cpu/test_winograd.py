@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from native import Sketch, assert_equal_within, every_isa
 
-from fastinfer.cpu.tuned.winograd import FromPoints
+from fastinfer.cpu.tuned.winograd import OutputTransform
 from fastinfer.graph import ops, oracle
 
 LOWEST = float(np.finfo("float32").min)
@@ -19,7 +19,9 @@ def convolution(backend, sizes, channels, filters, units=1.0, bias=0.1):
     y = y + s.weight(filters, value=s.rng.normal(0, bias, filters)) if bias else y
     compiled = s.compile(backend, y)
     (size,) = [
-        x.kernel.op.core.size for x in compiled.plan.launches() if isinstance(x.kernel.op.core, FromPoints)
+        x.kernel.op.core.size
+        for x in compiled.plan.launches()
+        if isinstance(x.kernel.op.core, OutputTransform)
     ]
     return compiled, lambda x: oracle.run(s.graph(y), s.weights, [x])[0], size
 

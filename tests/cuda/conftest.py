@@ -12,7 +12,7 @@ from fastinfer.cuda import tuning
 # The simulator runs a Python thread for each of the GPU's.
 SIMULATED = tuning.Tuning(
     threads=4,
-    most_blocks=2,
+    max_blocks=2,
     tile_depth=2,
     thread_tiles=(1, 2, 4),
     long_row=8,

@@ -60,7 +60,7 @@ def reductions_and_indices(s, scale):
         ops.reduce("prod", ids, [1]),
         ops.standardize(x, [-1], 1e-3),
         ops.gather(s.weight(5, 3), ids),
-        ops.rank(x),
+        ops.argsort_descending(x),
         ops.cumsum(x, 1),
         ops.search(s.weight(3, value=[-1, 0, 0.5]), x),
         ops.concat([ops.index(x, [slice(None), slice(None, None, -1)]), x], 1),

@@ -13,7 +13,7 @@ from fastinfer.graph.graph import Graph
 from fastinfer.graph.tensor import Tensor
 from fastinfer.util import debug
 
-_MOST_RING_BYTES = 64 << 10  # it is on the stack
+_MAX_RING_BYTES = 64 << 10  # it is on the stack
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def find_chains(graph: Graph, target: Target) -> dict[Tensor, tuple[Tensor, Chai
         tile = choose_tile(target, y.dtype, wide.shape[2], y.shape[-1], whole_panels=True, widest=3)
         top, left = map(dims.fixed, padded.op.before[1:3]) if isinstance(padded.op, p.Pad) else (0, 0)
         width = dims.fixed(padded.shape[2])
-        if window[0] * width * tile.width * 4 <= _MOST_RING_BYTES and window[1] <= UNROLLED_TAPS:
+        if window[0] * width * tile.width * 4 <= _MAX_RING_BYTES and window[1] <= UNROLLED_TAPS:
             chains[y] = wide, Chain(tile, (top, left), width)
     return chains
 

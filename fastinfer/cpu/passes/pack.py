@@ -20,7 +20,7 @@ from fastinfer.cpu.target import Target
 from fastinfer.cpu.tuned.depthwise import Depthwise
 from fastinfer.cpu.tuned.expand_depthwise import ExpandDepthwise
 from fastinfer.cpu.tuned.matmul import Tile, Tiled, choose_tile
-from fastinfer.cpu.tuned.winograd import FromPoints, ToPoints, filter_transform
+from fastinfer.cpu.tuned.winograd import InputTransform, OutputTransform, filter_transform
 from fastinfer.cpu.tuned.winograd_guard import Energies, weighting
 from fastinfer.cpu.vector.bytes import moves_signs, spare_registers, wants_unsigned
 from fastinfer.graph import dims, ops
@@ -29,12 +29,12 @@ from fastinfer.graph.dims import Dim, Shape
 from fastinfer.graph.formula import Formula, Term
 from fastinfer.graph.graph import Graph, layers_of
 from fastinfer.graph.ops.layout import view
-from fastinfer.graph.tensor import Tensor, recipe
+from fastinfer.graph.tensor import Tensor, precompute
 from fastinfer.passes import Guards
 from fastinfer.passes.fuse import copy
 
 _CACHED_WEIGHTS = 1 << 18  # elements: the weights of a larger model come from beyond the level-2 cache
-_FEWEST_PAIRED = 32  # channels and columns; with fewer, rounding the input costs what pairs would save
+_MIN_PAIRED = 32  # channels and columns; with fewer, rounding the input costs what pairs would save
 
 Packed = tuple[p.Primitive, tuple[Tensor, ...]]  # a core and its operands
 
@@ -107,8 +107,8 @@ class _Packer:
         matrix = ops.reshape(_extended(weights, (*window, 4 * words, columns)), (-1, columns))
         bias = []
         if x.dtype == "int8" and wants_unsigned(self.target):
-            x, bias = _plus_128(x), [recipe(offset_correction, [matrix], (columns,), "int32")]
-        matrix = _with_bias(recipe(byte_words, [matrix], (matrix.shape[0] // 4, columns), "int32"), bias)
+            x, bias = _plus_128(x), [precompute(offset_correction, [matrix], (columns,), "int32")]
+        matrix = _with_bias(precompute(byte_words, [matrix], (matrix.shape[0] // 4, columns), "int32"), bias)
         if isinstance(op, p.Conv):
             moves = [*_positions(op, shape), *_taps(op, window)]
         else:
@@ -174,14 +174,14 @@ class _Packer:
             (2, 1, side),
             (3, 1, channels),
         ]
-        points = _kernel(ToPoints(size), [view(x, [0] * 4, moves)], (side * side, *where, channels))
+        points = _kernel(InputTransform(size), [view(x, [0] * 4, moves)], (side * side, *where, channels))
         both_ways = ops.constant(np.kron(filter_transform(size), filter_transform(size)), x.dtype)
         matrices = ops.reshape(ops.matmul(both_ways, ops.reshape(kernel, (9, -1))), (-1, channels, filters))
         core, panels = self._tiled(matrices, where, 1, False)
         products = _kernel(core, [points, panels], (side * side, *where, filters))
-        weights = recipe(weighting, [kernel, *(y for y in bias if y.is_static)], (channels + 1,), x.dtype)
+        weights = precompute(weighting, [kernel, *(y for y in bias if y.is_static)], (channels + 1,), x.dtype)
         energies = _kernel(Energies(), [x, weights, points], x.shape[:-1])
-        return FromPoints(size), (energies, products, x, weights, kernel, *bias)
+        return OutputTransform(size), (energies, products, x, weights, kernel, *bias)
 
     def _for_pairs(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Where the CPU is to multiply pairs of bfloat16, `x` in those, and both with an even depth.
@@ -191,7 +191,7 @@ class _Packer:
         if not (self.in_bfloat16 and self.target.has_bfloat16_dot and _is_worth_halving(weights)) or x.loop:
             return x, weights
         *window, channels, columns = map(dims.fixed, weights.shape)
-        if channels < _FEWEST_PAIRED or columns < _FEWEST_PAIRED:
+        if channels < _MIN_PAIRED or columns < _MIN_PAIRED:
             return x, weights
         even = dims.round_up(channels, 2)
         return _extended(_in_bfloat16(x), (*x.shape[:-1], even)), _extended(weights, (*window, even, columns))
@@ -209,7 +209,7 @@ class _Packer:
         if not halves:
             return core, panels
         shape = (panels.shape[0], panels.shape[1] + biased, tile.width // 2)
-        return replace(core, words="bfloat16"), recipe(
+        return replace(core, words="bfloat16"), precompute(
             bfloat16_words, [panels], shape, "int32", biased, tile.lanes
         )
 

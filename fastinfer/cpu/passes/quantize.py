@@ -20,7 +20,7 @@ from fastinfer.cpu.target import Target
 from fastinfer.errors import InputError
 from fastinfer.graph import dims, ops, oracle
 from fastinfer.graph import primitives as p
-from fastinfer.graph.graph import Graph, in_order
+from fastinfer.graph.graph import Graph, toposort
 from fastinfer.graph.oracle import Array
 from fastinfer.graph.tensor import Tensor
 from fastinfer.passes import Guards
@@ -28,7 +28,7 @@ from fastinfer.passes.fold import is_linear
 from fastinfer.passes.simplify import scalar_value
 
 SMALL_MATRIX = 128 * 128  # up to this many weights stay float32: they are in cache, and converting costs more
-_FEWEST_CHANNELS, _FEWEST_COLUMNS = 16, 32
+_MIN_CHANNELS, _MIN_COLUMNS = 16, 32
 _DEPTHS = range(64, 1 << 16)  # beyond it, a sum could overflow
 _TINY = 1e-30  # stands in for the largest magnitude of nothing but zeros
 _SAMPLE_ELEMENTS = 1 << 22  # of the largest tensor, for the samples that are calibrated on at a time
@@ -72,7 +72,7 @@ def may_be_rounded(weights: Tensor) -> bool:
     """Not a fixed table or the filters of a raw signal: a spectrogram's weak bins would be lost."""
     if not weights.is_static or (weights.rank > 2 and weights.shape[-2] == 1):
         return False
-    return any(isinstance(x.op, p.Weight) for x in in_order([weights]))
+    return any(isinstance(x.op, p.Weight) for x in toposort([weights]))
 
 
 def _gains(y: Tensor, target: Target) -> bool:
@@ -80,7 +80,7 @@ def _gains(y: Tensor, target: Target) -> bool:
         return False
     *window, channels, columns = map(dims.fixed, y.inputs[1].shape)
     depth = math.prod(window) * channels
-    if channels < _FEWEST_CHANNELS or columns < _FEWEST_COLUMNS or depth not in _DEPTHS:
+    if channels < _MIN_CHANNELS or columns < _MIN_COLUMNS or depth not in _DEPTHS:
         return False
     if suits_winograd(y.op, y.inputs[1]) and not target.has_byte_dot:  # it saves more than bytes then would
         return False

@@ -14,10 +14,10 @@ from fastinfer.graph.tensor import Tensor
 from fastinfer.passes import Guards
 from fastinfer.util import debug
 
-_FEWEST_CHANNELS = 32
+_MIN_CHANNELS = 32
 _DEEPEST_LIST = 16384  # one row lists its positions on the stack
-_FEWEST_COLUMNS = 48  # with fewer, a step costs no more than finding out that it can be skipped
-_FEWEST_COLUMNS_FOR_MANY = 64  # with fewer, each step of a row waits for the one before
+_MIN_COLUMNS = 48  # with fewer, a step costs no more than finding out that it can be skipped
+_MIN_COLUMNS_FOR_MANY = 64  # with fewer, each step of a row waits for the one before
 _LARGE = 1 << 16  # weights; with fewer, it does not pay to look for zeros in the model's inputs
 
 
@@ -29,11 +29,11 @@ def with_zero_skipping(core: Tiled, x: Tensor, weights: Tensor, guards: Guards, 
     source = _origin(x).op
     is_rectified = isinstance(source, p.Fused) and _rectifies(source.formula)
     is_large_input = isinstance(source, p.Input) and math.prod(window) * channels * columns >= _LARGE
-    if channels < _FEWEST_CHANNELS or columns < _FEWEST_COLUMNS or not (is_rectified or is_large_input):
+    if channels < _MIN_CHANNELS or columns < _MIN_COLUMNS or not (is_rectified or is_large_input):
         return core
     in_one = x.shape[:-1] == (dims.BATCH,) and channels <= _DEEPEST_LIST
     # The blocks fit AVX2's vectors to a cache of 32 KB. With AVX-512's, tiles are as quick.
-    in_many = target.isa == "avx2" and x.dtype == "float32" and columns >= _FEWEST_COLUMNS_FOR_MANY
+    in_many = target.isa == "avx2" and x.dtype == "float32" and columns >= _MIN_COLUMNS_FOR_MANY
     # Zero times infinity is NaN, so only finite weights may be skipped.
     if not ((in_one or in_many) and guards.assume(abs(weights) < math.inf)):
         return core

@@ -11,7 +11,7 @@ from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.formula import Formula
 from fastinfer.graph.oracle import Array
-from fastinfer.graph.tensor import Tensor, recipe
+from fastinfer.graph.tensor import Tensor, precompute
 from fastinfer.passes import Guards
 from fastinfer.util import debug
 
@@ -45,14 +45,14 @@ def try_sparse(
         tile_height(target),
     )
     padded_columns = dims.fixed(dims.round_up(columns, GROUP))
-    starts = recipe(_starts, [matrix], (padded_columns + 1,), "int64")
+    starts = precompute(_starts, [matrix], (padded_columns + 1,), "int64")
     capacity = _capacity(guards.value_of(starts))
     fills_tiles = dims.surely_at_least(dims.substitute(rows, dims.BATCH, 1), height)
     if not _pays(matrix, capacity, _WEIGHT_COST_IN_TILE if fills_tiles else _WEIGHT_COST_ALONE):
         return None
     guards.assume(starts <= capacity)
-    positions = recipe(_positions, [matrix, starts], (capacity,), "uint16", capacity)
-    weights = recipe(_weights, [matrix, starts], (capacity,), "float32", capacity)
+    positions = precompute(_positions, [matrix, starts], (capacity,), "uint16", capacity)
+    weights = precompute(_weights, [matrix, starts], (capacity,), "float32", capacity)
     offsets = ops.pad(bias[0] if bias else ops.full((columns,), 0, "float32"), [(0, -columns % STRIP)], 0)
     shape = ((rows + height * 3 // 4) // height, depth, height)  # a tile pays even if it is a quarter full
     tiles = Tensor(p.Fused(ToTiles(), 1, Formula.identity("float32")), (x,), shape, "float32")

@@ -11,7 +11,7 @@ import numpy as np
 from fastinfer.cpu.tuned.sparse import STEPS_AT_ONCE, STRIP, WINDOW
 from fastinfer.graph import dims
 from fastinfer.graph.oracle import Array
-from fastinfer.graph.tensor import Tensor, recipe
+from fastinfer.graph.tensor import Tensor, precompute
 from fastinfer.passes import Guards
 
 _STEP_COST = 4  # in weights whose inputs are gathered
@@ -21,15 +21,15 @@ _NONE = 1 << 30  # in place of the k of a weight
 def pack(matrix: Tensor, gathered_weights: int, guards: Guards) -> tuple[Tensor, ...]:
     """The operands that `Sparse.in_windows` adds; or none, if it is quicker to gather for so many weights."""
     depth, columns = map(dims.fixed, matrix.shape)
-    starts = recipe(_starts, [matrix], (dims.ceil_div(columns, STRIP) + 1,), "int64")
+    starts = precompute(_starts, [matrix], (dims.ceil_div(columns, STRIP) + 1,), "int64")
     steps = int(guards.value_of(starts)[-1] * 1.05) + 1  # with room for other weights that are pruned alike
     if depth < WINDOW or steps * _STEP_COST > gathered_weights:
         return ()
     guards.assume(starts <= steps)
-    ks = recipe(_ks, [matrix, starts], (steps, STRIP), "int32", steps)
-    firsts = recipe(_firsts, [ks], (steps,), "uint16", depth)
-    picks = recipe(_picks, [ks, firsts], ks.shape, "uint8")
-    return starts, firsts, picks, recipe(_weights, [matrix, starts, ks], ks.shape, "float32")
+    ks = precompute(_ks, [matrix, starts], (steps, STRIP), "int32", steps)
+    firsts = precompute(_firsts, [ks], (steps,), "uint16", depth)
+    picks = precompute(_picks, [ks, firsts], ks.shape, "uint8")
+    return starts, firsts, picks, precompute(_weights, [matrix, starts, ks], ks.shape, "float32")
 
 
 def _schedule(matrix: Array) -> Array:

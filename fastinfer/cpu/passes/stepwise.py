@@ -16,7 +16,7 @@ from fastinfer.graph.graph import Graph
 from fastinfer.graph.tensor import Tensor
 from fastinfer.util import debug
 
-FEWEST_ROWS = ROW_MULTIPLE // 2
+MIN_ROWS = ROW_MULTIPLE // 2
 
 
 def stepwise(graph: Graph, target: Target) -> Graph | None:

@@ -10,7 +10,7 @@ from fastinfer.graph.graph import Graph
 from fastinfer.graph.tensor import Tensor
 from fastinfer.util import debug
 
-_MOST_EXTRA_WEIGHTS = 6 << 20  # in a whole model: 24 MB
+_MAX_EXTRA_WEIGHTS = 6 << 20  # in a whole model: 24 MB
 _TRANSFORM_COST = 10  # of one element, in multiply-adds
 _OPEN_SIZE = 32  # stands in for a height or width that is not known
 
@@ -21,7 +21,7 @@ def choose_tile_sizes(graph: Graph) -> dict[Tensor, int]:
     price = 4.0  # of a weight, in multiply-adds: at first only the time to load it
     while True:
         sizes = {y: min((0, 2, 4), key=lambda size: _cost(y, size, price)) for y in candidates}
-        if sum(_weights(y, size) - _weights(y, 0) for y, size in sizes.items()) <= _MOST_EXTRA_WEIGHTS:
+        if sum(_weights(y, size) - _weights(y, 0) for y, size in sizes.items()) <= _MAX_EXTRA_WEIGHTS:
             return sizes
         price *= 1.25
 

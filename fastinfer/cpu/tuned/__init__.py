@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from fastinfer.cpu.tuned.context import KernelContext
 from fastinfer.cpu.tuned.depthwise import Depthwise, depthwise
 from fastinfer.cpu.tuned.elementwise import arange, elementwise, gather
 from fastinfer.cpu.tuned.expand_depthwise import ExpandDepthwise, expand_depthwise
-from fastinfer.cpu.tuned.frame import Frame
 from fastinfer.cpu.tuned.matmul import Tiled, tiled
 from fastinfer.cpu.tuned.reduce import reduce
 from fastinfer.cpu.tuned.rowwise import softmax, standardize
 from fastinfer.cpu.tuned.sparse import CountNonFinite, Sparse, ToTiles, count_non_finite, sparse, to_tiles
-from fastinfer.cpu.tuned.winograd import FromPoints, ToPoints, from_points, to_points
+from fastinfer.cpu.tuned.winograd import InputTransform, OutputTransform, input_transform, output_transform
 from fastinfer.cpu.tuned.winograd_guard import Energies, energies
 from fastinfer.graph import primitives as p
 
 # By the type of the kernel's core. Any other runs as its plain Numba kernel.
-EMITTERS: dict[type, Callable[[Frame, Any], None]] = {
-    type(None): lambda frame, _: elementwise(frame),
+EMITTERS: dict[type, Callable[[KernelContext, Any], None]] = {
+    type(None): lambda ctx, _: elementwise(ctx),
     p.Arange: arange,
     p.Gather: gather,
     p.Reduce: reduce,
@@ -32,6 +32,6 @@ EMITTERS: dict[type, Callable[[Frame, Any], None]] = {
     Depthwise: depthwise,
     ExpandDepthwise: expand_depthwise,
     Energies: energies,
-    ToPoints: to_points,
-    FromPoints: from_points,
+    InputTransform: input_transform,
+    OutputTransform: output_transform,
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from fastinfer.cpu.tuned.frame import Frame, Walk, pieces
+from fastinfer.cpu.tuned.context import KernelContext, LoopNest, strip_mine
 from fastinfer.cpu.vector import Index, Pointer, Value, math
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
@@ -24,7 +24,7 @@ class Depthwise(p.Primitive):
     dilations: tuple[int, ...]
 
 
-def depthwise(frame: Frame, op: Depthwise) -> None:
+def depthwise(ctx: KernelContext, op: Depthwise) -> None:
     """
     for line of the image:
         for run of pixels:
@@ -32,41 +32,42 @@ def depthwise(frame: Frame, op: Depthwise) -> None:
                 sums[pixel] = bias
                 for tap: sums[pixel] += x[pixel + tap] * weights[tap]
     """
-    code, (x, weights) = frame.code, frame.operands
-    *lines, width, channels = frame.shape
+    code, (x, weights) = ctx.code, ctx.operands
+    *lines, width, channels = ctx.shape
     lanes = dims.fixed(weights.shape[-1])
     in_x = [stride * step for stride, step in zip(x.strides[:-2], (1, *op.strides[:-1]), strict=True)]
-    walk = Walk(code, tuple(lines), [tuple(in_x), *(each.strides[:-2] for each in frame.outer)])
+    nest = LoopNest(code, tuple(lines), [tuple(in_x), *(each.strides[:-2] for each in ctx.epilogue)])
     looped = op.window[:-1] if op.window[-1] <= UNROLLED_TAPS else op.window
     between_taps = tuple(stride * step for stride, step in zip(x.strides[1:], op.dilations, strict=False))
-    window = Walk(code, looped, [between_taps[: len(looped)], Layout.dense("", looped).strides])
-    for line, *offsets in walk.between(*frame.share(walk.count)):
-        for first, pixels in runs(frame, width):
-            for channel, count in pieces(code, channels, lanes):
+    window = LoopNest(code, looped, [between_taps[: len(looped)], Layout.dense("", looped).strides])
+    for line, *offsets in nest.between(*ctx.thread_range(nest.count)):
+        for first, pixels in runs(ctx, width):
+            for channel, count in strip_mine(code, channels, lanes):
                 corner = x.row(line + first * op.strides[-1] * x.strides[-2]).at(channel)
                 starts = ((corner + offset, number) for offset, number in window.nested(len(window.sizes)))
                 taps = weights.pointer + channel * weights.shape[1]
                 sums = window_sums(op, taps, starts, x.strides[-2:], pixels, lanes, count)
                 for pixel, total in enumerate(sums):
                     at = [
-                        o + (first + pixel) * y.strides[-2] for o, y in zip(offsets, frame.outer, strict=True)
+                        o + (first + pixel) * y.strides[-2]
+                        for o, y in zip(offsets, ctx.epilogue, strict=True)
                     ]
-                    frame.finish(total, frame.outer_rows(at), channel, count)
+                    ctx.store(total, ctx.epilogue_rows(at), channel, count)
 
 
-def runs(frame: Frame, width: dims.Dim) -> Iterator[tuple[Index, int]]:
+def runs(ctx: KernelContext, width: dims.Dim) -> Iterator[tuple[Index, int]]:
     """The first pixel and the length of each run. The last may overlap the one before."""
-    code = frame.code
-    longest = 8 if math.is_cheap(frame.formula) else 4
+    code = ctx.code
+    longest = 8 if math.is_cheap(ctx.formula) else 4
     if isinstance(width, int):
         length = dims.fixed(dims.ceil_div(width, dims.ceil_div(width, longest)))
         for first in code.loop(0, width, length):
-            yield first if width % length == 0 else code.smaller(first, width - length), length
+            yield first if width % length == 0 else code.minimum(first, width - length), length
         return
-    for is_wide in code.either(code.value(width) >= longest):
+    for is_wide in code.if_else(code.value(width) >= longest):
         length = longest if is_wide else 1
         for first in code.loop(0, width, length):
-            yield code.smaller(first, width - length), length
+            yield code.minimum(first, width - length), length
 
 
 def window_sums(
@@ -94,5 +95,5 @@ def window_sums(
         for position, pixel, tap in uses:
             if position not in loaded:
                 loaded[position] = (start + position * strides[0]).load(lanes, count, strides[1])
-            sums[pixel].value = loaded[position].times_plus(factors[tap], sums[pixel].value)
+            sums[pixel].value = loaded[position].fma(factors[tap], sums[pixel].value)
     return [total.value for total in sums]

@@ -13,8 +13,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from fastinfer.cpu.tuned.context import Array, KernelContext
 from fastinfer.cpu.tuned.depthwise import Depthwise, runs, window_sums
-from fastinfer.cpu.tuned.frame import Array, Frame
 from fastinfer.cpu.tuned.matmul import Tiled, tiled
 from fastinfer.cpu.vector import Index, Pointer, Value
 from fastinfer.graph import dims
@@ -34,9 +34,9 @@ class ExpandDepthwise(p.Primitive):
     depthwise: Depthwise
 
 
-def expand_depthwise(frame: Frame, op: ExpandDepthwise) -> None:
-    code, (a, panels, weights) = frame.code, frame.operands
-    batch, height, width, _ = frame.shape
+def expand_depthwise(ctx: KernelContext, op: ExpandDepthwise) -> None:
+    code, (a, panels, weights) = ctx.code, ctx.operands
+    batch, height, width, _ = ctx.shape
     tile, window, stride = op.product.tile, op.depthwise.window[0], op.depthwise.strides[0]
     line_size = op.padded_width * tile.width
     ring = code.local_array(a.layout.dtype, window * line_size)
@@ -45,15 +45,15 @@ def expand_depthwise(frame: Frame, op: ExpandDepthwise) -> None:
     def in_ring(line: Index) -> Pointer:
         return ring + code.value(line).divmod(window)[1] * line_size
 
-    for task in code.loop(*frame.share(batch * panels.shape[0])):
+    for task in code.loop(*ctx.thread_range(batch * panels.shape[0])):
         sample, panel = code.value(task).divmod(panels.shape[0])
         ready = code.variable(code.constant(0))  # lines of the padded wide image
         for y in code.loop(0, height):
-            with code.until(ready, y * stride + window) as line:
-                _expand_line(frame, op, sample, line - op.padding[0], panel, in_ring(line))
+            with code.while_below(ready, y * stride + window) as line:
+                _expand_line(ctx, op, sample, line - op.padding[0], panel, in_ring(line))
                 ready.value = line + 1
-            corners = [sample * x.strides[0] + y * x.strides[1] for x in frame.outer]
-            for first, pixels in runs(frame, width):
+            corners = [sample * x.strides[0] + y * x.strides[1] for x in ctx.epilogue]
+            for first, pixels in runs(ctx, width):
                 for within in code.loop(0, tile.width, tile.lanes):
                     channel = panel * tile.width + within
                     start = first * op.depthwise.strides[1] * tile.width + within
@@ -65,18 +65,18 @@ def expand_depthwise(frame: Frame, op: ExpandDepthwise) -> None:
                     for pixel, total in enumerate(sums):
                         at = [
                             c + (first + pixel) * x.strides[2]
-                            for c, x in zip(corners, frame.outer, strict=True)
+                            for c, x in zip(corners, ctx.epilogue, strict=True)
                         ]
-                        frame.finish(total, frame.outer_rows(at), channel, tile.lanes)
+                        ctx.store(total, ctx.epilogue_rows(at), channel, tile.lanes)
 
 
 def _expand_line(
-    frame: Frame, op: ExpandDepthwise, sample: Value, y: Value, panel: Value, line: Pointer
+    ctx: KernelContext, op: ExpandDepthwise, sample: Value, y: Value, panel: Value, line: Pointer
 ) -> None:
-    (a, panels, _), tile = frame.operands, op.product.tile
+    (a, panels, _), tile = ctx.operands, op.product.tile
     dtype, pixels = a.layout.dtype, a.shape[2]
     inside = line + op.padding[1] * tile.width
-    for is_in_image in frame.code.either((y >= 0) & (y < a.shape[1])):
+    for is_in_image in ctx.code.if_else((y >= 0) & (y < a.shape[1])):
         if not is_in_image:
             _clear(inside, dims.fixed(pixels) * tile.width, tile.lanes)
             continue
@@ -88,7 +88,9 @@ def _expand_line(
             Layout.of(dtype, (1, *panels.shape[1:]), panels.strides),
         )
         result = Array(inside, Layout.dense(dtype, (pixels, tile.width)))
-        tiled(Frame(frame.code, op.activation, [rows, weights], [result], is_shared=False), op.product)
+        tiled(
+            KernelContext(ctx.code, op.activation, [rows, weights], [result], is_parallel=False), op.product
+        )
 
 
 def _clear(start: Pointer, count: int, lanes: int) -> None:

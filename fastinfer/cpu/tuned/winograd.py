@@ -14,8 +14,8 @@ from operator import add
 
 import numpy as np
 
-from fastinfer.cpu.tuned.frame import Frame, Walk, pieces
-from fastinfer.cpu.tuned.winograd_guard import Guard
+from fastinfer.cpu.tuned.context import KernelContext, LoopNest, strip_mine
+from fastinfer.cpu.tuned.winograd_guard import Repairer
 from fastinfer.cpu.vector import Value
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
@@ -27,14 +27,14 @@ _POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 
 
 @dataclass(frozen=True)
-class ToPoints(p.Primitive):
+class InputTransform(p.Primitive):
     """From tiles[*where, row, column, channel] to result[point, *where, channel]."""
 
     size: int  # m
 
 
 @dataclass(frozen=True)
-class FromPoints(p.Primitive):
+class OutputTransform(p.Primitive):
     """From points[point, batch, tile row, tile column, channel] to the image.
 
     The operands are the `Energies`, the points, the input, its `weighting`, the filters, and a bias if any.
@@ -66,7 +66,7 @@ def _combination(values: Sequence[Value], factors: Sequence[float]) -> Value:
     )
     total = first if scale == 1 else first * scale
     for x, factor in others:
-        total = total + x if factor == 1 else total - x if factor == -1 else x.times_plus(factor, total)
+        total = total + x if factor == 1 else total - x if factor == -1 else x.fma(factor, total)
     return total
 
 
@@ -94,60 +94,60 @@ def _from_points(values: Sequence[Value]) -> list[Value]:
     return found
 
 
-def to_points(frame: Frame, op: ToPoints) -> None:
-    code, (tiles,), (result,), side = frame.code, frame.operands, frame.outer, op.size + 2
+def input_transform(ctx: KernelContext, op: InputTransform) -> None:
+    code, (tiles,), (result,), side = ctx.code, ctx.operands, ctx.epilogue, op.size + 2
     *_, down, across, _ = tiles.strides
-    walk = Walk(code, tiles.shape[:-3], [tiles.strides[:-3], result.strides[1:-1]])
-    for corner, offset in walk.between(*frame.share(walk.count)):
-        for channel, count in pieces(code, frame.shape[-1], frame.lanes):
+    nest = LoopNest(code, tiles.shape[:-3], [tiles.strides[:-3], result.strides[1:-1]])
+    for corner, offset in nest.between(*ctx.thread_range(nest.count)):
+        for channel, count in strip_mine(code, ctx.shape[-1], ctx.lanes):
             rows = [[tiles.row(corner + i * down + j * across) for j in range(side)] for i in range(side)]
-            across_done = [
-                _to_points([row.load(channel, frame.lanes, count) for row in line]) for line in rows
-            ]
+            across_done = [_to_points([row.load(channel, ctx.lanes, count) for row in line]) for line in rows]
             for j, column in enumerate(zip(*across_done, strict=True)):
                 for i, value in enumerate(_to_points(column)):
                     result.row(offset + (i * side + j) * result.strides[0]).at(channel).store(value, count)
 
 
-def from_points(frame: Frame, op: FromPoints) -> None:
-    code, (energies, points, image, weighting, kernel, *bias) = frame.code, frame.operands
-    size, side, (_, height, width, channels) = op.size, op.size + 2, frame.shape
-    for sample, tile_row, tile_column in _each_tile(frame, points.shape[1:4]):
+def output_transform(ctx: KernelContext, op: OutputTransform) -> None:
+    code, (energies, points, image, weighting, kernel, *bias) = ctx.code, ctx.operands
+    size, side, (_, height, width, channels) = op.size, op.size + 2, ctx.shape
+    for sample, tile_row, tile_column in _each_tile(ctx, points.shape[1:4]):
         top, left = tile_row * size, tile_column * size
         offset = sum(
             x * stride for x, stride in zip((sample, tile_row, tile_column), points.strides[1:], strict=False)
         )
-        corners = [sample * x.strides[0] + top * x.strides[1] + left * x.strides[2] for x in frame.outer]
-        for channel, count in pieces(code, channels, frame.lanes):
+        corners = [sample * x.strides[0] + top * x.strides[1] + left * x.strides[2] for x in ctx.epilogue]
+        for channel, count in strip_mine(code, channels, ctx.lanes):
             rows = [
                 [points.row(offset + (i * side + j) * points.strides[0]) for j in range(side)]
                 for i in range(side)
             ]
             across_done = [
-                _from_points([row.load(channel, frame.lanes, count) for row in line]) for line in rows
+                _from_points([row.load(channel, ctx.lanes, count) for row in line]) for line in rows
             ]
-            shift = [x.row(0).load(channel, frame.lanes, count) for x in bias]
+            shift = [x.row(0).load(channel, ctx.lanes, count) for x in bias]
             for j, column in enumerate(zip(*across_done, strict=True)):
                 for i, value in enumerate(_from_points(column)):
                     at = [
                         c + i * x.strides[1] + j * x.strides[2]
-                        for c, x in zip(corners, frame.outer, strict=True)
+                        for c, x in zip(corners, ctx.epilogue, strict=True)
                     ]
                     # The last tiles may hang over the image's edge.
                     surely_inside = all(_always_inside(*each, size) for each in ((i, height), (j, width)))
                     with (
-                        nullcontext() if surely_inside else code.when((top + i < height) & (left + j < width))
+                        nullcontext()
+                        if surely_inside
+                        else code.if_then((top + i < height) & (left + j < width))
                     ):
-                        frame.finish(reduce(add, shift, value), frame.outer_rows(at), channel, count)
-    guard = Guard(frame, size, energies, image, weighting, kernel, bias)
-    for sample, tile_row, tile_column in _each_tile(frame, points.shape[1:4]):
-        guard.mend((sample, tile_row * size, tile_column * size))
+                        ctx.store(reduce(add, shift, value), ctx.epilogue_rows(at), channel, count)
+    repairer = Repairer(ctx, size, energies, image, weighting, kernel, bias)
+    for sample, tile_row, tile_column in _each_tile(ctx, points.shape[1:4]):
+        repairer.repair((sample, tile_row * size, tile_column * size))
 
 
-def _each_tile(frame: Frame, tiles: dims.Shape) -> Iterator[tuple[Value, Value, Value]]:
+def _each_tile(ctx: KernelContext, tiles: dims.Shape) -> Iterator[tuple[Value, Value, Value]]:
     """Loops over this call's share of the tiles: the sample, the row and the column of each."""
-    for tile in frame.code.loop(*frame.share(dims.size(tiles))):
-        rest, column = frame.code.value(tile).divmod(tiles[2])
+    for tile in ctx.code.loop(*ctx.thread_range(dims.size(tiles))):
+        rest, column = ctx.code.value(tile).divmod(tiles[2])
         yield *rest.divmod(tiles[1]), column
 
 

@@ -17,7 +17,7 @@ from operator import add, or_
 
 import numpy as np
 
-from fastinfer.cpu.tuned.frame import Array, Frame, Walk, pieces
+from fastinfer.cpu.tuned.context import Array, KernelContext, LoopNest, strip_mine
 from fastinfer.cpu.vector import Index, Value
 from fastinfer.graph import oracle
 from fastinfer.graph import primitives as p
@@ -47,18 +47,18 @@ def weighting(kernel: oracle.Array, bias: oracle.Array | None = None) -> oracle.
     return np.append(np.sqrt(shares) * _UNIT + _LEAST_WEIGHT, floor * _UNIT**2)
 
 
-def energies(frame: Frame, op: Energies) -> None:
-    code, (image, weights, _), (result,), lanes = frame.code, frame.operands, frame.outer, frame.lanes
-    pixels = Walk(code, image.shape[:-1], [image.strides[:-1]])
-    for group in code.loop(*frame.share((pixels.count + lanes - 1) // lanes)):
-        first = code.smaller(group * lanes, pixels.count - lanes)  # a tile alone has 16 pixels or more
+def energies(ctx: KernelContext, op: Energies) -> None:
+    code, (image, weights, _), (result,), lanes = ctx.code, ctx.operands, ctx.epilogue, ctx.lanes
+    pixels = LoopNest(code, image.shape[:-1], [image.strides[:-1]])
+    for group in code.loop(*ctx.thread_range((pixels.count + lanes - 1) // lanes)):
+        first = code.minimum(group * lanes, pixels.count - lanes)  # a tile alone has 16 pixels or more
         rows = [image.row(*pixels.offsets(first + i)) for i in range(lanes)]
         sums = [code.variable(code.constant(0, "float32", lanes)) for _ in rows]
-        for channel, count in pieces(code, image.shape[-1], lanes):
+        for channel, count in strip_mine(code, image.shape[-1], lanes):
             weight = weights.row(0).load(channel, lanes, count)
             for total, row in zip(sums, rows, strict=True):
                 x = row.load(channel, lanes, count) * weight
-                total.value = x.times_plus(x, total.value)
+                total.value = x.fma(x, total.value)
         (result.pointer + first).store(_totals([total.value for total in sums]))
 
 
@@ -72,10 +72,10 @@ def _totals(vectors: list[Value]) -> Value:
 
 
 @dataclass(frozen=True)
-class Guard:
+class Repairer:
     """Writes over the results that the transforms have spoiled."""
 
-    frame: Frame
+    ctx: KernelContext
     size: int  # of a tile
     energies: Array
     image: Array
@@ -83,17 +83,17 @@ class Guard:
     kernel: Array
     bias: Sequence[Array]  # one or none
 
-    def mend(self, corner: Sequence[Value]) -> None:
+    def repair(self, corner: Sequence[Value]) -> None:
         """The tile that begins at this sample, row and column."""
-        code, size = self.frame.code, self.size
+        code, size = self.ctx.code, self.size
         windows = self._windows(corner)
         total, floor = (
-            reduce(add, windows).across(add),
+            reduce(add, windows).all_reduce(add),
             (self.weighting.pointer + self.image.shape[-1]).load(),
         )
         # An infinite total becomes NaN, which no window reaches.
-        enough = total.times_plus(1 / (size * size * _WIDEST_RATIO), total - total - floor)
-        with code.when((reduce(Value.at_most, windows) >= enough).bits().differs((1 << size) - 1)):
+        enough = total.fma(1 / (size * size * _WIDEST_RATIO), total - total - floor)
+        with code.if_then((reduce(Value.at_most, windows) >= enough).bits().differs((1 << size) - 1)):
             unspoiled = _bits([window >= enough for window in windows])
             black = _bits([(window < _SMALLEST) & (total <= _LARGEST) for window in windows])
             self._rewrite(corner, unspoiled, black)
@@ -109,29 +109,29 @@ class Guard:
 
     def _rewrite(self, corner: Sequence[Value], unspoiled: Value, black: Value) -> None:
         """Both have a bit for each of the tile's results. A black window, of zeros, needs no products."""
-        frame, code, lanes, size = self.frame, self.frame.code, self.frame.lanes, self.size
-        (sample, top, left), (_, height, width, filters) = corner, frame.shape
+        ctx, code, lanes, size = self.ctx, self.ctx.code, self.ctx.lanes, self.size
+        (sample, top, left), (_, height, width, filters) = corner, ctx.shape
         sums = code.local_array("float32", size * size * lanes)
         for column in code.loop(0, filters, lanes):
-            count = lanes if filters % lanes == 0 else code.smaller(code.value(filters) - column, lanes)
+            count = lanes if filters % lanes == 0 else code.minimum(code.value(filters) - column, lanes)
             for i in code.loop(0, size, 2):  # two rows have enough sums to keep the CPU busy
                 to_compute = ((unspoiled | black) ^ -1) >> i * size & (1 << 2 * size) - 1
-                taps = to_compute.equals(0).choose(0, 9)
+                taps = to_compute.equals(0).select(0, 9)
                 for n, total in enumerate(self._two_rows((sample, top + i, left), taps, column, count)):
                     (sums + (i * size + n) * lanes).store(total)
             shift = [x.row(0).load(column, lanes, count) for x in self.bias]
             for number in code.loop(0, size * size):
                 down, across = code.value(number).divmod(size)
                 is_inside = (top + down < height) & (left + across < width)
-                with code.when(is_inside & (unspoiled >> number & 1).equals(0)):
-                    rows = frame.outer_rows(
-                        [_offset(x, (sample, top + down, left + across)) for x in frame.outer]
+                with code.if_then(is_inside & (unspoiled >> number & 1).equals(0)):
+                    rows = ctx.epilogue_rows(
+                        [_offset(x, (sample, top + down, left + across)) for x in ctx.epilogue]
                     )
-                    frame.finish(reduce(add, shift, (sums + number * lanes).load(lanes)), rows, column, count)
+                    ctx.store(reduce(add, shift, (sums + number * lanes).load(lanes)), rows, column, count)
 
     def _two_rows(self, corner: Sequence[Value], taps: Value, column: Index, count: Index) -> list[Value]:
         """The direct convolution, for one vector of filters."""
-        code, lanes, image, kernel = self.frame.code, self.frame.lanes, self.image, self.kernel
+        code, lanes, image, kernel = self.ctx.code, self.ctx.lanes, self.image, self.kernel
         sums = {at: code.variable(code.constant(0, "float32", lanes)) for at in np.ndindex(2, self.size)}
         for tap in code.loop(0, taps):
             i, j = code.value(tap).divmod(3)
@@ -140,7 +140,7 @@ class Guard:
                 first = image.pointer + _offset(image, corner) + _offset(image, (0, i, j, channel))
                 for at, total in sums.items():
                     x = (first + _offset(image, (0, *at))).load(lanes, stride=0)
-                    total.value = x.times_plus(weights, total.value)
+                    total.value = x.fma(weights, total.value)
         return [total.value for total in sums.values()]
 
 

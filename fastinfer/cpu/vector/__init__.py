@@ -7,8 +7,8 @@
 A Python `for` over a `range` unrolls, and a Python `if` specialises. Only this package spells IR.
 """
 
-from fastinfer.cpu.vector.code import Code, Module, Variable
+from fastinfer.cpu.vector.builder import Builder, Module, Variable
 from fastinfer.cpu.vector.memory import Pointer
 from fastinfer.cpu.vector.values import Index, Value, join, transposed
 
-__all__ = ["Code", "Index", "Module", "Pointer", "Value", "Variable", "join", "transposed"]
+__all__ = ["Builder", "Index", "Module", "Pointer", "Value", "Variable", "join", "transposed"]

@@ -8,7 +8,7 @@ from fastinfer.cpu.vector.values import Value
 def narrowed(x: Value) -> Value:
     """The nearest one, and the even one in a tie. NaN stays NaN."""
     bits = x.view("uint32")
-    return x.differs(x).choose(0x7FC0, bits + 0x7FFF + (bits >> 16 & 1) >> 16).cast("uint16")
+    return x.differs(x).select(0x7FC0, bits + 0x7FFF + (bits >> 16 & 1) >> 16).cast("uint16")
 
 
 def widened(words: Value, half: int = 0) -> Value:

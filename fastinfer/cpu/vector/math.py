@@ -11,7 +11,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from fastinfer.cpu.vector import bfloat16
-from fastinfer.cpu.vector.code import Code
+from fastinfer.cpu.vector.builder import Builder
 from fastinfer.cpu.vector.values import Value, join
 from fastinfer.graph.formula import Formula, Term
 
@@ -31,18 +31,18 @@ _ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to an integer, which is lef
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    total = x.times_plus(coefficients[-1], coefficients[-2])
+    total = x.fma(coefficients[-1], coefficients[-2])
     for coefficient in coefficients[-3::-1]:
-        total = total.times_plus(x, coefficient)
+        total = total.fma(x, coefficient)
     return total
 
 
 def _split_exp(x: Value) -> tuple[Value, Value]:
     """n + _ROUNDER and f, such that exp(x) = 2ⁿ (1 + f)."""
-    rounded = x.times_plus(1 / math.log(2), _ROUNDER)
+    rounded = x.fma(1 / math.log(2), _ROUNDER)
     n = rounded - _ROUNDER
-    r = n.times_plus(_LN2_HIGH - math.log(2), n.times_plus(-_LN2_HIGH, x))
-    return rounded, (r * r).times_plus(_polynomial(r, _EXP), r)
+    r = n.fma(_LN2_HIGH - math.log(2), n.fma(-_LN2_HIGH, x))
+    return rounded, (r * r).fma(_polynomial(r, _EXP), r)
 
 
 def _scale(x: Value, rounded: Value) -> Value:
@@ -65,21 +65,21 @@ def _exp(x: Value) -> Value:
 def _sigmoid(x: Value) -> Value:
     """exp(-x) = 2ⁿ / exp(r), and exp(r) is Padé's ratio of cubics, so that one division serves both."""
     x = x.at_least(-89).at_most(88)  # where 2ⁿ is infinite, and where it is 0
-    rounded = x.times_plus(-1 / math.log(2), _ROUNDER + 127)
+    rounded = x.fma(-1 / math.log(2), _ROUNDER + 127)
     n = rounded - (_ROUNDER + 127)
     if x.code.target.isa == "sse":  # it would round the product
-        r = n.times_plus(math.log(2) - _LN2_HIGH, n.times_plus(_LN2_HIGH, x))
+        r = n.fma(math.log(2) - _LN2_HIGH, n.fma(_LN2_HIGH, x))
     else:
-        r = n.times_plus(math.log(2), x)
-    even, odd = (r * r).times_plus(1 / 10, 1), (r * r).times_plus(1 / 120, 1 / 2)
-    above, below = r.times_plus(odd, even), (-r).times_plus(odd, even)
-    return above / (rounded.view("int32") << 23).view("float32").times_plus(below, above)
+        r = n.fma(math.log(2), x)
+    even, odd = (r * r).fma(1 / 10, 1), (r * r).fma(1 / 120, 1 / 2)
+    above, below = r.fma(odd, even), (-r).fma(odd, even)
+    return above / (rounded.view("int32") << 23).view("float32").fma(below, above)
 
 
 def _expm1(x: Value) -> Value:
     rounded, fraction = _split_exp(x.at_least(-20).at_most(89))
     half = (rounded.view("int32") + 126 << 23).view("float32")  # 2ⁿ⁻¹, which is finite for every n here
-    return half.times_plus(fraction, half - 0.5) * 2
+    return half.fma(fraction, half - 0.5) * 2
 
 
 def _log(x: Value) -> Value:
@@ -87,15 +87,15 @@ def _log(x: Value) -> Value:
     exponent = bits - 0x3F3504F3 >> 23  # leaves a mantissa between √½ and √2
     mantissa = (bits - (exponent << 23)).view("float32")
     s = (mantissa - 1) / (mantissa + 1)
-    atanh = (s * s * s).times_plus(_polynomial(s * s, _ATANH), s)
-    result = exponent.cast("float32").times_plus(math.log(2), atanh + atanh)
-    return (x <= 0).choose(x.equals(0).choose(x - math.inf, math.nan), (x < math.inf).choose(result, x))
+    atanh = (s * s * s).fma(_polynomial(s * s, _ATANH), s)
+    result = exponent.cast("float32").fma(math.log(2), atanh + atanh)
+    return (x <= 0).select(x.equals(0).select(x - math.inf, math.nan), (x < math.inf).select(result, x))
 
 
 def _log1p(x: Value) -> Value:
     rounded = x + 1
     lost = x - (rounded - 1)
-    return _log(rounded) + (abs(lost) > 0).choose(lost / rounded, 0)
+    return _log(rounded) + (abs(lost) > 0).select(lost / rounded, 0)
 
 
 def _odd_ratio(x: Value, limit: float, fit: Sequence[Sequence[float]]) -> Value:
@@ -117,11 +117,11 @@ _FLOAT32: dict[str, Callable[[Value], Value]] = {
 
 
 def maximum(a: Value, b: Value) -> Value:
-    return b.differs(b).choose(b, a.at_least(b))
+    return b.differs(b).select(b, a.at_least(b))
 
 
 def minimum(a: Value, b: Value) -> Value:
-    return b.differs(b).choose(b, a.at_most(b))
+    return b.differs(b).select(b, a.at_most(b))
 
 
 def exp_of_negative(x: Value) -> Value:
@@ -130,17 +130,17 @@ def exp_of_negative(x: Value) -> Value:
         return apply("exp", x)
     rounded, fraction = _split_exp(x.at_least(-88))
     power = (rounded.view("int32") + 127 << 23).view("float32")  # 0 below -87.7
-    return power.times_plus(fraction, power)
+    return power.fma(fraction, power)
 
 
 def _floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:
     # An integer divisor of 0 or -1 can trap, so it is replaced.
     is_minus_one = b.equals(-1) & b.is_signed
-    safe = b if b.is_float else (b.equals(0) | is_minus_one).choose(1, b)
+    safe = b if b.is_float else (b.equals(0) | is_minus_one).select(1, b)
     quotient, remainder = a.truncated_quotient(safe), a.truncated_remainder(safe)
     overshot = remainder.differs(0) & (remainder < 0).differs(safe < 0)
-    quotient = is_minus_one.choose(-a, overshot.choose(quotient - 1, quotient))
-    return b.equals(0).choose(0, quotient), overshot.choose(remainder + safe, remainder)
+    quotient = is_minus_one.select(-a, overshot.select(quotient - 1, quotient))
+    return b.equals(0).select(0, quotient), overshot.select(remainder + safe, remainder)
 
 
 _ANY_DTYPE: dict[str, Callable[..., Value]] = {
@@ -167,7 +167,7 @@ _ANY_DTYPE: dict[str, Callable[..., Value]] = {
     "or": operator.or_,
     "xor": operator.xor,
     "shift_right": operator.rshift,
-    "where": Value.choose,
+    "where": Value.select,
     "to_bfloat16": bfloat16.narrowed,  # only packing asks for it, so no other backend knows it
 }
 _CHEAP = frozenset({"operand", "constant", "add", "subtract", "multiply", "maximum", "minimum"})
@@ -188,7 +188,7 @@ def apply(function: str, *operands: Value) -> Value:
     return result
 
 
-def evaluate(code: Code, formula: Formula, operands: Sequence[Value], lanes: int) -> Value:
+def evaluate(code: Builder, formula: Formula, operands: Sequence[Value], lanes: int) -> Value:
     def compute(term: Term, arguments: list[Value]) -> Value:
         if term.function == "constant":
             return code.constant(term.value, term.dtype, lanes)
@@ -202,7 +202,7 @@ def is_cheap(formula: Formula) -> bool:
     return len(formula.terms) <= 8 and all(term.function in _CHEAP for term in formula.terms)
 
 
-def side_by_side(code: Code, formula: Formula) -> int:
+def interleave_factor(code: Builder, formula: Formula) -> int:
     """How many vectors to evaluate together. A polynomial alone would mostly wait for its own last step."""
     functions = {term.function for term in formula.terms}
     is_inline = functions <= {*_CHEAP, *_ANY_DTYPE, *_FLOAT32}

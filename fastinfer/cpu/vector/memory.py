@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 from fastinfer.cpu.vector.values import Index, Value, bits_of, ir_suffix, ir_type
 
 if TYPE_CHECKING:
-    from fastinfer.cpu.vector.code import Code
+    from fastinfer.cpu.vector.builder import Builder
 
 
 @dataclass(eq=False, slots=True)
 class Pointer:
-    code: Code
+    code: Builder
     ref: str
     dtype: str
 
@@ -56,7 +56,7 @@ class Pointer:
         """A scalar, or a vector whose first `count` lanes are read `stride` elements apart."""
         count = lanes if count is None else count
         if lanes and stride == 0:
-            return self.load().spread(lanes)
+            return self.load().splat(lanes)
         if lanes and stride != 1:
             return self.gather(self.code.lane_numbers(lanes) * stride, count)
         if count == lanes:

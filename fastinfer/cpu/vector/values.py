@@ -14,7 +14,7 @@ import numpy as np
 from fastinfer.graph.dims import Symbolic
 
 if TYPE_CHECKING:
-    from fastinfer.cpu.vector.code import Code
+    from fastinfer.cpu.vector.builder import Builder
 
 Index: TypeAlias = "Value | Symbolic | int"  # an int64 scalar
 Number: TypeAlias = "Value | Symbolic | float"
@@ -48,7 +48,7 @@ def ir_literal(number: float, dtype: str, lanes: int) -> str:
 
 @dataclass(eq=False, slots=True)
 class Value:
-    code: Code
+    code: Builder
     ref: str
     dtype: str
     lanes: int = 0  # 0 for a scalar, which is spread over the lanes when it meets a vector
@@ -69,7 +69,7 @@ class Value:
         return f"{self.type} {self.ref}"
 
     def __bool__(self) -> bool:
-        raise TypeError("this value is known only at run time: use code.when")
+        raise TypeError("this value is known only at run time: use code.if_then")
 
     def _emit(self, instruction: str, dtype: str | None = None, lanes: int | None = None) -> Value:
         ref = self.code.assign(instruction)
@@ -138,7 +138,7 @@ class Value:
         return self._emit(f"fneg {self}") if self.is_float else 0 - self
 
     def __abs__(self) -> Value:
-        return self.intrinsic("fabs") if self.is_float else (self < 0).choose(-self, self)
+        return self.intrinsic("fabs") if self.is_float else (self < 0).select(-self, self)
 
     def __and__(self, other: Number) -> Value:
         return self._binary(other, "and")
@@ -173,7 +173,7 @@ class Value:
     def differs(self, other: Number) -> Value:
         return self._binary(other, "fcmp une", "icmp ne", dtype="bool")
 
-    def choose(self, if_true: Number, if_false: Number) -> Value:
+    def select(self, if_true: Number, if_false: Number) -> Value:
         """`np.where(self, if_true, if_false)`"""
         values = [x for x in (if_true, if_false) if isinstance(x, Value)]
         dtype, lanes = values[0].dtype if values else "int64", max(x.lanes for x in (self, *values))
@@ -182,12 +182,12 @@ class Value:
 
     def at_least(self, bound: Number) -> Value:
         """One instruction. NaN in this value stays; NaN in `bound` is passed over."""
-        return (self < bound).choose(bound, self)
+        return (self < bound).select(bound, self)
 
     def at_most(self, bound: Number) -> Value:
-        return (self > bound).choose(bound, self)
+        return (self > bound).select(bound, self)
 
-    def times_plus(self, factor: Number, addend: Number) -> Value:
+    def fma(self, factor: Number, addend: Number) -> Value:
         """`self * factor + addend`, rounded once where the CPU can."""
         return self.intrinsic("fmuladd", factor, addend) if self.is_float else self * factor + addend
 
@@ -239,14 +239,14 @@ class Value:
         starts = range(0, self.lanes, lanes)
         return [self] if lanes >= self.lanes else [self.shuffle(range(i, i + lanes)) for i in starts]
 
-    def spread(self, lanes: int) -> Value:
+    def splat(self, lanes: int) -> Value:
         if self.lanes == lanes:
             return self
         single = self._emit(f"insertelement {ir_type(self.dtype, 1)} poison, {self}, i32 0", lanes=1)
         mask = f"<{lanes} x i32> zeroinitializer"
         return single._emit(f"shufflevector {single}, {single.type} poison, {mask}", lanes=lanes)
 
-    def across(self, combine: Callable[[Value, Value], Value], group: int = 0) -> Value:
+    def all_reduce(self, combine: Callable[[Value, Value], Value], group: int = 0) -> Value:
         """All lanes combined, in every lane; or those of each `group` lanes."""
         result, distance = self, (group or self.lanes) // 2
         while distance:

@@ -22,7 +22,7 @@ from fastinfer.graph.ops.layout import (
 )
 from fastinfer.graph.ops.linear import byte_matmul, einsum, matmul
 from fastinfer.graph.ops.loops import final, scan
-from fastinfer.graph.ops.reductions import cumsum, mean, rank, reduce, softmax, standardize
+from fastinfer.graph.ops.reductions import argsort_descending, cumsum, mean, reduce, softmax, standardize
 from fastinfer.graph.ops.scalar import (
     ceil,
     clip,
@@ -50,11 +50,12 @@ from fastinfer.graph.ops.windows import conv, frames, patches, pool
 from fastinfer.graph.tensor import cast, constant, elementwise, require
 
 __all__ = [
-    "arange", "broadcast_to", "byte_matmul", "cast", "ceil", "check", "clip", "concat", "constant", "conv",
+    "arange", "argsort_descending",
+    "broadcast_to", "byte_matmul", "cast", "ceil", "check", "clip", "concat", "constant", "conv",
     "cos", "cumsum", "diagonal", "einsum", "elementwise", "equal", "erf", "exp", "expand_dims", "expm1",
     "final", "flip", "floor", "frames", "full", "gather", "index", "log", "log1p", "matmul", "maximum",
     "mean", "minimum", "mirror_pad", "move_axis", "normal_axis", "not_equal", "pad", "patches", "pool",
-    "power", "rank", "reduce", "require", "reshape", "rint", "scan", "search", "sigmoid", "sin", "slice_axis",
+    "power", "reduce", "require", "reshape", "rint", "scan", "search", "sigmoid", "sin", "slice_axis",
     "softmax", "sqrt", "squeeze", "stack", "standardize", "take_along", "tanh", "transpose", "uniform",
     "where",
 ]  # fmt: skip

@@ -78,7 +78,7 @@ def search(table: Tensor, x: Tensor) -> Tensor:
     """`np.searchsorted(table, x, side="right")`"""
     if table.rank != 1 or table.dtype != x.dtype:
         raise ShapeError(f"cannot search {table} for {x}")
-    return Tensor(p.Search(), (x, table), x.shape, "int64")
+    return Tensor(p.SearchSorted(), (x, table), x.shape, "int64")
 
 
 def check(x: Tensor, wrong: Tensor, message: str) -> Tensor:

@@ -50,10 +50,10 @@ def cumsum(x: Tensor, axis: int) -> Tensor:
     return _along(x, [axis], lambda rows: Tensor(p.CumSum(), (rows,), rows.shape, x.dtype))
 
 
-def rank(x: Tensor, axis: int = -1) -> Tensor:
+def argsort_descending(x: Tensor, axis: int = -1) -> Tensor:
     """The indices that sort an axis from the largest value down."""
     x = cast(x, "uint8") if x.dtype == "bool" else x
-    return _along(x, [axis], lambda rows: Tensor(p.Rank(), (rows,), rows.shape, "int64"))
+    return _along(x, [axis], lambda rows: Tensor(p.Argsort(), (rows,), rows.shape, "int64"))
 
 
 def _floats(x: Tensor) -> Tensor:

@@ -58,7 +58,7 @@ def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
 def sparsemax(x: Tensor, axis: int = -1, sums_twice: bool = False) -> Tensor:
     """The nearest point of the simplex: x, less the one level that leaves positive parts summing to 1."""
     x = ops.move_axis(x, axis, -1)
-    descending = ops.take_along(x, ops.rank(x), -1)
+    descending = ops.take_along(x, ops.argsort_descending(x), -1)
     sums = ops.cumsum(descending, -1)
     levels = (sums - 1) / ops.cast(ops.arange(x.shape[-1], 1), x.dtype)
     level = ops.reduce("max", levels, [-1], keepdims=True)

@@ -149,7 +149,7 @@ def top_k(
     """Always sorted and stable, which is also right where the order is left open."""
     count = as_sizes(call, k)
     x = ops.require(x, x.shape[-1], ">=", count, "the last axis is shorter than k")
-    order = ops.reshape(ops.slice_axis(ops.rank(x), -1, None, count), (*x.shape[:-1], count))
+    order = ops.reshape(ops.slice_axis(ops.argsort_descending(x), -1, None, count), (*x.shape[:-1], count))
     return [ops.take_along(x, order, -1), ops.cast(order, index_type)]
 
 
@@ -160,13 +160,13 @@ def argsort(
     x, axis = along(call, x, axis)
     if direction == "ASCENDING":
         x = -x if x.is_float else ~x
-    return ops.cast(ops.rank(x, axis), "int32")
+    return ops.cast(ops.argsort_descending(x, axis), "int32")
 
 
 @operation("sort")
 def sort(call: LayerCall, x: Any, axis: Any = -1, direction: str = "ASCENDING") -> Tensor:
     x, axis = along(call, x, axis)
-    descending = ops.take_along(x, ops.rank(x, axis), axis)
+    descending = ops.take_along(x, ops.argsort_descending(x, axis), axis)
     return ops.flip(descending, axis) if direction == "ASCENDING" else descending
 
 

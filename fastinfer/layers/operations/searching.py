@@ -71,4 +71,4 @@ def is_in(call: LayerCall, x: Tensor, candidates: Tensor, invert: bool = False) 
 
 @operation("invert_permutation")
 def invert_permutation(call: LayerCall, x: Tensor) -> Tensor:
-    return ops.cast(ops.rank(~x), x.dtype)
+    return ops.cast(ops.argsort_descending(~x), x.dtype)

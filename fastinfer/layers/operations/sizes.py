@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim, Symbolic
-from fastinfer.graph.graph import in_order
+from fastinfer.graph.graph import toposort
 from fastinfer.graph.oracle import Oracle
 from fastinfer.graph.tensor import Tensor
 from fastinfer.lowering.call import LayerCall
@@ -108,7 +108,7 @@ def simplified(x: Any) -> Any:
 
 def _replay(x: Tensor) -> _Values | None:
     known: dict[Tensor, _Values] = {}
-    for tensor in in_order([x], descend=_is_small):
+    for tensor in toposort([x], descend=_is_small):
         values = _step(tensor, [known[each] for each in tensor.inputs]) if _is_small(tensor) else None
         if values is None:
             return None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fastinfer.graph import ops
 from fastinfer.graph import primitives as p
-from fastinfer.graph.graph import in_order
+from fastinfer.graph.graph import toposort
 from fastinfer.graph.tensor import Tensor
 
 
@@ -26,7 +26,7 @@ def asserted(x: Tensor, assertions: Sequence[Assertion]) -> Tensor:
 
 def terms_of(conjunction: Tensor) -> list[Tensor]:
     both = p.Elementwise("and")
-    return [x for x in in_order([conjunction], lambda x: x.op == both) if x.op != both]
+    return [x for x in toposort([conjunction], lambda x: x.op == both) if x.op != both]
 
 
 def _for_each_element(condition: Tensor) -> Tensor:

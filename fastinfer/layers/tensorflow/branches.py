@@ -9,7 +9,7 @@ from typing import Any
 from fastinfer.formats.tensorflow.graph import Function, Node
 from fastinfer.graph import ops
 from fastinfer.graph import primitives as p
-from fastinfer.graph.graph import in_order
+from fastinfer.graph.graph import toposort
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.common.fourier import Complex
 from fastinfer.layers.operations.sizes import known_values
@@ -48,7 +48,7 @@ def branch(scope: Scope, node: Node, operands: list[Any], demand: Demand) -> lis
     ]
     sources = (p.Input, p.Weight, p.State, p.Current, p.Carry)
     if any(each.has_requirements for each in outcomes) and not any(
-        isinstance(x.op, sources) for x in in_order([selector])
+        isinstance(x.op, sources) for x in toposort([selector])
     ):
         raise Refusal("it branches on a size that the model leaves open")
     results, states = outcomes[-1].results, outcomes[-1].states
@@ -64,7 +64,7 @@ def run_unless(
 ) -> Outcome:
     """Runs a function whose checks and assertions cannot fail where `skipped` is true."""
     before = scope.states, scope.assertions, scope.is_certain
-    earlier = set(in_order(tensors_in([skipped, *arguments, *scope.states.values()])))
+    earlier = set(toposort(tensors_in([skipped, *arguments, *scope.states.values()])))
     scope.states, scope.assertions, scope.is_certain = dict(scope.states), [], False
     try:
         results, states, assertions = scope.run(function, arguments, demand), scope.states, scope.assertions
@@ -86,7 +86,7 @@ def run_unless(
     return Outcome(
         [_with_tensors(x, new) for x in results],
         {key: new[x] for key, x in states.items()},
-        any(isinstance(x.op, p.Require) and is_own(x) for x in in_order(roots, is_own)),
+        any(isinstance(x.op, p.Require) and is_own(x) for x in toposort(roots, is_own)),
     )
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from fastinfer.graph import ops
 from fastinfer.graph import primitives as p
-from fastinfer.graph.graph import in_order
+from fastinfer.graph.graph import toposort
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.tensorflow.steps import Steps, has_batch_axis, with_batch_axis
 from fastinfer.layers.tensorflow.values import fill_value, rebuilt
@@ -38,7 +38,7 @@ def close(
     for x in elements:
         sources.append(_source(x, kept, numbers) or (_extra_carry(steps, x, kept), None))
 
-    body = in_order(kept.values(), steps.computes)
+    body = toposort(kept.values(), steps.computes)
     read = [x for x in body if isinstance(x.op, p.Current)] or [steps.number.inputs[0]]
 
     def step(current: list[Tensor], states: list[Tensor]) -> list[Tensor]:
@@ -80,7 +80,7 @@ def _numbers(carries: list[Tensor], nexts: list[Tensor], others: list[Tensor]) -
 
     Carries that start equal are taken to be equal, until their next values tell them apart.
     """
-    order = in_order([*carries, *nexts, *others])
+    order = toposort([*carries, *nexts, *others])
     groups: dict[Tensor, Hashable] = dict.fromkeys(carries)
     while True:
         seen: dict[Hashable, int] = {}

@@ -12,7 +12,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fastinfer.graph import primitives as p
-from fastinfer.graph.graph import in_order
+from fastinfer.graph.graph import toposort
 from fastinfer.graph.tensor import Tensor
 
 
@@ -58,7 +58,7 @@ def rebuilt(
     """`Graph.rebuild` for a part of a graph. `rule` also sees the tensors that border on that part."""
     roots = list(roots)
     new: dict[Tensor, Tensor] = {}
-    for x in in_order(roots, is_inside):
+    for x in toposort(roots, is_inside):
         inputs = tuple(new[y] for y in x.inputs) if is_inside(x) else x.inputs
         new[x] = rule(x if inputs == x.inputs else replace(x, inputs=inputs))
     return [new[x] for x in roots]

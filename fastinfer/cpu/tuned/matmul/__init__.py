@@ -6,7 +6,7 @@ several are summed over. Nothing is copied to make it.
 
 from __future__ import annotations
 
-from fastinfer.cpu.tuned.frame import Frame
+from fastinfer.cpu.tuned.context import KernelContext
 from fastinfer.cpu.tuned.matmul.many_rows import many_rows
 from fastinfer.cpu.tuned.matmul.one_row import one_row
 from fastinfer.cpu.tuned.matmul.pairs import ProductOfPairs
@@ -18,15 +18,15 @@ from fastinfer.graph import dims
 __all__ = ["Tile", "Tiled", "choose_tile", "tiled"]
 
 
-def tiled(frame: Frame, op: Tiled) -> None:
-    product = Product(frame, op)
+def tiled(ctx: KernelContext, op: Tiled) -> None:
+    product = Product(ctx, op)
     rows = product.rows.count
     if dims.surely_at_least(rows, 2):
         _several_rows(product)
     elif rows == 1:
         one_row(product)
     else:
-        for is_single in frame.code.either(frame.code.value(rows).equals(1)):
+        for is_single in ctx.code.if_else(ctx.code.value(rows).equals(1)):
             if is_single:
                 one_row(product)
             else:
@@ -37,6 +37,6 @@ def _several_rows(product: Product) -> None:
     if product.op.many_rows_skip_zeros:
         skipping_zeros(product)
     elif product.a.layout.dtype == "uint16":
-        many_rows(ProductOfPairs(product.frame, product.op))
+        many_rows(ProductOfPairs(product.ctx, product.op))
     else:
         many_rows(product)

@@ -13,8 +13,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import gcd
 
-from fastinfer.cpu.tuned.frame import Walk
-from fastinfer.cpu.tuned.matmul.product import LINE, Panel, Product
+from fastinfer.cpu.tuned.context import LoopNest
+from fastinfer.cpu.tuned.matmul.product import CACHE_LINE, Panel, Product
 from fastinfer.cpu.tuned.matmul.tiling import IN_FLIGHT
 from fastinfer.cpu.vector import Index, Value, math
 from fastinfer.graph import dims
@@ -27,10 +27,10 @@ _CHUNK_BYTES = {True: 16 << 10, False: 256 << 10}  # of the left operand, by whe
 def many_rows(product: Product) -> None:
     code, rows, chunk = product.code, product.rows.count, _chunk_rows(product)
     chunks = dims.ceil_div(rows, chunk)
-    for task in code.loop(*product.frame.share(product.batches.count * chunks * product.panel_count)):
+    for task in code.loop(*product.ctx.thread_range(product.batches.count * chunks * product.panel_count)):
         rest, number = code.value(task).divmod(product.panel_count)
         batch, which = (0, rest) if product.batches.count == 1 else rest.divmod(chunks)
-        tiles(product, batch, number, which * chunk, code.value(code.smaller(which * chunk + chunk, rows)))
+        tiles(product, batch, number, which * chunk, code.value(code.minimum(which * chunk + chunk, rows)))
 
 
 def tiles(product: Product, batch: Index, number: Index, begin: Value, end: Value) -> None:
@@ -38,10 +38,10 @@ def tiles(product: Product, batch: Index, number: Index, begin: Value, end: Valu
     code, rows = product.code, product.rows.count
     for panel in product.panel(batch, number):
         row = code.variable(begin)
-        ahead = _Ahead(product, panel, end - begin) if product.op.streams_weights else None
+        prefetcher = _Prefetcher(product, panel, end - begin) if product.op.streams_weights else None
         for height, stop in _stops(product, len(panel.counts), end).items():
-            with code.until(row, stop) as first:
-                _tile(product, panel, first.at_most(rows - height), height, ahead)
+            with code.while_below(row, stop) as first:
+                _tile(product, panel, first.at_most(rows - height), height, prefetcher)
                 row.value = first + height
 
 
@@ -54,7 +54,7 @@ def _stops(product: Product, vectors: int, end: Value) -> dict[int, Index]:
     rows, tall = product.rows.count, product.op.tile.height
     if tall > _SHORT and not dims.surely_at_least(rows, tall):
         spared = _SHORT * (1 if vectors < 4 else 2)
-        return {tall: (product.code.value(rows) < tall).choose(0, end - spared), _SHORT: end}
+        return {tall: (product.code.value(rows) < tall).select(0, end - spared), _SHORT: end}
     is_one_axis = len(product.rows.sizes) == len(product.a_rows.sizes) == 1  # so a tile may start anywhere
     if isinstance(rows, int) and is_one_axis and rows < 4 * tall and (tall - 1) * vectors >= IN_FLIGHT:
         lower = -rows % tall  # so many tiles with a row less fit exactly
@@ -63,13 +63,13 @@ def _stops(product: Product, vectors: int, end: Value) -> dict[int, Index]:
     return {tall: end}
 
 
-class _Ahead:
+class _Prefetcher:
     """Fetches the next panel's weights from memory, bit by bit while this panel's tiles are computed."""
 
     def __init__(self, product: Product, panel: Panel, rows: Value) -> None:
         code, tile = product.code, product.op.tile
         self._next = panel.weights.to("uint8") + product.panels.shape[-2] * product.row_bytes
-        self._pace = code.value(product.row_bytes * tile.height).divmod(rows)[0].at_most(2 * LINE)
+        self._pace = code.value(product.row_bytes * tile.height).divmod(rows)[0].at_most(2 * CACHE_LINE)
         self._done = code.variable(code.constant(0))
         few_tiles = dims.surely_at_least(
             tile.vectors * tile.height - 1, dims.substitute(product.rows.count, dims.BATCH, 1)
@@ -78,20 +78,20 @@ class _Ahead:
 
     def step(self) -> None:
         for line in range(self._lines):
-            (self._next + self._done.value + line * LINE).prefetch(level=2)
+            (self._next + self._done.value + line * CACHE_LINE).prefetch(level=2)
         self._done.value += self._pace
 
 
-def _tile(product: Product, panel: Panel, first: Index, height: int, ahead: _Ahead | None) -> None:
+def _tile(product: Product, panel: Panel, first: Index, height: int, prefetcher: _Prefetcher | None) -> None:
     starts = [panel.a + offset for (offset,) in _row_offsets(product.a_rows, first, height)]
-    _prefetch_outer(product, panel, first, height)
+    _prefetch_epilogue(product, panel, first, height)
     sums = [product.start_sums(panel, first + i) for i in range(height)]
     for _, in_a, in_panel in product.each_step(_unroll(product, height * len(panel.counts))):
         weights = product.weights_at(panel, in_panel)
         for start, row_sums in zip(starts, sums, strict=True):
             product.accumulate(row_sums, start + in_a, weights)
-        if ahead is not None:
-            ahead.step()
+        if prefetcher is not None:
+            prefetcher.step()
     _finish(product, panel, first, [[total.value for total in row] for row in sums])
 
 
@@ -104,32 +104,34 @@ def _unroll(product: Product, sums: int) -> int:
     return max(inner, 1) if isinstance(inner, int) and inner <= 3 else 2 if sums < 16 else 1
 
 
-def _prefetch_outer(product: Product, panel: Panel, first: Index, height: int) -> None:
+def _prefetch_epilogue(product: Product, panel: Panel, first: Index, height: int) -> None:
     """A tile touches short pieces of a large result and residual, which the CPU's own prefetcher misses."""
-    result = product.frame.outer[-1].layout
+    result = product.ctx.epilogue[-1].layout
     size = dims.substitute(dims.size(result.shape), dims.BATCH, 1) * result.itemsize
     if product.panel_count == 1 or dims.surely_at_least(_CACHED_BYTES // 2, size):
         return
     for offsets in _row_offsets(product.rows, first, height):
-        for row, array in zip(product.outer_rows(panel, offsets), product.frame.outer, strict=True):
+        for row, array in zip(product.epilogue_rows(panel, offsets), product.ctx.epilogue, strict=True):
             if any(array.strides[:-1]) and row.stride == 1:
-                for column in range(0, len(panel.counts) * product.lanes, LINE // array.layout.itemsize):
+                for column in range(
+                    0, len(panel.counts) * product.lanes, CACHE_LINE // array.layout.itemsize
+                ):
                     row.at(panel.column + column).prefetch()
 
 
 def _finish(product: Product, panel: Panel, first: Index, sums: Sequence[Sequence[Value]]) -> None:
-    if math.is_cheap(product.frame.formula):
+    if math.is_cheap(product.ctx.formula):
         for values, offsets in zip(sums, _row_offsets(product.rows, first, len(sums)), strict=True):
             product.finish_row(values, panel, offsets)
         return
     # A long formula would push the sums out of their registers anyway, and its copies compile slowly.
     width = product.op.tile.width
-    parked = product.code.local_array(product.dtype, len(sums) * width)
+    spilled = product.code.local_array(product.dtype, len(sums) * width)
     for row, values in enumerate(sums):
         for i, value in enumerate(values):
-            (parked + row * width + i * product.lanes).store(value)
+            (spilled + row * width + i * product.lanes).store(value)
     for index in product.code.loop(0, len(sums)):
-        values = product.vectors(panel, parked + index * width)
+        values = product.vectors(panel, spilled + index * width)
         product.finish_row(values, panel, product.rows.offsets(first + index))
 
 
@@ -142,20 +144,20 @@ def _chunk_rows(product: Product) -> int:
     return min(max(budget // (max(depth, 1) * itemsize * height), 12), 40) * height
 
 
-def _row_offsets(walk: Walk, first: Index, count: int) -> list[list[Index]]:
+def _row_offsets(nest: LoopNest, first: Index, count: int) -> list[list[Index]]:
     """The offsets of rows `first` to `first + count`, with few divisions.
 
     Tiles start at multiples of `group`, so the rows of a group lie at fixed distances from its first.
     """
     group = 1
-    for size in walk.sizes[:0:-1]:
+    for size in nest.sizes[:0:-1]:
         factor = gcd(size, count // group) if isinstance(size, int) else 1
         group *= factor
         if factor != size:
             break
     else:
         group = count
-    bases = [walk.offsets(first + start) for start in range(0, count, group)]
+    bases = [nest.offsets(first + start) for start in range(0, count, group)]
     return [
-        [a + b for a, b in zip(base, walk.offsets(i), strict=True)] for base in bases for i in range(group)
+        [a + b for a, b in zip(base, nest.offsets(i), strict=True)] for base in bases for i in range(group)
     ]

@@ -11,20 +11,20 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from math import gcd
 
-from fastinfer.cpu.tuned.frame import pieces
-from fastinfer.cpu.tuned.matmul.product import LINE, Panel, Product, unrolled
-from fastinfer.cpu.tuned.matmul.tiling import DENSEST, IN_FLIGHT
+from fastinfer.cpu.tuned.context import strip_mine
+from fastinfer.cpu.tuned.matmul.product import CACHE_LINE, Panel, Product, unrolled
+from fastinfer.cpu.tuned.matmul.tiling import IN_FLIGHT, MAX_DENSITY
 from fastinfer.cpu.vector import Index, Pointer, Value
 from fastinfer.graph import dims
 
-_WIDEST, _MOST_SUMS = 96, 12  # columns and vectors of the panels that go together
+_WIDEST, _MAX_SUMS = 96, 12  # columns and vectors of the panels that go together
 _AHEAD = 8  # steps between asking for weights and using them
 _LEVEL_1_BYTES = 32 << 10
 
 
 def one_row(product: Product) -> None:
     for skips in (
-        product.code.either(_has_enough_zeros(product)) if product.op.one_row_skips_zeros else [False]
+        product.code.if_else(_has_enough_zeros(product)) if product.op.one_row_skips_zeros else [False]
     ):
         _multiply(product, _find_nonzero(product) if skips else None)
 
@@ -32,7 +32,7 @@ def one_row(product: Product) -> None:
 def _multiply(product: Product, nonzero: tuple[Pointer, Value] | None) -> None:
     code, joined = product.code, _panels_at_once(product)
     panel_count = dims.ceil_div(product.panel_count, joined)
-    for task in code.loop(*product.frame.share(product.batches.count * panel_count)):
+    for task in code.loop(*product.ctx.thread_range(product.batches.count * panel_count)):
         batch, number = (0, task) if product.batches.count == 1 else code.value(task).divmod(panel_count)
         for panel in product.panel(batch, number, joined):
             # One row has too few sums to hide their latency, so the depth is dealt out to several sets.
@@ -55,25 +55,25 @@ def _panels_at_once(product: Product) -> int:
     tile = product.op.tile
     if not isinstance(product.columns, int):
         return 1
-    return max(min(_WIDEST // tile.width, _MOST_SUMS // tile.vectors), 1)
+    return max(min(_WIDEST // tile.width, _MAX_SUMS // tile.vectors), 1)
 
 
 def _has_enough_zeros(product: Product) -> Value:
     """Counting is much quicker than listing."""
-    code, lanes, depth = product.code, product.frame.lanes, dims.fixed(product.depth.count)
+    code, lanes, depth = product.code, product.ctx.lanes, dims.fixed(product.depth.count)
     found = code.variable(code.constant(0))
-    for first, count in pieces(code, depth, lanes):
+    for first, count in strip_mine(code, depth, lanes):
         found.value += product.a.row(0).load(first, lanes, count).differs(0).bits().intrinsic("ctpop")
-    return found.value < int(DENSEST * depth)
+    return found.value < int(MAX_DENSITY * depth)
 
 
 def _find_nonzero(product: Product) -> tuple[Pointer, Value]:
     """The positions in `a` that are not zero, NaN included, and their number. It has no branch to miss."""
-    code, lanes = product.code, product.frame.lanes
+    code, lanes = product.code, product.ctx.lanes
     depth, row = dims.fixed(product.depth.count), product.a.row(0)
     positions = code.local_array("int32", depth + max(lanes, _AHEAD))
     found = code.variable(code.constant(0))
-    for first, count in pieces(code, depth, lanes):
+    for first, count in strip_mine(code, depth, lanes):
         number = code.value(first).cast("int32")
         ks = code.lane_numbers(lanes, "int32") + number
         if code.target.isa == "avx512" and product.op.streams_weights:
@@ -106,12 +106,12 @@ def _each_nonzero(
     """The CPU cannot foresee which weights are next, so it is told: unless that would double the loads."""
     panels = product.panels
     is_large = dims.fixed(dims.size(panels.shape)) * panels.layout.itemsize > _LEVEL_1_BYTES
-    prefetches = is_large and product.code.target.vector_bytes < LINE
+    prefetches = is_large and product.code.target.vector_bytes < CACHE_LINE
     for turn, i in unrolled(product, count, unroll):
         if prefetches:
             later = (positions + i + _AHEAD).load().cast("int64") * product.row_stride
             for start in product.joined_starts(panel, product.first_step + later):
-                for line in range(0, product.row_bytes, LINE):
+                for line in range(0, product.row_bytes, CACHE_LINE):
                     (start + line).prefetch()
         k = (positions + i).load().cast("int64")
         yield turn, k * product.a.strides[-1], k * product.row_stride

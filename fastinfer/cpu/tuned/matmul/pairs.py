@@ -8,20 +8,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from copy import copy
 
-from fastinfer.cpu.tuned.frame import Array, Frame
+from fastinfer.cpu.tuned.context import Array, KernelContext
 from fastinfer.cpu.tuned.matmul.product import Panel, Product, Tiled
 from fastinfer.cpu.vector import Index, Pointer, Value, Variable, bfloat16
 from fastinfer.schedule.places import Layout
 
 
 class ProductOfPairs(Product):
-    def __init__(self, frame: Frame, op: Tiled) -> None:
-        (a, panels), frame = frame.operands, copy(frame)
+    def __init__(self, ctx: KernelContext, op: Tiled) -> None:
+        (a, panels), ctx = ctx.operands, copy(ctx)
         (count, rows, words), (panel_stride, row_stride, _) = panels.shape, panels.strides
         every_second = Layout.of("uint16", (*a.shape[:-1], a.shape[-1] // 2), (*a.strides[:-1], 2))
         two_rows_as_one = Layout.of("int32", (count, rows // 2, 2 * words), (panel_stride, 2 * row_stride, 1))
-        frame.operands = [Array(a.pointer, every_second), Array(panels.pointer, two_rows_as_one)]
-        super().__init__(frame, op)
+        ctx.operands = [Array(a.pointer, every_second), Array(panels.pointer, two_rows_as_one)]
+        super().__init__(ctx, op)
 
     def weights_at(self, panel: Panel, offset: Index) -> list[Value]:
         start = panel.weights + self.row_stride * self.op.biased + offset

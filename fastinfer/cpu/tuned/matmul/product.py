@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from fastinfer.cpu.tuned.frame import Frame, Row, Walk, pieces
+from fastinfer.cpu.tuned.context import KernelContext, LoopNest, Row, strip_mine
 from fastinfer.cpu.tuned.matmul.tiling import Tile
 from fastinfer.cpu.vector import Index, Pointer, Value, Variable, bfloat16, join, math
 from fastinfer.cpu.vector.bytes import add_products
@@ -15,7 +15,7 @@ from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim, Shape
 from fastinfer.schedule.places import Layout
 
-LINE = 64  # bytes of a cache line
+CACHE_LINE = 64  # bytes of a cache line
 
 
 @dataclass(frozen=True)
@@ -50,30 +50,32 @@ class Panel:
 
     a: Pointer
     weights: Pointer
-    outer: Sequence[Index]  # offsets in the frame's `outer` arrays
+    epilogue: Sequence[Index]  # offsets in the context's `epilogue` arrays
     column: Index  # the first
     counts: Sequence[Index]  # of the columns that exist, in each vector
 
 
 class Product:
-    def __init__(self, frame: Frame, op: Tiled) -> None:
-        self.frame, self.code, self.op, self.lanes = frame, frame.code, op, op.tile.lanes
-        a, panels, *self._row_bias = frame.operands
+    def __init__(self, ctx: KernelContext, op: Tiled) -> None:
+        self.ctx, self.code, self.op, self.lanes = ctx, ctx.code, op, op.tile.lanes
+        a, panels, *self._row_bias = ctx.operands
         self.a, self.panels = a, panels
         self.dtype = {"bytes": "int32", "bfloat16": "float32", None: a.layout.dtype}[op.words]  # of the sums
         self.row_bytes = dims.fixed(panels.shape[-1]) * panels.layout.itemsize  # of a panel
         if op.groups > 1:
-            frame.outer = [replace(x, layout=_groups_first(x.layout, op.groups)) for x in frame.outer]
-        shape, self.columns = frame.outer[-1].shape[:-1], frame.outer[-1].shape[-1]
+            ctx.epilogue = [replace(x, layout=_groups_first(x.layout, op.groups)) for x in ctx.epilogue]
+        shape, self.columns = ctx.epilogue[-1].shape[:-1], ctx.epilogue[-1].shape[-1]
         batch, summed = op.batch_axes, len(shape)
-        self.batches = Walk(self.code, shape[:batch], [x.strides[:batch] for x in (a, panels, *frame.outer)])
-        self.a_rows = Walk(self.code, shape[batch:], [a.strides[batch:summed]])
-        self.rows = Walk(self.code, shape[batch:], [x.strides[batch:-1] for x in frame.outer])
+        self.batches = LoopNest(
+            self.code, shape[:batch], [x.strides[:batch] for x in (a, panels, *ctx.epilogue)]
+        )
+        self.a_rows = LoopNest(self.code, shape[batch:], [a.strides[batch:summed]])
+        self.rows = LoopNest(self.code, shape[batch:], [x.strides[batch:-1] for x in ctx.epilogue])
         self.panel_count, self.row_stride = panels.shape[-3], panels.strides[-2]
         self._to_a_word = 2 if op.words == "bfloat16" else 1  # weights
         self.first_step = self.row_stride * op.biased * self._to_a_word  # its offset in a panel
         in_panel = tuple(self.row_stride * stride for stride in Layout.dense("", a.shape[summed:]).strides)
-        self.depth = Walk(self.code, a.shape[summed:], [a.strides[summed:], in_panel])
+        self.depth = LoopNest(self.code, a.shape[summed:], [a.strides[summed:], in_panel])
 
     def panel(self, batch: Index, number: Index, joined: int = 1) -> Iterator[Panel]:
         """Yields once, or in two branches if the last panel is narrower than the others.
@@ -82,7 +84,7 @@ class Product:
         """
         if self.op.turn != 0:
             last_number = dims.ceil_div(self.panel_count, joined) - 1
-            number = (self.code.value(self.op.turn) & 1).equals(0).choose(number, last_number - number)
+            number = (self.code.value(self.op.turn) & 1).equals(0).select(number, last_number - number)
         in_a, in_panels, *outer = self.batches.offsets(batch)
         width = self.op.tile.width * joined
         weights = self.panels.pointer + in_panels + number * joined * self.panels.strides[-3]
@@ -97,7 +99,9 @@ class Product:
         narrow = replace(
             panel, counts=[min(last - first, self.lanes) for first in range(0, last, self.lanes)]
         )
-        for is_last in self.code.either(self.code.value(number) >= whole) if whole and last else [bool(last)]:
+        for is_last in (
+            self.code.if_else(self.code.value(number) >= whole) if whole and last else [bool(last)]
+        ):
             yield narrow if is_last else panel
 
     def vectors(self, panel: Panel, start: Pointer, to_a_word: int = 1) -> list[Value]:
@@ -128,7 +132,7 @@ class Product:
 
     def accumulate(self, sums: Sequence[Variable], element: Pointer, weights: Sequence[Value]) -> None:
         if element.dtype == "uint16":
-            factor = bfloat16.widened(element.load().cast("int32")).spread(self.lanes)
+            factor = bfloat16.widened(element.load().cast("int32")).splat(self.lanes)
         else:
             factor = element.to(self.dtype).load(self.lanes, stride=0)
         for total, weight in zip(sums, weights, strict=True):
@@ -136,7 +140,7 @@ class Product:
                 is_signed = element.dtype == "int8"
                 total.value = add_products(total.value, factor, weight, is_signed, self.op.can_negate)
             else:
-                total.value = factor.times_plus(weight, total.value)
+                total.value = factor.fma(weight, total.value)
 
     def each_step(self, unroll: int) -> Iterator[tuple[int, Index, Index]]:
         """Loops over the depth: the step's number within its turn, and its offsets in `a` and the panel."""
@@ -146,25 +150,25 @@ class Product:
             for number, k in unrolled(self, sizes[-1], unroll):
                 yield number, in_a + k * a_stride, in_panel + k * panel_stride
 
-    def outer_rows(self, panel: Panel, offsets: Sequence[Index]) -> list[Row]:
-        return self.frame.outer_rows(
-            [base + offset for base, offset in zip(panel.outer, offsets, strict=True)]
+    def epilogue_rows(self, panel: Panel, offsets: Sequence[Index]) -> list[Row]:
+        return self.ctx.epilogue_rows(
+            [base + offset for base, offset in zip(panel.epilogue, offsets, strict=True)]
         )
 
     def finish_row(self, sums: Sequence[Value], panel: Panel, offsets: Sequence[Index]) -> None:
-        rows = self.outer_rows(panel, offsets)
-        together = math.side_by_side(self.code, self.frame.formula)
+        rows = self.epilogue_rows(panel, offsets)
+        together = math.interleave_factor(self.code, self.ctx.formula)
         done = sum(count == self.lanes for count in panel.counts) // together * together
         for i in range(0, done, together):
             value = join(sums[i : i + together])
-            self.frame.finish(value, rows, panel.column + i * self.lanes, value.lanes)
+            self.ctx.store(value, rows, panel.column + i * self.lanes, value.lanes)
         for i in range(done, len(sums)):
-            self.frame.finish(sums[i], rows, panel.column + i * self.lanes, panel.counts[i])
+            self.ctx.store(sums[i], rows, panel.column + i * self.lanes, panel.counts[i])
 
 
 def unrolled(product: Product, length: Index, unroll: int) -> Iterator[tuple[int, Index]]:
     """Loops over `range(length)`, `unroll` steps to a turn, with each step's number within its turn."""
-    for first, count in pieces(product.code, length, unroll):
+    for first, count in strip_mine(product.code, length, unroll):
         if isinstance(count, int):
             yield from ((i, first + i) for i in range(count))
         else:

@@ -19,31 +19,31 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fastinfer.cpu.tuned.matmul.many_rows import tiles
-from fastinfer.cpu.tuned.matmul.product import LINE, Panel, Product
-from fastinfer.cpu.tuned.matmul.tiling import DENSEST
+from fastinfer.cpu.tuned.matmul.product import CACHE_LINE, Panel, Product
+from fastinfer.cpu.tuned.matmul.tiling import MAX_DENSITY
 from fastinfer.cpu.vector import Index, Pointer, Value, Variable, join
 from fastinfer.graph import dims
 
 _LONGEST_BLOCK = 64  # steps of the depth: the bits of a word
-_MOST_SUMS = 12  # vectors; with AVX2's, a block of weights has 24 KB
-_MOST_ROWS = 96  # in a chunk, whose sums are on the stack
-_FEWEST_ROWS = 24  # in a thread's strip, to repay loading the weights
+_MAX_SUMS = 12  # vectors; with AVX2's, a block of weights has 24 KB
+_MAX_ROWS = 96  # in a chunk, whose sums are on the stack
+_MIN_ROWS = 24  # in a thread's strip, to repay loading the weights
 _SAMPLED_ROWS = 4
 
 
 def skipping_zeros(product: Product) -> None:
     code, tile, panel_count = product.code, product.op.tile, dims.fixed(product.panel_count)
-    groups = -(-panel_count // (_MOST_SUMS // tile.vectors))
+    groups = -(-panel_count // (_MAX_SUMS // tile.vectors))
     joined = -(-panel_count // groups)
     blocks = _Blocks(product)
-    parked = code.local_array(product.dtype, _MOST_ROWS * joined * tile.width)
+    spilled = code.local_array(product.dtype, _MAX_ROWS * joined * tile.width)
     for group, begin, end in _tasks(product, groups):
-        for is_sparse in code.either(blocks.have_enough_zeros(begin, end)):
+        for is_sparse in code.if_else(blocks.have_enough_zeros(begin, end)):
             if is_sparse:
                 for panel in product.panel(0, group, joined):
-                    _row_by_row(product, panel, blocks, parked, begin, end)
+                    _row_by_row(product, panel, blocks, spilled, begin, end)
             else:
-                for number in code.loop(group * joined, code.smaller(group * joined + joined, panel_count)):
+                for number in code.loop(group * joined, code.minimum(group * joined + joined, panel_count)):
                     tiles(product, 0, number, begin, end)
 
 
@@ -53,19 +53,19 @@ def _tasks(product: Product, groups: int) -> Iterator[tuple[Value, Value, Value]
     Threads may split a chunk into strips, since a small product has too few chunks to keep many busy.
     """
     code, rows = product.code, product.rows.count
-    strip = dims.fixed(dims.round_up(_FEWEST_ROWS, product.op.tile.height))
+    strip = dims.fixed(dims.round_up(_MIN_ROWS, product.op.tile.height))
     strips = dims.maximum(dims.ceil_div(rows, strip), 1)
-    chunks = dims.ceil_div(strips, _MOST_ROWS // strip)
+    chunks = dims.ceil_div(strips, _MAX_ROWS // strip)
     in_chunk = code.value(strips + chunks - 1).divmod(chunks)[0]
-    first, last = product.frame.share(in_chunk * chunks * groups)
+    first, last = product.ctx.thread_range(in_chunk * chunks * groups)
     done = code.variable(code.value(first))
-    with code.until(done, last) as position:
+    with code.while_below(done, last) as position:
         task, within = position.divmod(in_chunk)
         taken = (in_chunk - within).at_most(last - position)
         done.value = position + taken
         which, group = task.divmod(groups)
         begin = (which * in_chunk + within) * strip
-        with code.when(begin < rows):
+        with code.if_then(begin < rows):
             yield group, begin, (begin + taken * strip).at_most(rows)
 
 
@@ -107,16 +107,16 @@ class _Blocks:
             start = self._product.a.pointer + self._product.a_rows.offsets(row)[0]
             for number in code.loop(0, self.count):
                 found.value += self.nonzero(start + self.locate(number)[0]).intrinsic("ctpop")
-        return found.value < int(DENSEST * _SAMPLED_ROWS * self.count * self.length)
+        return found.value < int(MAX_DENSITY * _SAMPLED_ROWS * self.count * self.length)
 
 
 def _row_by_row(
-    product: Product, panel: Panel, blocks: _Blocks, parked: Pointer, begin: Value, end: Value
+    product: Product, panel: Panel, blocks: _Blocks, spilled: Pointer, begin: Value, end: Value
 ) -> None:
-    """Between blocks, the sums of each row are `parked`."""
+    """Between blocks, the sums of each row are `spilled`."""
     code, lanes = product.code, product.lanes
-    pace = code.value(blocks.length * product.row_bytes).divmod(end - begin)[0].at_most(2 * LINE)
-    words = code.local_array("int64", _MOST_ROWS)
+    pace = code.value(blocks.length * product.row_bytes).divmod(end - begin)[0].at_most(2 * CACHE_LINE)
+    words = code.local_array("int64", _MAX_ROWS)
     for block in map(code.value, code.loop(0, blocks.count)):
         in_a, in_panel, is_new = blocks.locate(block)
         is_last = block.equals(blocks.count - 1)
@@ -125,18 +125,18 @@ def _row_by_row(
             (words + row).store(blocks.nonzero(panel.a + offset + in_a) & is_new)
         in_block = replace(panel, weights=(panel.weights + in_panel).in_register())
         next_panels = len(product.joined_starts(panel, 0)) * product.panels.strides[-3]
-        next_block = is_last.choose(next_panels, in_panel + blocks.length * product.row_stride)
+        next_block = is_last.select(next_panels, in_panel + blocks.length * product.row_stride)
         for row, (offset,) in product.a_rows.numbered(begin, end):
             sums = product.start_sums(panel, 0)
-            places = [parked + (row * len(sums) + i) * lanes for i in range(len(sums))]
-            with code.when(block > 0):
+            places = [spilled + (row * len(sums) + i) * lanes for i in range(len(sums))]
+            with code.if_then(block > 0):
                 for total, place in zip(sums, places, strict=True):
                     total.value = place.load(lanes)
             for start in product.joined_starts(panel, next_block) if product.op.streams_weights else ():
-                for line in (0, LINE):  # each row fetches its share of the next block from memory
+                for line in (0, CACHE_LINE):  # each row fetches its share of the next block from memory
                     (start + row * pace + line).prefetch(level=2)
             _add_steps(product, in_block, sums, panel.a + offset + in_a, blocks.stride, (words + row).load())
-            for is_done in code.either(is_last):
+            for is_done in code.if_else(is_last):
                 if is_done:
                     product.finish_row([x.value for x in sums], panel, product.rows.offsets(begin + row))
                 else:

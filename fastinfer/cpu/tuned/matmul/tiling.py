@@ -9,8 +9,8 @@ from fastinfer.graph import dims
 from fastinfer.graph.dims import BATCH, Dim
 
 IN_FLIGHT = 8  # independent sums that keep two multiply-add units with a latency of four busy
-DENSEST = 0.65  # with a larger share of its input not zero, a product gains nothing by skipping the rest
-_TALLEST = 14
+MAX_DENSITY = 0.65  # with a larger share of its input not zero, a product gains nothing by skipping the rest
+_MAX_HEIGHT = 14
 ROW_MULTIPLE = 12  # blocks of rows come in these, so tiles for an unknown number of rows should divide it
 
 
@@ -69,4 +69,4 @@ def with_height_for(target: Target, tile: Tile, rows: int) -> Tile:
 
 def _tallest(target: Target, vectors: int) -> int:
     """Registers hold the sums, one row of the panel, and one element of the left operand."""
-    return min((target.registers - vectors - 1) // vectors, _TALLEST)
+    return min((target.registers - vectors - 1) // vectors, _MAX_HEIGHT)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from fastinfer.cpu.vector import Code, Index, Pointer, Value
+from fastinfer.cpu.vector import Builder, Index, Pointer, Value
 from fastinfer.cpu.vector.math import evaluate
 from fastinfer.graph import dims
 from fastinfer.graph.dims import Dim, Shape
@@ -13,7 +13,7 @@ from fastinfer.graph.formula import Formula
 from fastinfer.schedule.places import Layout, merge_axes
 from fastinfer.schedule.program import Kernel
 
-SHARE_BITS = 16  # a thread's share of a kernel runs from one fraction to another, in units of 2⁻¹⁶
+FRACTION_BITS = 16  # a thread's share of a kernel runs from one fraction to another, in units of 2⁻¹⁶
 
 
 @dataclass(frozen=True)
@@ -47,18 +47,18 @@ class Row:
         return self.at(column).load(lanes, count, self.stride)
 
 
-class Frame:
+class KernelContext:
     def __init__(
-        self, code: Code, formula: Formula, operands: list[Array], outer: list[Array], is_shared: bool
+        self, code: Builder, formula: Formula, operands: list[Array], epilogue: list[Array], is_parallel: bool
     ) -> None:
-        """`operands` are the core's. `outer` has the formula's own operands, and last the result."""
-        self.code, self.formula, self.operands, self._is_shared = code, formula, operands, is_shared
-        self.shape = outer[-1].shape or (1,)
-        self.outer = [replace(x, layout=x.layout.broadcast_to(self.shape)) for x in outer]
-        self.lanes = min(code.target.lanes(x.layout.dtype) for x in (*operands, *outer))
+        """`operands` are the core's. `epilogue` has the formula's own operands, and last the result."""
+        self.code, self.formula, self.operands, self._is_parallel = code, formula, operands, is_parallel
+        self.shape = epilogue[-1].shape or (1,)
+        self.epilogue = [replace(x, layout=x.layout.broadcast_to(self.shape)) for x in epilogue]
+        self.lanes = min(code.target.lanes(x.layout.dtype) for x in (*operands, *epilogue))
 
     @staticmethod
-    def of(code: Code, kernel: Kernel, is_shared: bool) -> Frame:
+    def of(code: Builder, kernel: Kernel, is_parallel: bool) -> KernelContext:
         """For the function `void kernel(int64 *arguments, int64 from, int64 to)`.
 
         The arguments are a pointer for each operand and for the result, and then the kernel's symbols.
@@ -66,25 +66,25 @@ class Frame:
         (arguments,), layouts, arity = code.pointers, [*kernel.operands, kernel.result], kernel.op.arity
         arrays = [Array((arguments + i).load_pointer(each.dtype), each) for i, each in enumerate(layouts)]
         code.symbols = {name: (arguments + i).load() for i, name in enumerate(kernel.symbols, len(arrays))}
-        return Frame(code, kernel.op.formula, arrays[:arity], arrays[arity:], is_shared)
+        return KernelContext(code, kernel.op.formula, arrays[:arity], arrays[arity:], is_parallel)
 
     def lanes_for(self, length: Dim) -> int:
         return min(self.lanes, self.code.target.lanes("float32", length))
 
-    def share(self, count: Index) -> tuple[Index, Index]:
+    def thread_range(self, count: Index) -> tuple[Index, Index]:
         """The part of `range(count)` that this call is to do."""
-        if not self._is_shared:
+        if not self._is_parallel:
             return 0, count
-        begin, end = (fraction * count >> SHARE_BITS for fraction in self.code.scalars)
+        begin, end = (fraction * count >> FRACTION_BITS for fraction in self.code.scalars)
         return begin, end
 
-    def outer_rows(self, offsets: Sequence[Index]) -> list[Row]:
-        return [array.row(offset) for array, offset in zip(self.outer, offsets, strict=True)]
+    def epilogue_rows(self, offsets: Sequence[Index]) -> list[Row]:
+        return [array.row(offset) for array, offset in zip(self.epilogue, offsets, strict=True)]
 
-    def finish(
+    def store(
         self, core: Value | None, rows: Sequence[Row], column: Index, count: Index, lanes: int = 0
     ) -> None:
-        """Apply the formula to a vector of the core's results, and store it. `rows` are of `outer`."""
+        """Apply the formula to a vector of the core's results, and store it. `rows` are of `epilogue`."""
         lanes = lanes if core is None else core.lanes
         *extras, result = rows
         operands = [row.load(column, lanes, count) for row in extras]
@@ -92,17 +92,17 @@ class Frame:
         result.at(column).store(value, count)
 
     def each_row(self, *arrays: Array) -> Iterator[tuple[list[Index], list[Row]]]:
-        """Loops over this call's share of the result's rows: the offsets in `arrays`, and `outer`'s rows."""
+        """Loops over this thread's rows of the result: the offsets in `arrays`, and the epilogue's rows."""
         leading = len(self.shape) - 1
-        walk = Walk(self.code, self.shape[:-1], [x.strides[:leading] for x in (*arrays, *self.outer)])
-        for offsets in walk.between(*self.share(walk.count)):
-            yield offsets[: len(arrays)], self.outer_rows(offsets[len(arrays) :])
+        nest = LoopNest(self.code, self.shape[:-1], [x.strides[:leading] for x in (*arrays, *self.epilogue)])
+        for offsets in nest.between(*self.thread_range(nest.count)):
+            yield offsets[: len(arrays)], self.epilogue_rows(offsets[len(arrays) :])
 
 
-class Walk:
+class LoopNest:
     """Counts through the positions of a shape, and gives each one's offset in several arrays."""
 
-    def __init__(self, code: Code, shape: Shape, strides: Sequence[Shape]) -> None:
+    def __init__(self, code: Builder, shape: Shape, strides: Sequence[Shape]) -> None:
         self.code, self.count = code, dims.size(shape)
         self.sizes, self.strides = merge_axes(shape, strides)
 
@@ -132,11 +132,11 @@ class Walk:
             yield from map(self.offsets, self.code.loop(begin, end))
             return
         position = self.code.variable(self.code.value(begin))
-        with self.code.until(position, end) as first:
-            *outer, start = self.coordinates(first)
-            run = self.code.smaller(end - first, self.sizes[-1] - start)
+        with self.code.while_below(position, end) as first:
+            *leading, start = self.coordinates(first)
+            run = self.code.minimum(end - first, self.sizes[-1] - start)
             for inner in self.code.loop(start, start + run):
-                yield self._offsets([*outer, inner])
+                yield self._offsets([*leading, inner])
             position.value = first + run
 
     def numbered(self, begin: Index, end: Index) -> Iterator[tuple[Value, list[Index]]]:
@@ -158,13 +158,13 @@ class Walk:
                 ]
 
 
-def pieces(code: Code, length: Index, width: int) -> Iterator[tuple[Index, Index]]:
+def strip_mine(code: Builder, length: Index, width: int) -> Iterator[tuple[Index, Index]]:
     """Loops over (start, count) for the whole pieces of `length`, and then for a partial one."""
     rest = length % width if isinstance(length, int) else code.value(length).divmod(width)[1]
     for start in code.loop(0, length - rest, width):
         yield start, width
     if isinstance(rest, Value):
-        with code.when(rest > 0):
+        with code.if_then(rest > 0):
             yield length - rest, rest
     elif rest:
         yield length - rest, rest

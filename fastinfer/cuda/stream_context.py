@@ -20,7 +20,7 @@ from fastinfer.cuda import driver
 from fastinfer.cuda.driver import cuda
 from fastinfer.cuda.plan import Plan
 from fastinfer.cuda.source import STATUS
-from fastinfer.cuda.stages import Repeated, Stage
+from fastinfer.cuda.stages import HostLoop, Stage
 from fastinfer.graph import dims
 from fastinfer.graph.oracle import Array
 from fastinfer.graph.tensor import Tensor
@@ -30,11 +30,11 @@ from fastinfer.schedule.places import Buffer
 Sizes = Mapping[str, int]
 Key = tuple[str, int]  # a buffer's space and index
 
-_ARRANGEMENTS_KEPT = 64
+_CACHED_VIEWS = 64
 
 
 @dataclass(frozen=True)
-class Arrangement:
+class MemoryViews:
     """The lane's memory, cut up for one set of sizes."""
 
     inputs: list[Array]  # these four are on the host
@@ -46,24 +46,24 @@ class Arrangement:
     buffers: dict[Buffer, Any]  # flat, on the GPU
 
 
-class Lane:
+class StreamContext:
     def __init__(self, plan: Plan, device: int) -> None:
         self._plan, self._device, self.stream = plan, device, cuda.stream()
         self._memory: Any = None
         self._pinned: Any = None
-        self._arrangements: dict[tuple[Any, ...], Arrangement] = {}
+        self._views: dict[tuple[Any, ...], MemoryViews] = {}
 
-    def arranged(self, sizes: Sizes, is_staged: bool) -> Arrangement:
+    def views_for(self, sizes: Sizes, is_staged: bool) -> MemoryViews:
         """Unless `is_staged`, the inputs and outputs are on the GPU already, and get no room here."""
         key = (is_staged, *sizes.items())
-        if key not in self._arrangements:
-            if len(self._arrangements) >= _ARRANGEMENTS_KEPT:
-                self._arrangements.clear()
-            arrangement = self._arrange(sizes, is_staged)
-            self._arrangements[key] = arrangement
-        return self._arrangements[key]
+        if key not in self._views:
+            if len(self._views) >= _CACHED_VIEWS:
+                self._views.clear()
+            views = self._make_views(sizes, is_staged)
+            self._views[key] = views
+        return self._views[key]
 
-    def _arrange(self, sizes: Sizes, is_staged: bool) -> Arrangement:
+    def _make_views(self, sizes: Sizes, is_staged: bool) -> MemoryViews:
         plan, graph = self._plan, self._plan.program.graph
         inputs, outputs = (graph.inputs, graph.outputs) if is_staged else ((), ())
         spaces = {"inputs": inputs, "state": graph.updates, "outputs": outputs}
@@ -93,7 +93,7 @@ class Lane:
                 buffers[buffer] = self._memory[span].view(dtype)
         status = spans[STATUS.space, STATUS.index].start
         up, down = slice(0, ends[mirrored - len(outputs)]), slice(status, ends[mirrored])
-        return Arrangement(
+        return MemoryViews(
             on_host("inputs"),
             np.ndarray(1, "int32", self._pinned, status),
             on_host("state"),
@@ -106,25 +106,23 @@ class Lane:
     def _reserve(self, on_device: int, on_host: int) -> None:
         """Memory only grows, so that calls of a steady size allocate nothing."""
         if self._memory is None or self._memory.size < on_device:
-            self._arrangements.clear()
+            self._views.clear()
             self._memory = None  # the old one goes first
             self._memory = cuda.device_array(on_device, "uint8")
         if self._pinned is None or self._pinned.size < on_host:
-            self._arrangements.clear()
+            self._views.clear()
             self._pinned = cuda.pinned_array(on_host, "uint8")
 
-    def enqueue(
-        self, arrangement: Arrangement, outside: Mapping[Key, Any], sizes: Sizes, copies: bool
-    ) -> None:
+    def enqueue(self, views: MemoryViews, outside: Mapping[Key, Any], sizes: Sizes, copies: bool) -> None:
         """Returns at once. `outside` has the flat arrays that are not the lane's: at least the weights."""
         if copies:
-            arrangement.status[0] = 0
-            there, here = arrangement.upload
+            views.status[0] = 0
+            there, here = views.upload
             there.copy_to_device(here, stream=self.stream)
 
         def launch(stage: Stage, sizes: Sizes) -> None:
             if (blocks := dims.evaluate(stage.blocks, sizes)) > 0:
-                own = arrangement.buffers
+                own = views.buffers
                 arrays = [own[x] if x in own else outside[x.space, x.index] for x in stage.buffers]
                 kernel = driver.compiled(stage.kernel, stage.signature, self._device)
                 kernel[blocks, self._plan.tuning.threads, self.stream](
@@ -132,14 +130,14 @@ class Lane:
                 )
 
         for step in self._plan.steps:
-            if isinstance(step, Repeated):
+            if isinstance(step, HostLoop):
                 for time in range(dims.evaluate(step.loop.count, sizes)):
                     for stage in step.stages:
                         launch(stage, {**sizes, str(step.loop.step): time})
             else:
                 launch(step, sizes)
         if copies:
-            there, here = arrangement.download
+            there, here = views.download
             there.copy_to_host(here, stream=self.stream)
 
 

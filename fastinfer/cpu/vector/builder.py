@@ -21,14 +21,14 @@ _FIRST_USE = ("%first_use = alloca i8", "store volatile i8 0, ptr %first_use")
 class Module:
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.functions: list[Code] = []
+        self.functions: list[Builder] = []
         self.declarations: dict[str, str] = {}
 
     def function(
         self, name: str, parameters: Sequence[str], returns: str = "", private: bool = False
-    ) -> Code:
+    ) -> Builder:
         """`parameters` are dtypes, with "*" after those of pointers. A private one is not exported."""
-        self.functions.append(Code(self, name, parameters, returns, private))
+        self.functions.append(Builder(self, name, parameters, returns, private))
         return self.functions[-1]
 
     def declare(self, name: str, returns: str, operands: Sequence[object]) -> None:
@@ -42,7 +42,7 @@ class Module:
         return "\n\n".join([header, *map(str, self.functions), *self.declarations.values()])
 
 
-class Code:
+class Builder:
     """One function, being written."""
 
     def __init__(
@@ -89,19 +89,19 @@ class Code:
     def value(self, x: Number, dtype: str = "int64", lanes: int = 0) -> Value:
         if isinstance(x, dims.Symbolic):
             return (
-                self.value(dims.evaluate(x, self.symbols, self.smaller, self.larger))
+                self.value(dims.evaluate(x, self.symbols, self.minimum, self.maximum))
                 .cast(dtype)
-                .spread(lanes)
+                .splat(lanes)
             )
         if not isinstance(x, Value):
             return self.constant(x, dtype, lanes)
         assert x.dtype == dtype, f"{x} where {dtype} is needed"
-        return x.spread(lanes) if lanes else x
+        return x.splat(lanes) if lanes else x
 
-    def smaller(self, a: Index, b: Index) -> Index:
+    def minimum(self, a: Index, b: Index) -> Index:
         return min(a, b) if isinstance(a, int) and isinstance(b, int) else self.value(a).at_most(b)
 
-    def larger(self, a: Index, b: Index) -> Index:
+    def maximum(self, a: Index, b: Index) -> Index:
         return max(a, b) if isinstance(a, int) and isinstance(b, int) else self.value(a).at_least(b)
 
     def lane_numbers(self, lanes: int, dtype: str = "int64") -> Value:
@@ -111,7 +111,7 @@ class Code:
 
     def first_lanes(self, count: Index, lanes: int) -> Value:
         """A mask. `count` may be negative or more than `lanes`."""
-        bounded = self.value(self.larger(self.smaller(count, lanes), 0))
+        bounded = self.value(self.maximum(self.minimum(count, lanes), 0))
         return self.lane_numbers(lanes, "int32") < bounded.cast("int32")
 
     def variable(self, initial: Value) -> Variable:
@@ -172,12 +172,12 @@ class Code:
             yield from range(start, stop, step)
             return
         counter, end = self.variable(self.value(start)), self.value(stop)
-        with self.until(counter, end) as index:
+        with self.while_below(counter, end) as index:
             yield index
             counter.value = index + step
 
     @contextmanager
-    def until(self, counter: Variable, stop: Index) -> Iterator[Value]:
+    def while_below(self, counter: Variable, stop: Index) -> Iterator[Value]:
         """A `while counter < stop` loop, whose body moves the counter on."""
         test, body, done = self._labels(3)
         self._jump(test, test)
@@ -188,14 +188,14 @@ class Code:
         self._jump(test, done)
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def if_then(self, condition: Value) -> Iterator[None]:
         body, done = self._labels(2)
         self._branch(condition, body, done)
         with self._scope():
             yield
         self._jump(done, done)
 
-    def either(self, condition: Value) -> Iterator[bool]:
+    def if_else(self, condition: Value) -> Iterator[bool]:
         """An if-else: yields True to emit one branch, and then False for the other."""
         yes, no, done = self._labels(3)
         self._branch(condition, yes, no)
@@ -206,7 +206,7 @@ class Code:
             yield False
         self._jump(done, done)
 
-    def finish(self, result: Value | None = None) -> None:
+    def ret(self, result: Value | None = None) -> None:
         """Return early. At its end, a function returns 0 or nothing."""
         self.emit("ret void" if result is None else f"ret {result}")
         self.emit(f"{self._labels(1)[0]}:")
