@@ -85,11 +85,11 @@ def predict_parquet(
 
 
 @dataclass(frozen=True)
-class _Parcel:
-    """A model on its way to the workers."""
+class _Pickled:
+    """A pickled model, which each worker fetches and compiles once."""
 
     digest: str
-    pickled: bytes = field(compare=False, repr=False)
+    data: bytes = field(compare=False, repr=False)
 
     @staticmethod
     def node_for(model: Model) -> Any:
@@ -98,17 +98,17 @@ class _Parcel:
             options["threads"] = options["threads"] or 1  # Dask has a task on each core
         pickled = pickle.dumps((pickling.VERSION, contents))
         digest = hashlib.sha256(pickled).hexdigest()
-        return dask.delayed(_Parcel(digest, pickled), name=f"fastinfer-model-{digest}", traverse=False)
+        return dask.delayed(_Pickled(digest, pickled), name=f"fastinfer-model-{digest}", traverse=False)
 
     def predict(self, inputs: list[Array]) -> list[Array]:
         with _compiling:
-            model = _opened(self)
+            model = _unpickled(self)
         return flatten(model.predict(inputs, verbose=0))
 
 
 @lru_cache(_MODELS_KEPT)
-def _opened(parcel: _Parcel) -> Model:
-    return pickling.restore(*pickle.loads(parcel.pickled))
+def _unpickled(pickled: _Pickled) -> Model:
+    return pickling.restore(*pickle.loads(pickled.data))
 
 
 def _predict_arrays(model: Model, data: Any) -> Any:
@@ -120,8 +120,8 @@ def _predict_arrays(model: Model, data: Any) -> Any:
     if len(arrays) > 1 and len({x.shape[0] for x in arrays}) > 1:
         raise InputError(f"the inputs must have one known number of rows, not {[x.shape[0] for x in arrays]}")
     blocks = [x.rechunk((rows, *x.shape[1:])).to_delayed().ravel() for x in arrays]
-    parcel = _Parcel.node_for(model)
-    results = [dask.delayed(_Parcel.predict)(parcel, list(inputs)) for inputs in zip(*blocks, strict=True)]
+    pickled = _Pickled.node_for(model)
+    results = [dask.delayed(_Pickled.predict)(pickled, list(inputs)) for inputs in zip(*blocks, strict=True)]
     outputs = [
         da.concatenate(
             [
@@ -147,7 +147,7 @@ def _predict_frame(model: Model, frame: Any, columns: Columns, keep: list[str]) 
     frame = frame[needed]
     empty = frame._meta
     meta = task.table(empty, flatten(model.predict(task.inputs(empty))))
-    return frame.map_partitions(_predict_partition, _Parcel.node_for(model), task, meta=meta)
+    return frame.map_partitions(_predict_partition, _Pickled.node_for(model), task, meta=meta)
 
 
 def _columns_of_inputs(
@@ -206,5 +206,5 @@ def _integers(column: Any, port: Port) -> Array:
     return values.astype(port.dtype)
 
 
-def _predict_partition(frame: Any, parcel: _Parcel, task: _FrameTask) -> Any:
-    return task.table(frame, parcel.predict(task.inputs(frame)))
+def _predict_partition(frame: Any, pickled: _Pickled, task: _FrameTask) -> Any:
+    return task.table(frame, pickled.predict(task.inputs(frame)))

@@ -33,7 +33,7 @@ def digits():
 
 def test_an_array_and_one_compilation_on_each_worker(client, digits):
     def compilations():
-        return scoring._opened.cache_info().misses
+        return scoring._unpickled.cache_info().misses
 
     before = client.run(compilations)
     for _ in range(2):

@@ -84,7 +84,7 @@ class Case:
         return replace(self, fed_as=None)
 
     def file(self, suffix: str) -> Path:
-        """Where a file that was made for this batch size and these dtypes is kept."""
+        """The path of a file that was made for this batch size and these dtypes."""
         return self.folder / f"{self.batch}-{self.fed_as or 'declared'}.{suffix}"
 
     def structured(self, arrays: Sequence[Any]) -> Any:
@@ -92,7 +92,7 @@ class Case:
         return dict(zip(self.keys, arrays, strict=True)) if self.keys else one_or_list(arrays)
 
     def pool(self) -> list[list[Array]]:
-        """The inputs of many calls, equal in every process."""
+        """The random inputs of many calls, equal in every process."""
         ports = list(zip(self.shapes, self.fed_dtypes, strict=True))
         call_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in ports)
         count = min(max(_POOL_BYTES // call_bytes, 1), _POOL_LIMIT)

@@ -13,7 +13,7 @@ from fastinfer.compare.case import Case, Declined
 from fastinfer.compare.engines import ENGINES
 from fastinfer.compare.process import WorkerProcess
 from fastinfer.compare.timing import Samples
-from fastinfer.compare.worker import Ready
+from fastinfer.compare.worker import ChosenRoute
 
 ROUNDS = 5
 
@@ -36,7 +36,7 @@ Entrant = tuple[str, int]  # an engine's name and its thread count
 
 @dataclass(frozen=True)
 class Result:
-    """Either `problem` is set, or the times are, in seconds per call."""
+    """One engine's times in seconds per call, or else the `problem` that kept it from being timed."""
 
     engine: str
     threads: int
@@ -49,7 +49,7 @@ class Result:
 
 
 class Comparison:
-    """Keeps each engine's process from one case to the next, so that its imports are paid for once."""
+    """A benchmark session. Each engine keeps its process between cases, to pay for its imports once."""
 
     def __init__(self) -> None:
         self._workers: dict[Entrant, WorkerProcess] = {}
@@ -63,7 +63,7 @@ class Comparison:
 
     def run(self, case: Case, entrants: Sequence[Entrant], rounds: int = ROUNDS) -> list[Result]:
         self.convert(case, [name for name, _ in entrants])
-        ready: dict[Entrant, Ready] = {}
+        ready: dict[Entrant, ChosenRoute] = {}
         problems: dict[Entrant, str] = {}
         for entrant in entrants:
             try:
@@ -117,7 +117,7 @@ class Comparison:
                 except Declined as problem:
                     conversion.failure_note(variant).write_text(str(problem))
 
-    def _prepare(self, case: Case, entrant: Entrant) -> Ready:
+    def _prepare(self, case: Case, entrant: Entrant) -> ChosenRoute:
         name, threads = entrant
         engine = ENGINES[name]
         if missing := engine.missing_packages():
@@ -126,7 +126,7 @@ class Comparison:
         if not engine.is_fast:
             worker.ask("import_packages", engine.packages, cpu_seconds=limit)  # apart from the tight limit
             limit = SLOW_ENGINE_LIMIT
-        ready: Ready = worker.ask("prepare", name, case, threads, cpu_seconds=limit)
+        ready: ChosenRoute = worker.ask("prepare", name, case, threads, cpu_seconds=limit)
         return ready
 
     def _worker(self, entrant: Entrant) -> WorkerProcess:

@@ -39,7 +39,7 @@ class Conversion:
         return case.folder / f"model.{self.suffix}" if self.any_batch else case.file(self.suffix)
 
     def failure_note(self, case: Case) -> Path:
-        """Says why there is no file, so that a hopeless conversion is tried only once."""
+        """The file that says why this conversion failed, so that it is tried only once."""
         return Path(f"{self.path(case)}.failed")
 
     def require(self, case: Case) -> str:

@@ -129,7 +129,7 @@ ENGINES = {"fastinfer": _fastinfer, "PyTorch": _pytorch, "CuPy": _cupy, "Keras w
 
 
 def compare(case: Case, device: int) -> list[Timing]:
-    """The engines take turns in one process. Each is first checked against fastinfer on the CPU."""
+    """Times the engines in turns, in one process, after checking each against fastinfer on the CPU."""
     inputs = case.pool()[0]
     expected = flatten(fastinfer.load(case.model).predict(inputs))
     timings, watches = [Timing(name) for name in ENGINES], list[tuple[Samples, Stopwatch]]()

@@ -10,7 +10,7 @@ from fastinfer.util.nest import flatten, map_structure
 
 
 def load_keras(case: Case, package: str | None = None) -> Any:
-    """The model in `package`, by default the Keras of the generation that saved it."""
+    """Loads the model with `package`, by default the Keras of the generation that saved it."""
     if "Lambda" in case.classes:
         raise Declined("Keras would run the code that the file holds for its Lambda layer")
     keras = importlib.import_module(package or ("keras" if case.generation == 3 else "tf_keras"))
@@ -18,7 +18,7 @@ def load_keras(case: Case, package: str | None = None) -> Any:
 
 
 def load_tf_keras(case: Case) -> Any:
-    """The model in tf-keras, the only Keras whose LSTM and GRU the converters turn into single operations."""
+    """Loads the model in tf-keras, the only Keras whose LSTM and GRU the converters fuse."""
     import tf_keras
 
     original = load_keras(case)
@@ -26,7 +26,7 @@ def load_tf_keras(case: Case) -> Any:
         return original
     with open_model(case.model) as saved:
         network = saved.network
-    twins = {layer: _twin(layer) for layer in network.layers if layer.class_name != "InputLayer"}
+    twins = {layer: _in_tf_keras(layer) for layer in network.layers if layer.class_name != "InputLayer"}
     results: dict[Call, list[Any]] = {}
 
     def resolve(item: Any) -> Any:
@@ -45,8 +45,8 @@ def load_tf_keras(case: Case) -> Any:
     return tf_keras.Model(*map_structure(resolve, (network.inputs, network.outputs)))
 
 
-def _twin(layer: Layer) -> Any:
-    """The tf-keras layer with the settings that it knows. A lost one shows when the results are checked."""
+def _in_tf_keras(layer: Layer) -> Any:
+    """Rebuilds a layer in tf-keras. A setting that gets lost shows when the results are checked."""
     import tf_keras
 
     twin_class = getattr(tf_keras.layers, layer.class_name, None)
@@ -57,5 +57,5 @@ def _twin(layer: Layer) -> Any:
     settings = {k: v for k, v in layer.config.items() if k in known and not k.endswith(training_only)}
     settings.pop("dtype", None)
     if layer.class_name == "Bidirectional":
-        settings["layer"] = _twin(layer.children()[0])
+        settings["layer"] = _in_tf_keras(layer.children()[0])
     return twin_class(**{**settings, "name": layer.name})

@@ -60,7 +60,7 @@ def pinned(threads: int) -> Iterator[None]:
 
 
 class WorkerProcess:
-    """Runs only while it has a request, so that its idle threads cannot spin during another's turn."""
+    """An engine's process. It is stopped between requests, lest its idle threads spin in another's turn."""
 
     def __init__(self, threads: int) -> None:
         self._connection, theirs = Pipe()

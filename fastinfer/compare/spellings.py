@@ -12,7 +12,7 @@ RESPELLED_CLASSES = frozenset({"LayerNormalization", "MultiHeadAttention"})
 
 
 def load_respelled(case: Case) -> Any:
-    """Only the usual settings are covered. Any other shows when the results are checked."""
+    """Loads the model with its layers respelled. An unusual setting shows when the results are checked."""
     if case.generation < 3:
         raise Declined("only Keras 3 layers are respelled")
     model = load_keras(case)
@@ -27,7 +27,7 @@ def load_respelled(case: Case) -> Any:
 
 
 def erf_gelu(x: Any) -> Any:
-    """TensorFlow uses erfc, which ONNX lacks."""
+    """GELU in terms of erf. TensorFlow uses erfc, which ONNX lacks."""
     import tensorflow as tf
 
     return x * (tf.math.erf(x / math.sqrt(2)) + 1.0) * 0.5

@@ -1,4 +1,4 @@
-"""Results as text."""
+"""Formats a comparison's results as text."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from fastinfer.compare.text import columns, microseconds
 
 
 def results_table(results: Sequence[Result]) -> str:
-    """The timed engines, fastest first, and then why each of the others has no time."""
+    """A table of the timed engines, fastest first, and then why each of the others has no time."""
     timed = sorted(((r.median, r) for r in results if r.median), key=lambda pair: pair[0])
     several_counts = len({result.threads for result in results}) > 1
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 
 def figure(value: float) -> str:
-    """At least three significant digits, and never an exponent."""
+    """Formats a number with at least three significant digits, and never an exponent."""
     decimals = max(2 - math.floor(math.log10(abs(value))), 0) if value else 0
     return f"{value:,.{decimals}f}"
 
@@ -15,7 +15,7 @@ def microseconds(seconds: float) -> str:
 
 
 def columns(rows: Sequence[Sequence[str]], alignments: str) -> str:
-    """`alignments` has a "<" or a ">" for each column."""
+    """Lays rows out in aligned columns. `alignments` has a "<" or a ">" for each."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     formats = [f"{alignment}{width}" for alignment, width in zip(alignments, widths, strict=True)]
     return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in rows)

@@ -24,7 +24,7 @@ _NO_WARM_UP_SECONDS = 0.1  # a call that takes this long does not notice cold ca
 
 @dataclass
 class Samples:
-    """Seconds per call."""
+    """The measured times of an engine, in seconds per call."""
 
     grouped: list[float] = field(default_factory=list)  # the mean of each group: for the median
     single: list[float] = field(default_factory=list)  # each call alone: a group would hide a slow one
@@ -52,7 +52,7 @@ class Stopwatch:
         self._warm_up(_FIRST_WARM_UP_SECONDS)
 
     def turn(self, seconds: float) -> Samples:
-        """Time calls for about that long, and at least one."""
+        """Times calls for about `seconds`, and at least one call."""
         with _collector_paused():
             self._warm_up(seconds * _WARM_UP_SHARE)
             size = int(GROUP_SECONDS / self.call_seconds) + 1
@@ -96,7 +96,7 @@ def _time_singly(predict: Callable[[Any], Any], arguments: list[Any]) -> list[fl
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """A full collection takes a tenth of a second once TensorFlow is imported, and is no part of a call."""
+    """Pauses the garbage collector, whose full run takes a tenth of a second once TensorFlow is imported."""
     gc.disable()
     try:
         yield

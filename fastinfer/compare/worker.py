@@ -1,4 +1,4 @@
-"""What runs in an engine's own process: requests for the methods of `Worker`, until the connection closes."""
+"""An engine's own process, which serves calls to the methods of `Worker` until the connection closes."""
 
 import importlib
 import math
@@ -27,7 +27,7 @@ _CLEARLY_SLOWER = 2  # a route that takes this many times as long as another get
 
 
 @dataclass(frozen=True)
-class Ready:
+class ChosenRoute:
     route: str
     error: float | None  # None if there is no Keras to compare with
     seconds: float  # roughly, for one call
@@ -44,7 +44,7 @@ class Worker:
         for name in names:
             importlib.import_module(name)
 
-    def prepare(self, engine_name: str, case: Case, threads: int) -> Ready:
+    def prepare(self, engine_name: str, case: Case, threads: int) -> ChosenRoute:
         """Build and check each of the engine's routes, and keep the fastest of those that are right."""
         self._stopwatch = None
         engine = ENGINES[engine_name]
@@ -62,7 +62,7 @@ class Worker:
             raise Declined(problems[0])
         route = _fastest(stopwatches)
         self._stopwatch = stopwatches[route]
-        return Ready(route, errors[route], self._stopwatch.call_seconds)
+        return ChosenRoute(route, errors[route], self._stopwatch.call_seconds)
 
     def turn(self, seconds: float) -> Samples:
         assert self._stopwatch is not None
@@ -70,7 +70,7 @@ class Worker:
 
 
 def relative_error(results: list[Array], expected: list[Array]) -> float:
-    """The largest difference, as a share of the largest value of that output."""
+    """The largest difference between the results, as a share of the largest value of its output."""
     if [y.shape for y in results] != [y.shape for y in expected]:
         raise Declined("its results do not have Keras's shapes")
     errors = [0.0]
@@ -83,7 +83,7 @@ def relative_error(results: list[Array], expected: list[Array]) -> float:
 
 
 def describe(problem: Exception) -> str:
-    """One line of moderate length. A converter's message can run to pages."""
+    """Shortens an error to one line, since a converter's message can run to pages."""
     text = " ".join(str(problem).split())[:200]
     return text if isinstance(problem, Declined) else f"{type(problem).__name__}: {text}"
 
@@ -115,7 +115,7 @@ def _check(predict: Predict, arguments: list[Any], case: Case, tolerance: float)
 
 
 def _fastest(stopwatches: dict[str, Stopwatch]) -> str:
-    """By each route's best time, which a disturbance of so short a trial cannot spoil."""
+    """Picks the route with the best single time, which a disturbance of so short a trial cannot spoil."""
     best = dict.fromkeys(stopwatches, math.inf)
     for _ in range(_TRIAL_ROUNDS):
         if len(best) > 1:

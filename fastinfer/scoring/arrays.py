@@ -26,7 +26,7 @@ def read_npy(path: Path, request: Request) -> Iterator[Part]:
 
 
 def read_npz(path: Path, folder: Path, request: Request) -> Iterator[Part]:
-    """Unpacks into `folder` the arrays that are needed."""
+    """Yields the parts of a .npz file, after unpacking the arrays that are needed into `folder`."""
     try:
         with zipfile.ZipFile(path) as archive:
             names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
@@ -73,7 +73,7 @@ def _parts(inputs: list[Path], kept: dict[str, Path], request: Request) -> Itera
 
 
 def _mapped(path: Path) -> Array:
-    """Mapped anew for each part, so that the pages of earlier ones stop counting as this process's memory."""
+    """Memory-maps a .npy file. Each part maps it anew, so that earlier pages leave the resident set."""
     try:
         return np.lib.format.open_memmap(path, "r")
     except (

@@ -1,4 +1,4 @@
-"""A file that appears whole or not at all."""
+"""Atomic writes: a file appears whole or not at all."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import IO
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Standard output, as "-", and pipes and devices cannot be replaced, and are written directly."""
+    """Opens `path` for an atomic write. Pipes, devices and "-" (standard output) are written directly."""
     if str(path) == "-":
         yield sys.stdout.buffer
         return

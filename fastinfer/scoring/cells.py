@@ -1,4 +1,4 @@
-"""From the cells of a table to an array of an input's dtype, or to an error that names the cell."""
+"""Converts the cells of a table to an array of an input's dtype. An error names the cell."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from fastinfer.scoring.table import Table, is_list, is_text
 
 
 class Cells:
-    """Those of some columns, row after row, with the lists in them opened."""
+    """The cells of some columns in row-major order, with nested lists flattened."""
 
     def __init__(self, table: Table, positions: Array, column: pa.Array) -> None:
         self._table, self.positions = table, positions
@@ -32,7 +32,7 @@ class Cells:
             self.values = self.values.dictionary_decode()
 
     def evident_mark(self) -> str | None:
-        """The decimal mark of the first cell that is a number with only one."""
+        """The decimal mark of the first cell that can be read with only one of the marks."""
         if not (is_text(self.values) and _may_hold(self.values, b".,")):
             return None
         marked = self.values.filter(pc.match_substring_regex(self.values, "[.,]"))
@@ -48,7 +48,7 @@ class Cells:
         return np.asarray(column.cast(pa.large_binary())).reshape(self.shape)
 
     def require_decoded(self) -> None:
-        """A code page leaves numbers as they are, but which one it is cannot be told from the text."""
+        """Refuses text that is not UTF-8. Its code page cannot be told, though numbers read in any."""
         try:
             self.values.validate(full=True)
         except pa.ArrowInvalid:
@@ -56,7 +56,7 @@ class Cells:
             self._refuse(is_bad, f"the text is not UTF-8. {ENCODING_ADVICE}")
 
     def numbers(self, dtype: str, mark: str | None, request: Request) -> Array:
-        """Integers never pass through a float, so that ids keep their digits."""
+        """Converts the cells to `dtype`. Integers never pass through a float, so ids keep their digits."""
         column, is_integer = self.values, "int" in dtype
         if pa.types.is_decimal(column.type) or pa.types.is_null(column.type):
             column = self._parsed(column.cast(pa.string()), is_integer, ".", is_certain=True)
@@ -87,7 +87,7 @@ class Cells:
         return values.reshape(self.shape)
 
     def _parsed(self, column: pa.Array, is_integer: bool, mark: str | None, is_certain: bool) -> pa.Array:
-        """pyarrow takes the plain spellings, and Python first makes the others plain."""
+        """Parses text as numbers with pyarrow, after Python has normalised any unusual spellings."""
         kind = pa.int64() if is_integer else pa.float64()
         # To pyarrow, 0x10 is an integer, and a point is the decimal mark.
         if not _may_hold(column, b"xX" if is_integer else b"" if mark == "." else b"."):
@@ -98,8 +98,8 @@ class Cells:
         is_odd, respelled = pc.invert(usual.fill_null(True)), []
         for index in np.flatnonzero(is_odd):
             try:
-                plain = numbers.plainly(_text(column[index]), mark, is_certain)
-                respelled.append(_whole(plain) if plain and is_integer else plain)
+                plain = numbers.normalized(_text(column[index]), mark, is_certain)
+                respelled.append(_truncated(plain) if plain and is_integer else plain)
             except ValueError as error:
                 raise self._error(int(index), str(error)) from None
         column = pc.replace_with_mask(column, is_odd, pa.array(respelled, column.type))
@@ -123,8 +123,8 @@ def _text(cell: pa.Scalar) -> str:
     return bytes(cell.as_buffer() or b"").decode(errors="surrogateescape")
 
 
-def _whole(plain: str) -> str | None:
-    """Keras drops the fraction too."""
+def _truncated(plain: str) -> str | None:
+    """The integer part of a number, as text, or None for NaN. Keras truncates too."""
     if (number := Decimal(plain)).is_nan():
         return None
     if not -(2**63) <= number < 2**63:

@@ -1,4 +1,4 @@
-"""From the columns of a table to the inputs of a model."""
+"""Maps the columns of a table to the inputs of a model."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _NUMBERED = re.compile(r"(\D+)(\d{1,9})")
 
 
 def parts_of(tables: Iterable[Table], request: Request, usual_mark: str | None) -> Iterator[Part]:
-    """`usual_mark` is the decimal mark, unless the first cells show another."""
+    """Turns tables into model inputs. `usual_mark` is the decimal mark, unless cells show another."""
     names, mark, sum_so_far = None, request.decimal, 0.0
     for table in tables:
         if names is None:
@@ -45,7 +45,7 @@ def parts_of(tables: Iterable[Table], request: Request, usual_mark: str | None) 
 
 
 def _refuse_totals(table: Table, of_last_row: float, of_all_rows: float) -> None:
-    """A last row that is called a total, and is one."""
+    """Refuses a last row that is labelled as a total, and is the sum of the others."""
     if of_last_row and math.isclose(2 * of_last_row, of_all_rows, rel_tol=1e-4):
         for position, column in enumerate(map(table.column, range(len(table.names)))):
             if is_text(column) and _TOTAL.match(column[-1].as_buffer() or b""):
@@ -78,7 +78,7 @@ def _columns_of(port: Port, table: Table, kept: set[int], request: Request) -> l
 
 
 def _require_one_order(table: Table, names: list[str]) -> None:
-    """Where JSON objects disagree, the first one's order counts only if it is also the alphabet's."""
+    """Refuses JSON objects whose key orders disagree, unless the first one's keys are sorted."""
     places = {name: i for i, name in enumerate(names)}
     orders = [[places[key] for key in keys if key in places] for keys in table.key_orders]
     is_agreed = list(range(len(names))) in orders and all(order == sorted(order) for order in orders)
@@ -89,7 +89,7 @@ def _require_one_order(table: Table, names: list[str]) -> None:
 
 
 def _positions(names: list[str], item: str) -> Sequence[int]:
-    """Of one name, or of a range "first:last"."""
+    """The positions of the columns that `item` selects: one name, or a range "first:last"."""
     first, colon, last = item.partition(":")
     if not colon or _matches(names, item):
         return [_position(names, item)]

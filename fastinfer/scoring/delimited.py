@@ -18,7 +18,7 @@ from fastinfer.scoring.table import Table
 
 
 def read(path: Path, layout: Layout, request: Request) -> Iterator[Table]:
-    """The cells are typed as text, but hold the file's own bytes where those could not be decoded."""
+    """Yields a file's records as tables of text. Bytes that could not be decoded stay as they are."""
     lines, number, width = lines_of(path, layout.delimiter, request), layout.first_row, len(layout.names)
     for _ in itertools.islice(records(lines, layout.delimiter, 1, request.is_multiline), number - 1):
         pass
@@ -53,7 +53,7 @@ def _without_padding(lines: Iterator[str], delimiter: str) -> Iterator[str]:
 
 
 def _split(lines: list[str], layout: Layout) -> pa.Array | None:
-    """None unless each line is a record of the table's width, and quotes only wrap whole cells."""
+    """Splits lines into cells. Gives None unless each is one full record, with quotes around whole cells."""
     text = "".join(lines).encode(errors="surrogateescape")
     rows = pc.split_pattern(pa.array(text.splitlines(), pa.binary()), layout.delimiter)
     if len(rows) != len(lines) or (np.asarray(rows.value_lengths()) != len(layout.names)).any():
@@ -67,7 +67,7 @@ def _split(lines: list[str], layout: Layout) -> pa.Array | None:
 
 
 def _of_width(found: Iterator[Record], layout: Layout) -> Iterator[Record]:
-    """An empty line is a record only where the table has one column. Bare delimiters always are one."""
+    """Fits records to the table's width. An empty line counts only in a table of one column."""
     width = len(layout.names)
     for number, cells in found:
         if len(cells) == width:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastinfer.errors import InputError
-from fastinfer.scoring.numbers import is_missing, looks_numeric, marks_that_fit, plainly
+from fastinfer.scoring.numbers import is_missing, looks_numeric, marks_that_fit, normalized
 from fastinfer.scoring.parts import Request
 
 JUDGED_COLUMNS = 256
@@ -18,7 +18,7 @@ _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]")
 
 
 def has_header(number: int, top: list[str], body: list[list[str]], request: Request) -> bool:
-    """A header has text above the columns of numbers."""
+    """Whether the row `top` is a header, which has text above the columns of numbers."""
     if any(not name.isdecimal() for name in request.names() & {cell.casefold() for cell in top}):
         return True
     columns = list(itertools.islice(zip(top, *body, strict=True), JUDGED_COLUMNS))
@@ -48,7 +48,7 @@ def has_header(number: int, top: list[str], body: list[list[str]], request: Requ
 
 
 def _is_name(column: tuple[str, ...]) -> bool:
-    """Whether its first cell is unlike the text below, as "sample" is above "s1" and "s2"."""
+    """Whether a column's first cell is unlike the text below, as "sample" is above "s1" and "s2"."""
     first, *rest = column
     return bool(first) and first not in rest and not all(re.search(r"\d", x) for x in column if x)
 
@@ -74,4 +74,4 @@ def _stands_out(columns: list[tuple[str, ...]]) -> bool:
 
 def _value(cell: str) -> float:
     marks = marks_that_fit(cell)
-    return float(plainly(cell, marks[0], is_certain=True) or "nan") if marks else np.nan
+    return float(normalized(cell, marks[0], is_certain=True) or "nan") if marks else np.nan

@@ -27,7 +27,7 @@ _EXACT = 2**53  # a float holds every integer below this
 
 
 def read(path: Path, as_lines: bool, request: Request) -> Iterator[Table]:
-    """Python reads the first part. In JSON Lines, pyarrow reads those whose types are the same as before."""
+    """Yields the rows as tables. In JSON Lines, pyarrow parses the parts that have the types seen before."""
     is_exact = any("int" in port.dtype for port in request.ports)
     decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=_float_or_text if is_exact else float)
     with path.open(encoding=request.encoding) as file:
@@ -81,7 +81,7 @@ def _decoded(number: int, line: str, decoder: json.JSONDecoder) -> Any:
 
 
 def _parsed_as(kind: pa.DataType, lines: list[str]) -> pa.Array | None:
-    """None if they have other types, or if Python might read them otherwise."""
+    """Parses lines with pyarrow. Gives None if they are not of `kind`, or Python might disagree."""
     text = ('{"row":' + '}\n{"row":'.join(lines) + "}").encode()  # pyarrow reads only objects
     with suppress(pa.ArrowException):
         rows = pyarrow.json.read_json(
@@ -101,14 +101,14 @@ def _may_be_rounded(values: pa.Array) -> bool:
 
 
 class _Stream:
-    """Python's decoder, one value at a time. Streaming parsers refuse the NaN that Python writes."""
+    """An incremental reader on Python's decoder. Streaming parsers refuse the NaN that Python writes."""
 
     def __init__(self, file: TextIO, decoder: json.JSONDecoder) -> None:
         self._file, self._text, self._position, self._lines_before = file, "", 0, 0
         self._decode = decoder.raw_decode
 
     def peek(self) -> str:
-        """The next character but for white space, or "" at the end."""
+        """Returns the next character that is not white space, or "" at the end."""
         while True:
             self._position = _SPACE.match(self._text, self._position).end()  # type: ignore[union-attr]
             if self._position < len(self._text) or not self._read_more():
@@ -168,7 +168,7 @@ def _rows(stream: _Stream, as_lines: bool, request: Request) -> Iterator[Any]:
 
 
 def _rows_of_object(document: Any, request: Request) -> list[Any]:
-    """An object at the top is read whole."""
+    """The rows in a top-level object, which has been read whole."""
     match document:
         case {"instances": list(rows)}:  # a request to TensorFlow Serving
             return rows
@@ -196,7 +196,7 @@ def _rows_of_object(document: Any, request: Request) -> list[Any]:
 
 
 def _array(rows: list[Any], names: list[str], first: int, request: Request) -> pa.Array:
-    """`names` are the keys of the first rows, if those are objects: their order holds for all."""
+    """Converts rows to an Arrow array. `names` are the keys of objects, in the order that holds for all."""
     known = set(names)
     for number, row in enumerate(rows, first):
         if row is not None and bool(names) != isinstance(row, dict):
@@ -220,14 +220,14 @@ def _array(rows: list[Any], names: list[str], first: int, request: Request) -> p
 
 
 def _as_text(value: Any, mark: str) -> Any:
-    """For numbers that no one type holds."""
+    """Turns the numbers in `value` into text, for a column that no one numeric type holds."""
     if isinstance(value, list):
         return [_as_text(item, mark) for item in value]
     return json.dumps(value).replace(".", mark) if isinstance(value, int | float) else value
 
 
 def _columns(rows: pa.Array, first: int) -> tuple[list[str], Any]:
-    """A flat list is so many columns. A nested one is a single cell, which keeps its shape."""
+    """Splits rows into columns. A flat list is so many columns, and a nested one is a single cell."""
     if pa.types.is_struct(rows.type):
         return [field.name for field in rows.type], rows.flatten()
     if not is_list(rows) or is_list(rows.values):

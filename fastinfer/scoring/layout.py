@@ -29,11 +29,11 @@ class Layout:
 
 
 def lines_of(path: Path, delimiter: str | None, request: Request) -> Iterator[str]:
-    """Bytes that cannot be decoded are kept, since they matter only in text that is fed or copied."""
+    """Yields a file's lines. Undecodable bytes are kept: they matter only in text that is fed or copied."""
     with path.open(encoding=request.encoding, errors="surrogateescape", newline="") as file:
         lines = itertools.chain([file.readline().removeprefix("\ufeff")], file)
         is_aligned = delimiter == " " and not request.delimiter
-        yield from map(_tight, lines) if is_aligned else lines
+        yield from map(_squeezed, lines) if is_aligned else lines
 
 
 def layout_of(path: Path, request: Request) -> Layout:
@@ -85,7 +85,7 @@ def _has_numbers(cells: list[str]) -> bool:
 
 
 def _usual_width(rows: list[list[str]]) -> int:
-    """Titles and notes are narrower than the table, and may outnumber its rows."""
+    """The commonest width among rows with numbers, since titles and notes may outnumber those rows."""
     counts = Counter(map(len, filter(_has_numbers, rows))) or Counter(map(len, rows))
     return max(counts, key=lambda width: (counts[width], width), default=1)
 
@@ -93,7 +93,7 @@ def _usual_width(rows: list[list[str]]) -> int:
 def _delimiter(lines: list[str], request: Request) -> str:
     def regularity(delimiter: str) -> int:
         with suppress(csv.Error):
-            rows = list(csv.reader(lines if delimiter != " " else map(_tight, lines), delimiter=delimiter))
+            rows = list(csv.reader(lines if delimiter != " " else map(_squeezed, lines), delimiter=delimiter))
             width = _usual_width(rows) if any(len(cells) > 1 for cells in rows) else 1
             count = sum(len(cells) == width for cells in rows)
             return count if width > 1 and 2 * count >= sum(map(_has_numbers, rows)) else 0
@@ -127,5 +127,5 @@ def _is_one_column(lines: list[str], request: Request) -> bool:
     return False
 
 
-def _tight(line: str) -> str:
+def _squeezed(line: str) -> str:
     return " ".join(line.split()) + "\n"

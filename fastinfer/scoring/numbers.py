@@ -1,4 +1,4 @@
-"""Numbers as people and spreadsheets write them."""
+"""Parses numbers as people and spreadsheets write them."""
 
 from __future__ import annotations
 
@@ -37,12 +37,12 @@ def marks_that_fit(cell: str) -> list[str]:
 
 
 def looks_numeric(cell: str) -> bool:
-    """Also with a unit, as in "5%" or "$3", which cannot be read but is no column's name."""
+    """Whether a cell is a number, or one with a unit such as "5%", and so is no column's name."""
     text = _tidy(cell).strip("%$€£ ")
     return text in _TRUTH or bool(_SPECIAL.fullmatch(text) or marks_that_fit(text))
 
 
-def plainly(cell: str, mark: str | None, is_certain: bool) -> str | None:
+def normalized(cell: str, mark: str | None, is_certain: bool) -> str | None:
     """The number as Python writes it, or None for a missing one. A ValueError's message is for the user.
 
     Unless the user named the `mark`, the other one is never taken to part thousands where it could be

@@ -37,7 +37,7 @@ def read(path: Path, request: Request) -> Iterator[Table]:
 
 
 def _batches(file: pq.ParquetFile, rows: int) -> Iterator[pa.RecordBatch]:
-    """Batches of exactly `rows`, across row groups. The last may be shorter, and an only one empty."""
+    """Yields batches of exactly `rows`, across row groups. The last may be short, and an only one empty."""
     waiting = None
     for batch in file.iter_batches(rows, use_threads=False):
         waiting = pa.concat_batches([waiting, batch]) if waiting else batch

@@ -1,4 +1,4 @@
-"""What the readers are asked for, and what they give."""
+"""The readers' options, and the parts of a file that they yield."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ ENCODING_ADVICE = "Name its encoding: for a file from Windows, try --encoding cp
 
 @dataclass(frozen=True)
 class Request:
-    """A None is worked out from the file, or refused where the file is ambiguous."""
+    """The options for reading a file. A None is inferred from the file, or refused if that is ambiguous."""
 
     ports: Sequence[Port]
     rows: int  # in every part but the last, or a multiple of it
@@ -32,7 +32,7 @@ class Request:
     is_multiline: bool = False  # whether a quoted cell may hold lines that look like rows
 
     def chosen_columns(self) -> dict[str, list[str]]:
-        """By input name. Those that name no input are for the first."""
+        """The columns chosen for each input, by its name. Those given no input are for the first."""
         chosen: dict[str, list[str]] = {}
         for text in self.columns:
             name, _, listed = text.partition("=")
@@ -42,7 +42,7 @@ class Request:
         return chosen
 
     def names(self) -> set[str]:
-        """All that the model or the user calls a column, in lower case."""
+        """Every column name that the model or the user mentions, in lower case."""
         chosen = (name for names in self.chosen_columns().values() for name in names)
         return {name.casefold() for name in (*chosen, *self.keep, *(port.name for port in self.ports))}
 
@@ -55,7 +55,7 @@ class Part:
 
 
 def is_undecoded(text: str) -> bool:
-    """Whether it holds bytes that the "surrogateescape" handler let through."""
+    """Whether `text` holds bytes that the "surrogateescape" handler let through."""
     return bool(re.search("[\udc80-\udcff]", text))
 
 
@@ -65,5 +65,5 @@ def row_size(port: Port) -> int:
 
 
 def split_names(text: str) -> list[str]:
-    """A name that holds a comma is quoted, as in a CSV file."""
+    """Splits a list of names at its commas. A name that holds a comma is quoted, as in CSV."""
     return [name.strip() for name in next(csv.reader([text], skipinitialspace=True), [])]

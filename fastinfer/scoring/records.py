@@ -15,7 +15,7 @@ _MOST_LONE_LINES = 20  # of a cell in a file of one column, where any line could
 
 
 def records(lines: Iterable[str], delimiter: str, first: int, is_multiline: bool) -> Iterator[Record]:
-    """It takes no more from `lines` than the records that it gives."""
+    """Yields numbered records, and reads no further in `lines` than the last one that it has given."""
     taken: list[str] = []
 
     def noted() -> Iterator[str]:

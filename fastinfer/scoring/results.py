@@ -21,7 +21,7 @@ _OPEN_SIZE = 128  # stands in for a length or image size that the model leaves o
 
 
 def rows_in_a_part(model: Model, batch_size: int) -> int:
-    """Whole batches if the model's results depend on them."""
+    """The number of rows to read at a time: whole batches, if the model's results depend on them."""
     ports = (*model.inputs, *model.outputs)
     values = sum(math.prod(size or _OPEN_SIZE for size in port.shape[1:]) for port in ports)
     unit = 1 if model._built.rows_are_independent else batch_size
@@ -29,7 +29,7 @@ def rows_in_a_part(model: Model, batch_size: int) -> int:
 
 
 def output_names(model: Model, taken: Collection[str] = ()) -> list[str]:
-    """The keys of a dict, or else the layers' names. Each differs from the others, and from `taken`."""
+    """The outputs' dict keys or else layer names, made to differ from each other and from `taken`."""
     outputs, names = model._built.lowered.outputs, list[str]()
     is_keyed = isinstance(outputs, dict) and len(outputs) == len(model.outputs)
     for name in sorted(outputs) if is_keyed else model.output_names:
@@ -39,14 +39,14 @@ def output_names(model: Model, taken: Collection[str] = ()) -> list[str]:
 
 
 def flat_columns(name: str, y: Array) -> dict[str, Array]:
-    """A column for each value of a row: "y" if there is one, or else "y_0", "y_1", or "y_0_0", ..."""
+    """Splits a result into columns: "y" for one value a row, or else "y_0", "y_1", or "y_0_0", ..."""
     if math.prod(y.shape[1:]) == 1:
         return {name: y.reshape(-1)}
     return {"_".join(map(str, (name, *index))): y[:, *index] for index in np.ndindex(y.shape[1:])}
 
 
 def predict_part(model: Model, part: Part, batch_size: int | None) -> list[Array]:
-    """An error names the first row that causes it."""
+    """Runs the model on a part. An error names the first row that causes it."""
     try:
         results = flatten(model.predict(part.inputs, batch_size, verbose=0))
     except InputError as error:

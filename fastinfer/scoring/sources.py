@@ -39,7 +39,7 @@ def require_pyarrow() -> None:
 
 @contextmanager
 def read_parts(source: Path, kind: str | None, request: Request) -> Iterator[Iterator[Part]]:
-    """`source` may be "-" for standard input."""
+    """Opens a file of any format as an iterator of parts. `source` may be "-" for standard input."""
     with TemporaryDirectory() as name:
         folder = Path(name)
         path = _plain_file(source, folder)
@@ -77,7 +77,7 @@ def _read_table(path: Path, kind: str, request: Request) -> Iterator[Part]:
 
 
 def _plain_file(source: Path, folder: Path) -> Path:
-    """The readers seek, so a pipe or a compressed file is first copied to the disk."""
+    """A seekable file with the content of `source`. A pipe or a compressed file is copied to the disk."""
     path = source
     if str(source) == "-":
         path = _copy(sys.stdin.buffer, folder / "input")

@@ -44,18 +44,18 @@ def _write_delimited(file: IO[bytes], parts: Iterable[Scored], delimiter: str) -
         if shapes is None:
             shapes = [y.shape[1:] for y in part.outputs.values()]
             names = [x for name, y in part.outputs.items() for x in flat_columns(name, y)]
-            file.write(lines([map(_inert, [*part.kept, *names])])[0].encode(errors="backslashreplace"))
+            file.write(lines([map(_escaped, [*part.kept, *names])])[0].encode(errors="backslashreplace"))
         elif shapes != [y.shape[1:] for y in part.outputs.values()]:
             raise InputError("the rows give results of different sizes: write JSON Lines or Parquet instead")
         kept = lines(
-            ("", *map(_inert, x)) for x in zip(*(x.tolist() for x in part.kept.values()), strict=True)
+            ("", *map(_escaped, x)) for x in zip(*(x.tolist() for x in part.kept.values()), strict=True)
         )
         cells = [np.array([line[1:-2] for line in kept], object)[:, None]] if part.kept else []
-        cells += map(_spelled, part.outputs.values())
+        cells += map(_formatted, part.outputs.values())
         file.write(_filled(delimiter.join(["%s"] * sum(x.shape[1] for x in cells)) + "\r\n", cells))
 
 
-def _spelled(y: Array) -> Array:
+def _formatted(y: Array) -> Array:
     """The text of each value in each row, with the fewest digits that read back the same."""
     y = y.reshape(len(y), math.prod(y.shape[1:]))
     # pyarrow is several times quicker, but only a table is worth the time of importing it.
@@ -67,12 +67,12 @@ def _spelled(y: Array) -> Array:
 
 
 def _filled(row: str, cells: list[Array]) -> bytes:
-    """`row` has a %s for each column of `cells`."""
+    """Formats each row of `cells` with the template `row`, which has a %s for each column."""
     return (row * len(cells[0]) % tuple(np.hstack(cells).ravel().tolist())).encode(errors="backslashreplace")
 
 
-def _inert(cell: Any) -> Any:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+def _escaped(cell: Any) -> Any:
+    """Puts an apostrophe before text that a spreadsheet would otherwise run as a formula."""
     cell = _as_text(cell) if isinstance(cell, bytes) else cell
     is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _SIGNED_NUMBER.fullmatch(cell)
     return f"'{cell}" if is_formula else cell
@@ -83,7 +83,7 @@ def _as_text(value: Any) -> str:
 
 
 def _json_rows(part: Scored, before: str, after: str) -> bytes:
-    """With null for what JSON has no word for."""
+    """Formats a part's rows as JSON objects. NaN and infinity become null."""
     encode = json.JSONEncoder(separators=(",", ":"), default=_as_text).encode
     cells = [
         np.array([encode(_finite(x)) for x in each.tolist()], object)[:, None] for each in part.kept.values()
@@ -91,7 +91,7 @@ def _json_rows(part: Scored, before: str, after: str) -> bytes:
     forms = dict.fromkeys(part.kept, "%s")
     for name, y in part.outputs.items():
         forms[name] = encode(np.zeros(y.shape[1:], int).tolist()).replace("0", "%s")
-        cells.append(_spelled(np.where(y, "true", "false") if y.dtype == bool else y))
+        cells.append(_formatted(np.where(y, "true", "false") if y.dtype == bool else y))
         cells[-1][~np.isfinite(y).reshape(cells[-1].shape)] = "null"
     members = (f"{encode(name).replace('%', '%%')}:{form}" for name, form in forms.items())
     return _filled(before + "{" + ",".join(members) + "}" + after, cells)
@@ -137,7 +137,7 @@ def _write_parquet(file: IO[bytes], parts: Iterable[Scored]) -> None:
 
 
 def _write_arrays(file: IO[bytes], parts: Iterable[Scored], zipped: bool) -> None:
-    """A .npy file starts with its number of rows, so the rows wait in temporary files."""
+    """Writes .npy or .npz. The header needs the number of rows, so the rows wait in temporary files."""
     with ExitStack() as closer:
         bodies: dict[str, IO[bytes]] = {}
         examples: dict[str, Array] = {}

@@ -24,7 +24,7 @@ _WORD_BYTES = 8
 
 
 def elements_in(arrays: list[Array]) -> int:
-    """What the time of a call is taken to grow with."""
+    """The size of a request in elements, by which the time of its call is estimated."""
     return sum(x.size for x in arrays) + _text_bytes(arrays) // _WORD_BYTES
 
 
@@ -93,7 +93,7 @@ class Queue:
         self._worker = None
 
     def _take_batch(self) -> list[_Job]:
-        """The first job, and those after it that can join it. Those that were cancelled are dropped."""
+        """Takes the first job from the queue, with those that can join it. Drops cancelled jobs."""
         batch: list[_Job] = []
         rows = elements = 0
         while self._jobs:
@@ -109,7 +109,7 @@ class Queue:
         return batch
 
     def _outcomes(self, batch: list[_Job]) -> list[list[Array] | Exception]:
-        """If a batch fails, its halves run by themselves, so that only the jobs at fault get the error."""
+        """Runs a batch. If it fails, retries its halves, so that only the jobs at fault get the error."""
         try:
             return list(self._results(batch)) if batch else []
         except Exception as error:

@@ -21,7 +21,7 @@ _READER = ThreadPoolExecutor(1, "requests")  # more would only share the GIL, an
 T = TypeVar("T")
 
 
-def off_loop(work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+def in_thread(work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
     """Runs work on a large request, while the event loop goes on answering others."""
     return asyncio.get_running_loop().run_in_executor(_READER, work, *arguments)
 
@@ -31,7 +31,7 @@ class Receiver:
         self._limits, self._arriving = limits, 0
 
     async def receive(self, protocol: Any, stated_bytes: int, has_trailers: bool) -> bytes:
-        """`stated_bytes` is negative for a body in chunks."""
+        """Reads a whole body. `stated_bytes` is its Content-Length, or negative if it is chunked."""
         self._require_room(stated_bytes)
         chunks, size = [], 0
         try:

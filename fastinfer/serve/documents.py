@@ -37,7 +37,7 @@ class LongList:
         return (item for piece in self.pieces() for item in piece)
 
     def pieces(self) -> Iterator[list[Any]]:
-        """The items, some at a time. A large item comes alone."""
+        """Parses and yields the items, some at a time. A large item comes alone."""
         for start, end in pairwise(self._cuts):
             if end - start > _PIECE_BYTES:
                 yield [_large_value(self._text, start + 1, end, self._level + 1)]
@@ -46,7 +46,7 @@ class LongList:
 
 
 def parse_object(text: bytes) -> dict[str, Any]:
-    """In a large text, a long list is a `LongList`."""
+    """Parses a request's JSON object. In a large text, each long list becomes a `LongList`."""
     parsed = _parse(text) if len(text) <= LARGE_BYTES else _large_value(text, 0, len(text), 0)
     if type(parsed) is not dict:
         raise InputError("the request must be a JSON object")

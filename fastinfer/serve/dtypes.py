@@ -1,4 +1,4 @@
-"""What the protocols call each dtype."""
+"""Each dtype's names in the serving protocols."""
 
 from __future__ import annotations
 

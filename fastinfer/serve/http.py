@@ -12,11 +12,11 @@ from granian.rsgi import ProtocolClosed  # type: ignore[attr-defined]
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
 from fastinfer.serve import open_inference, tf_rest
-from fastinfer.serve.bodies import SMALL_BYTES, Receiver, off_loop
-from fastinfer.serve.departures import while_connected
+from fastinfer.serve.bodies import SMALL_BYTES, Receiver, in_thread
+from fastinfer.serve.disconnects import while_connected
 from fastinfer.serve.metrics import Metrics
 from fastinfer.serve.open_inference import JSON_LENGTH_HEADER
-from fastinfer.serve.repository import Repository, Shelf
+from fastinfer.serve.repository import ModelVersions, Repository
 from fastinfer.serve.routes import Route, route_of
 from fastinfer.serve.servable import Servable
 from fastinfer.serve.settings import Settings
@@ -49,7 +49,7 @@ class Application:
         self._started: dict[Any, float] = {}  # by task. A timer for each would cost more than a small model
 
     async def handle(self, scope: Any, protocol: Any) -> None:
-        """The common path is all here, since each further coroutine would show in the request rate."""
+        """Answers one request. The usual path is inline, since each further coroutine lowers the rate."""
         task, servable, body, status = asyncio.current_task(self.loop), None, None, "OK"
         self._started[task] = start = perf_counter()
         try:
@@ -67,9 +67,9 @@ class Application:
             if (small := self._receiver.decoded_if_small(body, header("content-encoding"))) is None:
                 protocol.response_bytes(200, *await self._large(body, header, route, servable, protocol))
             elif route.action == "infer":
-                arrays, form = open_inference.read_request(small, header(JSON_LENGTH_HEADER), servable)
+                arrays, layout = open_inference.read_request(small, header(JSON_LENGTH_HEADER), servable)
                 results = servable.try_inline(arrays) or await _queued(servable, arrays, protocol, task)
-                answer, json_length = open_inference.write_reply(results, form, servable)
+                answer, json_length = open_inference.write_reply(results, layout, servable)
                 protocol.response_bytes(200, self._infer_headers(json_length), answer)
             elif servable.shortcut and (reply := servable.shortcut.answer(small)):
                 protocol.response_bytes(200, self._json, reply)
@@ -91,7 +91,7 @@ class Application:
     async def _large(
         self, body: bytes, header: Any, route: Route, servable: Servable, protocol: Any
     ) -> tuple[Headers, bytes]:
-        """The reply to a large request. It is read and written on a thread."""
+        """Answers a large request, which is parsed and serialised on a thread."""
         encoding, json_length = header("content-encoding"), header(JSON_LENGTH_HEADER)
 
         def read() -> tuple[list[Array], Any]:
@@ -101,12 +101,12 @@ class Application:
             return tf_rest.read_request(whole, servable)
 
         with self._receiver.holding(body):
-            arrays, form = await off_loop(read)
+            arrays, layout = await in_thread(read)
         task = asyncio.current_task()
         results = servable.try_inline(arrays) or await _queued(servable, arrays, protocol, task)
         if route.action != "infer":
-            return self._json, await off_loop(tf_rest.write_reply, results, servable.signature, form)
-        answer, length = await off_loop(open_inference.write_reply, results, form, servable)
+            return self._json, await in_thread(tf_rest.write_reply, results, servable.signature, layout)
+        answer, length = await in_thread(open_inference.write_reply, results, layout, servable)
         return self._infer_headers(length), answer
 
     def end_overdue(self) -> None:
@@ -142,10 +142,10 @@ class Application:
         if route.action not in ("live", "ready", "model_ready"):
             return 200, self._json, self._description(route)
         if route.action == "model_ready":
-            shelf = self._repository.shelves.get(route.model)
-            if shelf is None:
+            model = self._repository.models.get(route.model)
+            if model is None:
                 raise Refusal(Code.NOT_FOUND, f"Could not find any versions of model {route.model}")
-            is_ready = bool(shelf.versions) and route.version in (None, *shelf.versions)
+            is_ready = bool(model.versions) and route.version in (None, *model.versions)
             return 200 if is_ready else 503, self._json, to_json({"name": route.model, "ready": is_ready})
         is_ready = self._repository.is_ready
         status = 200 if is_ready or route.action == "live" else 503
@@ -156,7 +156,7 @@ class Application:
             return open_inference.SERVER_METADATA
         if route.action == "status":
             return tf_rest.write_status(self._repository.statuses(route.model, route.version, route.label))
-        versions = sorted(self._repository.shelves.get(route.model, Shelf()).versions)
+        versions = sorted(self._repository.models.get(route.model, ModelVersions()).versions)
         servable = self._repository.find(route.model, route.version, route.label)
         if route.action == "metadata":
             return tf_rest.write_metadata(servable)

@@ -36,7 +36,7 @@ class Http:
 
 
 def serve(settings: Settings, http: Http, workers: int) -> None:
-    """Returns after SIGTERM or Ctrl-C, once the requests in flight are answered."""
+    """Runs the server until SIGTERM or Ctrl-C, and then finishes the requests in flight."""
     if http.certificate:
         _check_certificate(http)
     for source in settings.models:  # a folder may yet get a good version, but a bad file is just an error
@@ -78,7 +78,7 @@ def resolve(host: str) -> str:
 
 
 def require_free(host: str, port: int) -> None:
-    """Workers share their ports, so they would also share one with another server without a word."""
+    """Refuses a port in use. Workers share their ports, so binding alone would not notice another server."""
     try:
         # It does not listen, or a client that waits for the port would take the server to be up.
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:

@@ -30,7 +30,7 @@ class Metrics:
         self._counts: dict[tuple[str, str, str], list[float]] = defaultdict(lambda: [0] * (len(_BOUNDS) + 2))
 
     def record(self, model: str, entry_point: str, status: str, start: float) -> None:
-        """`model` is the name of one that is served. What a client sends never becomes a label."""
+        """Counts a finished request. `model` must be a served name: no client's text becomes a label."""
         microseconds = (perf_counter() - start) * 1e6
         counts = self._counts[model, entry_point, status]
         counts[bisect_left(_BOUNDS, microseconds)] += 1

@@ -1,5 +1,5 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, auto_pickle=False, binding=False
-"""Between arrays and JSON's nested lists. NumPy's conversion is slower, and takes true or "1" for a number."""
+"""Converts between arrays and JSON's nested lists. NumPy is slower, and takes true or "1" for a number."""
 
 cimport numpy as np
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
@@ -17,7 +17,7 @@ cdef enum:
 
 
 cpdef np.ndarray to_array(value, np.dtype dtype, str name):
-    """`dtype` is float32, float64, int64, bool or object. `name` is the input's, for errors."""
+    """Converts nested lists to float32, float64, int64, bool or object. `name` is the input's, for errors."""
     cdef np.npy_intp[MOST_AXES] shape
     cdef int rank = 0
     first = value
@@ -51,7 +51,7 @@ cdef bint has_shape(value, const np.npy_intp *shape, int rank) noexcept:
 
 
 cdef char *fill(value, int rank, char *to, int kind, str name) except NULL:
-    """Returns the end of what it wrote."""
+    """Writes the values of nested lists at `to`, and returns the end of what it wrote."""
     if rank:
         for item in <list>value:
             to = fill(item, rank - 1, to, kind, name)
@@ -134,7 +134,7 @@ cdef class Shortcut:
         self.dtype, self.most_rows = np.dtype("float32"), most_rows
 
     def answer(self, bytes body):
-        """The body of the reply, or None for anything unusual."""
+        """Returns the body of the reply, or None for anything unusual."""
         try:
             request = loads(body)
         except JSONDecodeError:

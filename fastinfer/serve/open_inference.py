@@ -21,22 +21,22 @@ JSON_LENGTH_HEADER = "inference-header-content-length"
 SERVER_METADATA = to_json({"name": "fastinfer", "version": __version__, "extensions": ["binary_tensor_data"]})
 
 _OTHER_EXTENSIONS = ("classification", "shared_memory_region")  # they would change the meaning of a tensor
-_KNOWN_FORMS, _FORM_BYTES = 256, 4096  # how many are kept for each version, and the longest
+_CACHED_LAYOUTS, _LAYOUT_BYTES = 256, 4096  # how many are kept for each version, and the longest
 
 
 @dataclass(slots=True)
-class Form:
-    """What a request's JSON says. With binary tensors it repeats, and reading it is most of the work."""
+class Layout:
+    """The parsed JSON of a request. It is cached: with binary tensors it repeats, and is most of the work."""
 
     outputs: dict[str, bool]  # whether each is wanted as bytes
-    identity: str | None = None
+    id_text: str | None = None
     body_bytes: int = 0
-    places: list[tuple[tuple[int, ...], np.dtype[Any], slice]] = field(default_factory=list)  # of the inputs
+    spans: list[tuple[tuple[int, ...], np.dtype[Any], slice]] = field(default_factory=list)  # of the inputs
     # If all outputs are bytes: the shapes of the last results, their JSON, and which of them follow it.
     reply: tuple[list[tuple[int, ...]], bytes, list[int]] | None = None
 
 
-def read_request(body: bytes, json_length: str | None, servable: Servable) -> tuple[list[Array], Form]:
+def read_request(body: bytes, json_length: str | None, servable: Servable) -> tuple[list[Array], Layout]:
     length = len(body)
     if json_length is not None:
         if not (
@@ -44,20 +44,20 @@ def read_request(body: bytes, json_length: str | None, servable: Servable) -> tu
         ):
             raise InputError("Inference-Header-Content-Length must be a number of bytes within the body")
         if length == 0:
-            return [_raw_input(body, servable)], Form(dict.fromkeys(servable.signature.outputs, True))
+            return [_raw_input(body, servable)], Layout(dict.fromkeys(servable.signature.outputs, True))
     text = body[:length]
-    form = servable.forms.get(text) if length <= _FORM_BYTES else None
-    if form is not None and form.body_bytes == len(body):
-        return [np.ndarray(shape, dtype, body[place]) for shape, dtype, place in form.places], form
-    arrays, form = _read_anew(text, memoryview(body)[length:], servable)
-    if len(form.places) == len(arrays) and form.identity is None and length <= _FORM_BYTES:
-        if len(servable.forms) == _KNOWN_FORMS:
-            servable.forms.clear()
-        servable.forms[text] = form
-    return arrays, form
+    layout = servable.layouts.get(text) if length <= _LAYOUT_BYTES else None
+    if layout is not None and layout.body_bytes == len(body):
+        return [np.ndarray(shape, dtype, body[span]) for shape, dtype, span in layout.spans], layout
+    arrays, layout = _parse_request(text, memoryview(body)[length:], servable)
+    if len(layout.spans) == len(arrays) and layout.id_text is None and length <= _LAYOUT_BYTES:
+        if len(servable.layouts) == _CACHED_LAYOUTS:
+            servable.layouts.clear()
+        servable.layouts[text] = layout
+    return arrays, layout
 
 
-def _read_anew(text: bytes, binary: memoryview, servable: Servable) -> tuple[list[Array], Form]:
+def _parse_request(text: bytes, binary: memoryview, servable: Servable) -> tuple[list[Array], Layout]:
     signature, request, body_bytes = servable.signature, parse_object(text), len(text) + len(binary)
     if "instances" in request and "inputs" not in request:
         raise InputError("'instances' belongs to /v1/models/NAME:predict. This route takes 'inputs'")
@@ -68,7 +68,7 @@ def _read_anew(text: bytes, binary: memoryview, servable: Servable) -> tuple[lis
         match entry:
             case {"shape": [int(rows), *_]}:
                 servable.require_rows(rows)
-    arrays, places = {}, {}
+    arrays, spans = {}, {}
     for name, entry in zip(names, entries, strict=True):
         size = _member(_parameters(entry), "binary_data_size", int, None)
         if size is not None and not 0 <= size <= len(binary):
@@ -80,7 +80,7 @@ def _read_anew(text: bytes, binary: memoryview, servable: Servable) -> tuple[lis
         data, binary = (None, binary) if size is None else (binary[:size], binary[size:])
         x = arrays[name] = _read_input(entry, data, signature.inputs[name], servable.limits.held_bytes)
         if size is not None and x.dtype.kind in "fiu":  # strings and booleans are more than their bytes
-            places[name] = x.shape, x.dtype, slice(start, start + size)
+            spans[name] = x.shape, x.dtype, slice(start, start + size)
     if len(binary):
         raise InputError(f"the body has {len(binary)} more bytes than its inputs")
 
@@ -90,11 +90,11 @@ def _read_anew(text: bytes, binary: memoryview, servable: Servable) -> tuple[lis
         wanted = _objects(request, "outputs", len(signature.outputs))
         signature.require_outputs([_member(entry, "name", str) for entry in wanted])
         outputs = {x["name"]: _member(_parameters(x), "binary_data", bool, all_binary) for x in wanted}
-    identity = _member(request, "id", str, None)
-    if identity is not None:
-        identity = identity.encode(errors="replace").decode()
-    form = Form(outputs, identity, body_bytes, [places[name] for name in signature.inputs if name in places])
-    return [arrays[name] for name in signature.inputs], form
+    id_text = _member(request, "id", str, None)
+    if id_text is not None:
+        id_text = id_text.encode(errors="replace").decode()
+    layout = Layout(outputs, id_text, body_bytes, [spans[name] for name in signature.inputs if name in spans])
+    return [arrays[name] for name in signature.inputs], layout
 
 
 def _read_input(entry: dict[str, Any], data: memoryview | None, port: Port, most_bytes: int) -> Array:
@@ -122,7 +122,7 @@ def _read_input(entry: dict[str, Any], data: memoryview | None, port: Port, most
 
 
 def _read_strings(data: memoryview, port: Port, most: int) -> Array:
-    """Each follows its length, in four bytes."""
+    """Reads a BYTES tensor, in which each string follows its four-byte length."""
     items, end = list[bytes](), 0
     while end < len(data):
         if len(items) == most:
@@ -136,7 +136,7 @@ def _read_strings(data: memoryview, port: Port, most: int) -> Array:
 
 
 def _raw_input(body: bytes, servable: Servable) -> Array:
-    """A body that is nothing but one row of the model's only input."""
+    """Reads a body without JSON, which is one row of the model's only input."""
     port, *others = servable.signature.inputs.values()
     if others or port.shape[1:].count(None) > 1:
         raise InputError("a body without JSON needs a model with one input, and at most one open size")
@@ -176,16 +176,16 @@ def _parameters(holder: dict[str, Any]) -> dict[str, Any]:
     return parameters
 
 
-def write_reply(results: list[Array], form: Form, servable: Servable) -> tuple[bytes, int | None]:
-    """The body, and the length of its JSON if tensors follow that."""
+def write_reply(results: list[Array], layout: Layout, servable: Servable) -> tuple[bytes, int | None]:
+    """Returns the reply's body, and the length of its JSON if binary tensors follow that."""
     shapes = [y.shape for y in results]
-    if form.reply is not None and form.reply[0] == shapes:
-        _, text, chosen = form.reply
+    if layout.reply is not None and layout.reply[0] == shapes:
+        _, text, chosen = layout.reply
         return b"".join([text, *[results[i].tobytes() for i in chosen]]), len(text)
     ports = servable.signature.outputs
     by_name = dict(zip(ports, results, strict=True))
     entries, blobs = [], []
-    for name, as_bytes in form.outputs.items():
+    for name, as_bytes in layout.outputs.items():
         y = by_name[name]
         entry = {"name": name, "datatype": DTYPES[ports[name].dtype].open_inference, "shape": y.shape}
         entries.append(
@@ -193,9 +193,9 @@ def write_reply(results: list[Array], form: Form, servable: Servable) -> tuple[b
         )
         blobs += [y.tobytes()] if as_bytes else []
     reply = {"model_name": servable.name, "model_version": str(servable.version), "outputs": entries}
-    text = to_json(reply if form.identity is None else {"id": form.identity, **reply})
+    text = to_json(reply if layout.id_text is None else {"id": layout.id_text, **reply})
     if len(blobs) == len(entries):
-        form.reply = shapes, text, [*map(list(ports).index, form.outputs)]
+        layout.reply = shapes, text, [*map(list(ports).index, layout.outputs)]
     return b"".join([text, *blobs]), len(text) if blobs else None
 
 

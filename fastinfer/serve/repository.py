@@ -1,6 +1,6 @@
 """Keeps the versions that are served in step with the folders.
 
-One thread does all the loading. It publishes each model's versions as one immutable `Shelf`, so requests
+One thread does all the loading. It publishes an immutable `ModelVersions` for each model, so requests
 take no lock, and those under way keep the version that they started with.
 """
 
@@ -37,7 +37,7 @@ class Status:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class ModelVersions:
     versions: dict[int, Servable] = field(default_factory=dict)
     labels: dict[str, int] = field(default_factory=dict)
     others: dict[int, Status] = field(default_factory=dict)  # of the versions that are not served
@@ -51,7 +51,7 @@ class Shelf:
 
 @dataclass
 class _Folder:
-    """What is known of one version's files."""
+    """The polling state of one version's folder."""
 
     seen: Stamp
     tried: Stamp | None = None
@@ -62,45 +62,45 @@ class Repository:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._sources = settings, settings.models
         self._folders: dict[tuple[str, Path], _Folder] = {}
-        self._complaints: dict[object, str] = {}
-        self.shelves: dict[str, Shelf] = {}
+        self._warnings: dict[object, str] = {}
+        self.models: dict[str, ModelVersions] = {}
         self.is_ready = False  # it stays true, so that one new model cannot take the others out of service
 
     # For requests
 
     def find(self, name: str, version: int | None = None, label: str | None = None) -> Servable:
-        shelf = self.shelves.get(name)
-        if shelf is not None:
-            version = version if label is None else self._labelled(shelf, label)
-            if servable := shelf.latest if version is None else shelf.versions.get(version):
+        model = self.models.get(name)
+        if model is not None:
+            version = version if label is None else self._labelled(model, label)
+            if servable := model.latest if version is None else model.versions.get(version):
                 return servable
         wanted = f"Latest({name})" if version is None else f"Specific({name}, {version})"
-        others = shelf.others if shelf else {}
+        others = model.others if model else {}
         has_failed = any(status.error for number, status in others.items() if version in (None, number))
         hint = ". It did not load, and the model's status says why" if has_failed else ""
         raise Refusal(Code.NOT_FOUND, f"Servable not found for request: {wanted}{hint}")
 
     def statuses(self, name: str, version: int | None, label: str | None) -> dict[int, Status]:
-        shelf = self.shelves.get(name, Shelf())
-        errors = {number: status.error for number, status in shelf.others.items()}  # of a replaced file
-        known = shelf.others | {n: Status(State.AVAILABLE, errors.get(n, "")) for n in shelf.versions}
+        model = self.models.get(name, ModelVersions())
+        errors = {number: status.error for number, status in model.others.items()}  # of a replaced file
+        known = model.others | {n: Status(State.AVAILABLE, errors.get(n, "")) for n in model.versions}
         if not known:
             raise Refusal(Code.NOT_FOUND, f"Could not find any versions of model {name}")
-        version = version if label is None else self._labelled(shelf, label)
+        version = version if label is None else self._labelled(model, label)
         if version is not None and version not in known:
             raise Refusal(Code.NOT_FOUND, f"Could not find version {version} of model {name}")
         return {number: known[number] for number in sorted(known, reverse=True) if version in (None, number)}
 
     @staticmethod
-    def _labelled(shelf: Shelf, label: str) -> int:
-        if label not in shelf.labels:
+    def _labelled(model: ModelVersions, label: str) -> int:
+        if label not in model.labels:
             raise InputError(f"Unrecognized servable version label: {label}")
-        return shelf.labels[label]
+        return model.labels[label]
 
     # For the loading thread
 
     def watch(self) -> None:
-        """Polls for as long as the process lives."""
+        """Polls the folders and the config file for as long as the process lives."""
         settings = self._settings
         config_period = settings.config_poll_seconds if settings.config_file else 0
         periods = [period for period in (settings.poll_seconds, config_period) if period]
@@ -113,43 +113,43 @@ class Repository:
                 try:
                     self._sources = config_files.read_models(settings.config_file)
                 except (FastInferError, OSError) as error:
-                    self._complain(settings.config_file, f"The models stay as they are: {error}")
+                    self._warn_once(settings.config_file, f"The models stay as they are: {error}")
             if (settings.poll_seconds and time.monotonic() >= folders_due) or sources != self._sources:
                 folders_due = time.monotonic() + settings.poll_seconds
-                self.refresh(waits_for_calm=bool(settings.poll_seconds))
+                self.refresh(debounce=bool(settings.poll_seconds))
 
-    def refresh(self, waits_for_calm: bool = False) -> None:
-        """With `waits_for_calm`, files are loaded only if they have not changed since the last look."""
-        self.shelves = {x.name: self.shelves.get(x.name, Shelf()) for x in self._sources}
+    def refresh(self, debounce: bool = False) -> None:
+        """Loads and unloads versions. With `debounce`, only files unchanged since the last poll load."""
+        self.models = {x.name: self.models.get(x.name, ModelVersions()) for x in self._sources}
         present = set()
         for source in self._sources:
             try:
                 found = find_versions(source.path)
             except OSError as error:
-                self._complain(source.name, f"Cannot look for versions of {source.name!r}: {error}")
+                self._warn_once(source.name, f"Cannot look for versions of {source.name!r}: {error}")
                 present |= {key for key in self._folders if key[0] == source.name}
                 continue
             found = {n: path for n, path in found.items() if source.specific is None or n in source.specific}
             if not found:
-                self._complain(
+                self._warn_once(
                     source.name, f"{source.path} has no folder of a version of {source.name!r} yet"
                 )
             present |= {(source.name, path) for path in found.values()}
-            self._refresh_model(source, found, waits_for_calm)
+            self._refresh_model(source, found, debounce)
         self._folders = {key: folder for key, folder in self._folders.items() if key in present}
-        self.is_ready |= all(shelf.versions for shelf in self.shelves.values())
+        self.is_ready |= all(model.versions for model in self.models.values())
 
-    def _refresh_model(self, source: ModelSource, found: dict[int, Path], waits_for_calm: bool) -> None:
+    def _refresh_model(self, source: ModelSource, found: dict[int, Path], debounce: bool) -> None:
         kept: list[int] = []
         is_settling = False
         for number in sorted(found, reverse=True):  # past those that fail, on to older ones
             if len(kept) == source.newest:
                 break
-            stamp, is_served = stamp_of(found[number]), number in self.shelves[source.name].versions
+            stamp, is_served = stamp_of(found[number]), number in self.models[source.name].versions
             is_new = (source.name, found[number]) not in self._folders
             folder = self._folders.setdefault((source.name, found[number]), _Folder(stamp))
             has_changed, folder.seen = is_new or stamp != folder.seen, stamp
-            if waits_for_calm and has_changed:
+            if debounce and has_changed:
                 is_settling = True
             elif stamp != folder.tried or time.monotonic() >= folder.retry_at:
                 is_served |= self._load(source.name, number, found[number], folder)
@@ -157,7 +157,7 @@ class Repository:
         self._keep_only(source, kept if kept and not is_settling else None, found)
 
     def _load(self, name: str, number: int, path: Path, folder: _Folder) -> bool:
-        self._note(name, number, Status(State.LOADING))
+        self._set_status(name, number, Status(State.LOADING))
         folder.tried, folder.retry_at = folder.seen, time.monotonic() + _RETRY_SECONDS
         try:
             servable = Servable(name, number, model_in(path), self._settings)
@@ -167,37 +167,37 @@ class Repository:
             log.error(
                 "Version %d of %r, in %s, did not load and will be retried: %s", number, name, path, error
             )
-            self._note(name, number, Status(State.END, str(error)))
+            self._set_status(name, number, Status(State.END, str(error)))
             return False
         folder.retry_at = math.inf
-        self._note(name, number, Status(State.END))  # for when it is no longer served
-        shelf = self.shelves[name]
-        self.shelves[name] = replace(shelf, versions=shelf.versions | {number: servable})
+        self._set_status(name, number, Status(State.END))  # for when it is no longer served
+        model = self.models[name]
+        self.models[name] = replace(model, versions=model.versions | {number: servable})
         log.info("Serving version %d of %r", number, name)
         return True
 
     def _keep_only(self, source: ModelSource, kept: list[int] | None, found: dict[int, Path]) -> None:
-        """None keeps all, so that a model never goes out of service for want of a successor."""
-        shelf = self.shelves[source.name]
+        """Unloads the versions not in `kept`. None keeps all, so that a model always has a version."""
+        model = self.models[source.name]
         labels = {  # one moves only to a version that is served
-            label: number if number in shelf.versions else shelf.labels.get(label, number)
+            label: number if number in model.versions else model.labels.get(label, number)
             for label, number in source.labels.items()
         }
         waiting = [number for label, number in labels.items() if number != source.labels[label]]
-        versions = {n: x for n, x in shelf.versions.items() if kept is None or n in (*kept, *waiting)}
-        for_labels = shelf.for_labels if kept is None else frozenset(waiting) - {*kept}
-        for number in shelf.versions.keys() - versions.keys():
+        versions = {n: x for n, x in model.versions.items() if kept is None or n in (*kept, *waiting)}
+        for_labels = model.for_labels if kept is None else frozenset(waiting) - {*kept}
+        for number in model.versions.keys() - versions.keys():
             log.info("No longer serving version %d of %r", number, source.name)
             if number in found:  # so that it loads again, should the newer ones go
                 self._folders.pop((source.name, found[number]), None)
-        self.shelves[source.name] = replace(shelf, versions=versions, labels=labels, for_labels=for_labels)
+        self.models[source.name] = replace(model, versions=versions, labels=labels, for_labels=for_labels)
 
-    def _note(self, name: str, number: int, status: Status) -> None:
-        shelf = self.shelves[name]
-        earlier = [item for item in shelf.others.items() if item[0] != number][-_ENDED_SHOWN:]
-        self.shelves[name] = replace(shelf, others=dict([*earlier, (number, status)]))
+    def _set_status(self, name: str, number: int, status: Status) -> None:
+        model = self.models[name]
+        earlier = [item for item in model.others.items() if item[0] != number][-_ENDED_SHOWN:]
+        self.models[name] = replace(model, others=dict([*earlier, (number, status)]))
 
-    def _complain(self, subject: object, message: str) -> None:
-        if self._complaints.get(subject) != message:
-            self._complaints[subject] = message
+    def _warn_once(self, subject: object, message: str) -> None:
+        if self._warnings.get(subject) != message:
+            self._warnings[subject] = message
             log.warning("%s", message)

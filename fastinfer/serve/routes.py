@@ -1,4 +1,4 @@
-"""What a method and a path ask for. Nothing in a path is ever more than a key into the served models."""
+"""Routes HTTP methods and paths. Nothing in a path is ever more than a key into the served models."""
 
 from __future__ import annotations
 

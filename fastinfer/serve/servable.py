@@ -48,15 +48,15 @@ class Servable:
         self._most_elements = self.limits.held_bytes / result_bytes if result_bytes else math.inf
         self.queue = Queue(self._run, pipeline.rows_are_independent, seconds, settings)
         self.shortcut = self._shortcut(model) if pipeline.rows_are_independent else None
-        self.forms: dict[bytes, Any] = {}  # of `open_inference`; here, they go with the version
+        self.layouts: dict[bytes, Any] = {}  # of `open_inference`; here, they go with the version
 
     def require_rows(self, rows: int) -> None:
-        """For readers to call as soon as they know the number, before they make anything of that size."""
+        """Refuses too many rows. Parsers call this before they allocate anything of that size."""
         if rows > self.limits.rows:
             raise Refusal(Code.TOO_LARGE, f"the request has {rows} rows, more than {self.limits.rows}")
 
     def try_inline(self, arrays: list[Array]) -> list[Array] | None:
-        """The results, if they are quick. If not, the request has been checked, and is for `queue`."""
+        """Checks a request, and runs it at once if it is quick. None means that it is for `queue`."""
         rows, size = arrays[0].shape[:1], 0
         for x in arrays:
             size += x.size
@@ -75,7 +75,7 @@ class Servable:
         return self.try_inline(arrays) or await self.queue.submit(arrays)
 
     def _padded_size(self, x: Array) -> int:
-        """A text may have a word in every two bytes, and the others are then padded to its length."""
+        """The most elements that `x` has once tokenised and padded, at a word in every two bytes."""
         return x.size * (max(map(len, x.flat), default=0) // 2 + 1 if self._pads and x.dtype == object else 1)
 
     def _shortcut(self, model: Model) -> Shortcut | None:
@@ -90,7 +90,7 @@ class Servable:
         return Shortcut(model.predict_on_batch, port.name, list(outputs), rows) if rows and is_flat else None
 
     def _warm_up(self) -> tuple[float, float]:
-        """The seconds and the bytes of results for each input element. Zeros if no made-up row fits."""
+        """Measures the seconds and result bytes per input element. Gives zeros if no made-up row fits."""
         for size in _WARM_UP_SIZES:
             row = [_made_up_row(port, size) for port in self.signature.inputs.values()]
             elements = sum(x.size for x in row) or 1
@@ -106,12 +106,12 @@ class Servable:
 
 
 def _is_flat(model: Model) -> bool:
-    """Whether it gives one array, or a plain list of them."""
+    """Whether the model returns one array, or a plain list of them."""
     return model._built.lowered.outputs in (model.outputs, model.outputs[0])
 
 
 def _runner(model: Model) -> Run:
-    """From the list of the inputs to the list of the outputs."""
+    """Wraps the model as a function from a list of inputs to a list of outputs."""
     predict, is_flat = model.predict_on_batch, _is_flat(model)
 
     def run(arrays: list[Array]) -> list[Array]:

@@ -1,4 +1,4 @@
-"""All that a worker process is told."""
+"""The settings that each worker process starts with."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Limits:
 
     @property
     def held_bytes(self) -> int:
-        """For each of: all bodies that are arriving, a model's queue, and the results of one request."""
+        """The memory limit for each of: all arriving bodies, a model's queue, and a request's results."""
         return 8 * self.body_bytes
 
 
@@ -40,7 +40,7 @@ class Batching:
 
 @dataclass(frozen=True)
 class Tls:
-    """The contents of PEM files."""
+    """The TLS key and certificates, as the contents of their PEM files."""
 
     key: bytes = field(repr=False)
     certificate: bytes

@@ -76,7 +76,7 @@ def _as_served(name: str, port: Port) -> Port:
 
 
 def _numbered(names: list[str]) -> list[str]:
-    """Keras 2 calls the outputs of one layer x, x_1, x_2."""
+    """Makes repeated names unique, as Keras 2 does with the outputs of one layer: x, x_1, x_2."""
     seen: Counter[str] = Counter()
     result: list[str] = []
     for name in names:

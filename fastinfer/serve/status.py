@@ -1,4 +1,4 @@
-"""Why a request gets no result, in terms that HTTP and gRPC share."""
+"""The errors of requests, in terms that HTTP and gRPC share."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _LONGEST_MESSAGE = 1000  # bytes. It may quote the client, and gRPC carries it i
 
 
 class Code(Enum):
-    """Each has an HTTP status, and the name of a gRPC one."""
+    """A kind of failure, with its HTTP status and the name of its gRPC status."""
 
     INVALID = 400, "INVALID_ARGUMENT"
     NOT_FOUND = 404, "NOT_FOUND"

@@ -16,14 +16,14 @@ _LOOK_SECONDS = 0.05
 
 
 class Restarts:
-    """When each dead worker is to be replaced. The pauses keep one that cannot start from filling a core."""
+    """The restart schedule of dead workers. Its back-off keeps a failing one from filling a core."""
 
     def __init__(self, workers: int) -> None:
         self._early_deaths = [0] * workers
         self._due: dict[int, float] = {}
 
     def note_death(self, worker: int, is_early: bool, now: float) -> float:
-        """Returns the pause before its replacement."""
+        """Schedules the replacement of a dead worker, and returns the pause before it."""
         deaths = self._early_deaths[worker] + 1 if is_early else 0
         pause = _PAUSES[min(deaths, len(_PAUSES) - 1)]
         self._early_deaths[worker], self._due[worker] = deaths, now + pause
@@ -36,17 +36,17 @@ class Restarts:
         return due
 
     @property
-    def is_hopeless(self) -> bool:
+    def is_crash_loop(self) -> bool:
         return len(self._due) == len(self._early_deaths) and min(self._early_deaths) >= _TRIES
 
 
 def _died_early(worker: Any) -> bool:
-    """A positive status comes from an error in starting, however long the models took to load."""
+    """Whether a worker died in starting. A positive exit status means so, however long loading took."""
     return bool((worker.inner.exitcode or 0) > 0 or time.monotonic() - worker.birth < _EARLY_SECONDS)
 
 
 class Supervisor(MPServer):
-    """Granian's own loop ends all workers once a single one has died twice in a row."""
+    """Granian's server with a back-off. Its own loop ends all workers once one has died twice in a row."""
 
     def _serve_loop(self, spawn_target: Any, target_loader: Any) -> None:
         restarts = Restarts(self.workers)
@@ -54,7 +54,7 @@ class Supervisor(MPServer):
             while self.interrupt_children:
                 worker = self.interrupt_children.pop()
                 pause = restarts.note_death(worker, _died_early(self.wrks[worker]), time.monotonic())
-                if restarts.is_hopeless:
+                if restarts.is_crash_loop:
                     log.error("The server ends, since each worker has failed to start %d times", _TRIES)
                     self.interrupt_children.append(worker)  # for which Granian exits with 1
                     return

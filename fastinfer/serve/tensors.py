@@ -78,7 +78,7 @@ def narrowed(integers: Array, port: Port) -> Array:
 
 
 def checked_size(shape: Sequence[object], port: Port, most_bytes: int) -> int:
-    """The number of elements in a shape that a client states."""
+    """Validates a shape that a client states, and returns its number of elements."""
     sizes = [size for size in shape if type(size) is int and size >= 0]
     if len(sizes) < len(shape) or len(sizes) > _MOST_AXES:
         raise InputError(f"input {port.name!r}: a shape is at most {_MOST_AXES} whole numbers, none negative")
@@ -89,7 +89,7 @@ def checked_size(shape: Sequence[object], port: Port, most_bytes: int) -> int:
 
 
 def from_bytes(data: bytes | memoryview, port: Port, shape: Sequence[int]) -> Array:
-    """Numbers, little-endian and row by row."""
+    """Reads an array of numbers from little-endian, row-major bytes."""
     needed = math.prod(shape) * np.dtype(port.dtype).itemsize
     if len(data) != needed:
         raise InputError(

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
 from fastinfer.lowering.feeds import Port
-from fastinfer.serve.bodies import off_loop
+from fastinfer.serve.bodies import in_thread
 from fastinfer.serve.documents import LARGE_BYTES
 from fastinfer.serve.dtypes import DTYPES
 from fastinfer.serve.messages import MESSAGES
@@ -32,7 +32,7 @@ _PIECE_VALUES = 1 << 16  # of a list, made into Python's objects at a time
 
 
 def make_server(repository: Repository, metrics: Metrics, settings: Settings) -> Any:
-    """Methods that are not listed here answer UNIMPLEMENTED."""
+    """Builds the gRPC server. Methods that are not listed here answer UNIMPLEMENTED."""
     services, own = Services(repository, metrics, settings), settings.grpc
     arguments = {
         "grpc.max_receive_message_length": min(settings.limits.body_bytes, 2**31 - 1),
@@ -60,7 +60,7 @@ def make_server(repository: Repository, metrics: Metrics, settings: Settings) ->
 
 
 def _handler(method: Callable[[bytes], Awaitable[Any]], seconds: float) -> Any:
-    """On the wire a stream of one message is a plain call, and so the wait for it can be limited."""
+    """Serves a unary method as a stream of one message: the same on the wire, but it allows a timeout."""
 
     async def handle(requests: AsyncIterator[bytes], context: Any) -> Any:
         try:
@@ -85,7 +85,7 @@ class Services:
     async def predict(self, data: bytes) -> Any:
         start, is_large = time.perf_counter(), len(data) > LARGE_BYTES
         request = (
-            await off_loop(_parsed, "PredictOutline", data) if is_large else _parsed("PredictRequest", data)
+            await in_thread(_parsed, "PredictOutline", data) if is_large else _parsed("PredictRequest", data)
         )
         servable = self._repository.find(*_address(request.model_spec))
         signature = servable.signature
@@ -96,8 +96,8 @@ class Services:
                 if sizes := request.inputs[name].tensor_shape.dim:
                     servable.require_rows(sizes[0].size)
             if is_large:
-                request = await off_loop(_parsed, "PredictRequest", data)
-            arrays = await off_loop(_inputs, request, servable) if is_large else _inputs(request, servable)
+                request = await in_thread(_parsed, "PredictRequest", data)
+            arrays = await in_thread(_inputs, request, servable) if is_large else _inputs(request, servable)
             results = await servable.predict(arrays)
         except asyncio.CancelledError:  # the client has gone, or its deadline has passed
             self._metrics.record(servable.name, "GRPC", Code.CANCELLED.grpc, start)

@@ -16,7 +16,7 @@ from fastinfer.serve.tensors import from_json, is_base64, joined, to_json
 
 
 def read_request(body: bytes, servable: Servable) -> tuple[list[Array], bool]:
-    """The inputs, and whether they came row by row."""
+    """Parses a predict request into its inputs, and whether they came in row format."""
     request, signature = parse_object(body), servable.signature
     if "signature_name" in request:
         signature.require_name(request["signature_name"])

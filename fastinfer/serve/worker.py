@@ -31,7 +31,7 @@ def tune_interpreter() -> None:
 
 
 class Worker:
-    """Granian calls the methods with its names. The models are loaded before any port is opened."""
+    """The application that Granian calls in each process. It loads the models before any port opens."""
 
     def __init__(self, settings: Settings, shared_folder: Path) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # until Granian sets its own, nothing is in flight
@@ -49,12 +49,12 @@ class Worker:
         if self._settings.grpc.addresses:
             loop.run_until_complete(self._start_grpc())
         threading.Thread(target=self._repository.watch, name="versions", daemon=True).start()
-        self._chores = loop.create_task(self._do_chores())
+        self._housekeeping = loop.create_task(self._run_housekeeping())
 
     def __rsgi_del__(self, loop: asyncio.AbstractEventLoop) -> None:
         if self._grpc is not None:
             loop.run_until_complete(self._grpc.stop(self._settings.limits.request_seconds))
-        self._chores.cancel()
+        self._housekeeping.cancel()
 
     async def _start_grpc(self) -> None:
         from fastinfer.serve.tf_grpc import make_server  # slow to import, and not needed with --port=0
@@ -62,7 +62,7 @@ class Worker:
         self._grpc = make_server(self._repository, self._metrics, self._settings)
         await self._grpc.start()
 
-    async def _do_chores(self) -> None:
+    async def _run_housekeeping(self) -> None:
         while True:
             await asyncio.sleep(_CHORE_SECONDS)
             self._application.end_overdue()

@@ -140,7 +140,7 @@ def test_a_replacement_that_dies_too_leaves_the_other_worker_serving(tmp_path):
 def test_pauses_grow_with_early_deaths_and_end_with_a_long_life():
     restarts = Restarts(2)
     assert [restarts.note_death(0, is_early=True, now=101) for _ in range(7)] == [0, 1, 3, 7, 15, 30, 30]
-    assert not restarts.is_hopeless  # the other one lives
+    assert not restarts.is_crash_loop  # the other one lives
     assert [restarts.take_due(now) for now in (130, 131, 132)] == [[], [0], []]
     assert restarts.note_death(0, is_early=False, now=140) == 0
 
@@ -194,7 +194,7 @@ def test_tls_on_both_ports_and_a_worker_that_dies(keras3, tmp_path):
 
 
 def factors(repository):
-    versions = repository.shelves["m"].versions
+    versions = repository.models["m"].versions
     return {number: x._run([np.ones((1, 1))])[0].item() for number, x in versions.items()}
 
 
@@ -207,9 +207,9 @@ def test_the_newest_version_that_loads_is_served(keras3, tmp_path):
     repository.refresh()
     assert factors(repository) == {2: 2}
     files[10].write_bytes(content)
-    repository.refresh(waits_for_calm=True)
+    repository.refresh(debounce=True)
     assert factors(repository) == {2: 2}
-    repository.refresh(waits_for_calm=True)
+    repository.refresh(debounce=True)
     assert factors(repository) == {10: 10}
     (files[10].parent / "dangling").symlink_to("nowhere")
     files[10].write_bytes(b"")

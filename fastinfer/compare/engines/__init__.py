@@ -66,7 +66,7 @@ FLOAT32_ENGINES = [name for name, engine in ENGINES.items() if engine.is_exact]
 
 
 def engines_for(precision: str) -> list[str]:
-    """Those that show what a precision gains."""
+    """The names of the engines that show what a precision gains."""
     if precision == "float32":
         return FLOAT32_ENGINES
     return ["fastinfer-lower", "fastinfer", *(name for name in ENGINES if name.endswith(f"-{precision}"))]

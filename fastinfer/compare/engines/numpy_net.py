@@ -28,7 +28,7 @@ def routes(case: Case, threads: int) -> Routes:
 
 
 def _write_out(case: Case, product: str) -> Predict:
-    """Source code, because a loop over layers would add its own time. No text of the file enters it."""
+    """Generates straight-line code, since a loop would add its own time. No text of the file enters it."""
     steps, outputs = read_steps(case, {"Dense", "Rescaling"}, _ACTIVATIONS)
     names: dict[str, Any] = {
         **{ufunc.__name__: ufunc for ufunc in (np.maximum, np.tanh, np.negative, np.exp, np.reciprocal)},

@@ -42,7 +42,7 @@ def _build(case: Case, threads: int, packed: bool, traced: bool) -> Predict:
 
 
 def _layer(step: Step, batch: int, packed: bool) -> Callable[[Any], Any]:
-    """Images keep Keras's layout in memory, which is PyTorch's faster one: `permute` copies nothing."""
+    """Builds one layer. Images stay channels-last, PyTorch's faster layout: `permute` copies nothing."""
     import torch
 
     functional, config = torch.nn.functional, step.config

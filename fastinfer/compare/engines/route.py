@@ -1,4 +1,4 @@
-"""What an engine's adapter provides.
+"""The interface of an engine's adapter.
 
 A route is one way to run a case: a converted file and an API to call it through. An adapter offers every
 route that is the fastest for some model. The worker tries them all and keeps the fastest correct one.

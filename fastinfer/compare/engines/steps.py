@@ -23,7 +23,7 @@ class Step:
 def read_steps(
     case: Case, classes: Collection[str], activations: Collection[str]
 ) -> tuple[list[Step], list[int]]:
-    """The steps, and the values that are the model's outputs. Declines any other class or activation."""
+    """Lists the model's steps and the values that it returns. Declines any other class or activation."""
     others = case.classes - {*classes, "Dropout", "InputLayer", "Functional", "Model", "Sequential"}
     if others:
         raise Declined(f"the adapter has no {', '.join(sorted(others))}")

@@ -1,4 +1,4 @@
-"""Notices HTTP clients that go while their requests wait."""
+"""Notices HTTP clients that disconnect while their requests wait."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from fastinfer.serve.status import Code, Refusal
 
 T = TypeVar("T")
 
-_PATIENCE_SECONDS = 0.05  # to watch a connection costs more than a timer, and most waits are shorter
+_WATCH_AFTER_SECONDS = 0.05  # to watch a connection costs more than a timer, and most waits are shorter
 
 
 async def while_connected(protocol: Any, work: Awaitable[T], task: asyncio.Task[Any]) -> T:
@@ -18,7 +18,7 @@ async def while_connected(protocol: Any, work: Awaitable[T], task: asyncio.Task[
     loop, has_gone = task.get_loop(), False
     watch: asyncio.TimerHandle | asyncio.Task[None]
 
-    async def cancel_on_departure() -> None:
+    async def cancel_on_disconnect() -> None:
         nonlocal has_gone
         await protocol.client_disconnect()
         has_gone = True
@@ -26,9 +26,9 @@ async def while_connected(protocol: Any, work: Awaitable[T], task: asyncio.Task[
 
     def begin() -> None:
         nonlocal watch
-        watch = loop.create_task(cancel_on_departure())
+        watch = loop.create_task(cancel_on_disconnect())
 
-    watch = loop.call_later(_PATIENCE_SECONDS, begin)
+    watch = loop.call_later(_WATCH_AFTER_SECONDS, begin)
     try:
         return await work
     except asyncio.CancelledError:
