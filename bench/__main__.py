@@ -12,7 +12,7 @@ from pathlib import Path
 
 from bench import footprint, machine, speed, store, tables
 from bench.catalog import CATALOG
-from bench.results import Check, Results, Row
+from bench.results import Measure, Results, Row
 from fastinfer.cli.arguments import positive_int
 from fastinfer.compare.compare import ROUNDS, Comparison
 from fastinfer.compare.engines import FLOAT32_ENGINES
@@ -51,7 +51,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return options
 
 
-def measure(options: argparse.Namespace) -> Iterator[Row | Check]:
+def measure(options: argparse.Namespace) -> Iterator[Row | Measure]:
     engines = [name for each in options.engines for name in (_FAST_ENGINES if each == "fast" else [each])]
     chosen = speed.Selection(
         options.models, list(dict.fromkeys(engines)), options.batches, options.threads, options.rounds
@@ -96,7 +96,7 @@ def main(argv: list[str] | None = None) -> None:
 
     rows = [row for row in this_run.rows if row.section != "sweep"]
     usual, odd = [row for row in rows if not row.is_odd], [row for row in rows if row.is_odd]
-    for table in (tables.summary(usual), tables.summary(odd), tables.checks(this_run.checks)):
+    for table in (tables.summary(usual), tables.summary(odd), tables.measures(this_run.measures)):
         if table.rows:
             print(f"\n{table.text()}")
     print(f"\nMeasured in {time.monotonic() - start:.0f} s, and written to {path}")

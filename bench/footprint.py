@@ -12,18 +12,16 @@ from tempfile import TemporaryDirectory
 
 from bench import probes, store
 from bench.catalog import CATALOG
-from bench.results import Check
+from bench.results import Measure
 from fastinfer.compare.case import Declined
 from fastinfer.compare.process import environment, pinned
 from fastinfer.compare.text import figure
 
 _MEGABYTE = 1e6
-_BASE_MEGABYTES = 200
-_FLAT_MEGABYTES = 2  # what the allocator's own bookkeeping may add
 _START_REPEATS = {"tiny": 3, "resnet": 1}  # tiny goes first, and its median absorbs a cold disk
 
 
-def startup(rounds: int) -> Iterator[Check]:
+def startup(rounds: int) -> Iterator[Measure]:
     @cache
     def seconds(probe: str, model: str, stage: str, folder: str | None = None) -> float:
         repeats = min(rounds, _START_REPEATS[model])
@@ -37,34 +35,30 @@ def startup(rounds: int) -> Iterator[Check]:
         theirs = seconds("keras_start", model, stage)
         return theirs / ours, f"Keras {figure(theirs)} s, fastinfer {figure(ours)} s"
 
-    for title, bound, arguments in (
-        ("tiny, process start to first result, empty cache", 8, ("tiny", "answered", False)),
-        ("tiny, process start to first result, full cache", 15, ("tiny", "answered", True)),
-        ("resnet, process start to loaded model, empty cache", 1, ("resnet", "loaded", False)),
+    for title, arguments in (
+        ("tiny, process start to first result, empty cache", ("tiny", "answered", False)),
+        ("tiny, process start to first result, full cache", ("tiny", "answered", True)),
+        ("resnet, process start to loaded model, empty cache", ("resnet", "loaded", False)),
     ):
-        check = Check("startup", f"{title}: Keras's time over fastinfer's", None, bound, True, "times", "")
-        yield _filled(check, partial(against_keras, *arguments))
+        blank = Measure("startup", f"{title}: Keras's time over fastinfer's", None, "times", "")
+        yield _filled(blank, partial(against_keras, *arguments))
 
 
-def memory() -> Iterator[Check]:
+def memory() -> Iterator[Measure]:
     for model, rows in (("tiny", 1_000_000), ("dense", 1_000_000), ("resnet", 1)):
         title = f"{model} at batch {rows:,}: peak resident size beyond the arrays and twice the weights"
-        yield _filled(
-            Check("memory", title, None, _BASE_MEGABYTES, False, "MB", ""), partial(_excess, model, rows)
-        )
+        yield _filled(Measure("memory", title, None, "MB", ""), partial(_excess, model, rows))
     for probe, count, noun in (("many_calls", 10_000_000, "calls"), ("many_loads", 1000, "loads and drops")):
         title = f"tiny: growth of the resident size over {count:,} {noun}"
-        yield _filled(
-            Check("memory", title, None, _FLAT_MEGABYTES, False, "MB", ""), partial(_growth, probe, count)
-        )
+        yield _filled(Measure("memory", title, None, "MB", ""), partial(_growth, probe, count))
 
 
-def _filled(check: Check, measure: Callable[[], tuple[float, str]]) -> Check:
+def _filled(blank: Measure, measure: Callable[[], tuple[float, str]]) -> Measure:
     try:
         value, detail = measure()
     except Declined as problem:
-        return replace(check, detail=str(problem))
-    return replace(check, value=value, detail=detail)
+        return replace(blank, detail=str(problem))
+    return replace(blank, value=value, detail=detail)
 
 
 def _excess(model: str, rows: int) -> tuple[float, str]:

@@ -27,7 +27,8 @@ fastinfer bench model.keras              # the same comparison for a model of yo
 _METHOD = (
     "**A call** takes a NumPy array and returns arrays that the caller owns. Every engine is a callable in "
     "the same tight loop. A peer that needs several steps for this has them in one small Python function.",
-    "**Each peer takes its best route.** Graphs are converted with a fixed batch size: as they are, with "
+    "**Each peer takes its best route,** which is a file format and a way to call it. "
+    "Graphs are converted with a fixed batch size: as they are, with "
     "fused LSTM and GRU operations, with unrolled loops, and with attention and layer normalisation in the "
     "spelling that optimisers fuse. Each file is tried through each of the peer's quick interfaces, and the "
     "fastest is timed. NumPy and PyTorch get the same weights in equivalent code. `torch.compile` is not "
@@ -72,30 +73,32 @@ def _blocks(results: Results) -> Iterator[str]:
     latency, threaded = ordered(results, "latency"), ordered(results, "threads")
     yield "# Benchmarks"
     yield _prose(
-        "fastinfer beside Keras and the other CPU engines. This page is generated from one results file:"
+        "This page compares fastinfer with Keras and the other CPU engines, which it calls peers. It is "
+        "generated from one results file:"
     )
     yield _COMMANDS
     yield from _part(
         "Against the fastest peer",
         tables.summary([row for row in latency if not row.is_odd]),
         "Times are medians of one call, on one core unless a row says otherwise. The ratio is the fastest "
-        "peer's time over fastinfer's, so above 1 fastinfer is ahead.",
+        "peer's time divided by fastinfer's, so above 1 fastinfer is ahead. The [models](#models) are "
+        "described below, and the [method](#method) explains p99 and the share of the core's peak.",
     )
     if single_rows(results):
         yield f"![Latency of one row, for each model and engine]({LATENCY_PLOT})"
     yield from _part(
         "Odd sizes",
         tables.summary([row for row in latency if row.is_odd]),
-        "These widths fill no vector and no register tile.",
+        "These models have widths that fill no whole number of vectors or register tiles.",
     )
-    yield from _shortfalls(results, [*latency, *threaded])
     yield from _part(
         "Several threads",
         tables.summary(threaded),
         "The peak is that of all the cores used. When they split one input, they exchange data after each\n"
         "layer, and gain less if they share no level-3 cache. A virtual machine's cores may or may not.",
     )
-    yield from _part("Scaling, start-up and memory", tables.checks(results.checks))
+    yield from _part("Where a peer is faster", _losses([*latency, *threaded]))
+    yield from _part("Scaling, start-up and memory", tables.measures(results.measures))
     yield from _batch_sizes(ordered(results, "sweep"))
     yield from _part("Every engine", tables.every_engine(latency), "Medians, in µs.")
     yield from _part("Combinations without a time", tables.absences(results.rows))
@@ -115,11 +118,8 @@ def _part(title: str, table: Table, introduction: str | None = None) -> Iterator
         yield table.markdown()
 
 
-def _shortfalls(results: Results, rows: Sequence[Row]) -> Iterator[str]:
-    short = tables.summary([row for row in rows if tables.verdict(row) not in ("met", "wins")])
-    failed = tables.checks([check for check in results.checks if not check.is_met])
-    yield "## Rows that lose or miss their target"
-    yield from [table.markdown() for table in (short, failed) if table.rows] or ["None of those measured."]
+def _losses(rows: Sequence[Row]) -> Table:
+    return tables.summary([row for row in rows if row.lead is not None and row.lead < 1])
 
 
 def _batch_sizes(sweep: Sequence[Row]) -> Iterator[str]:
@@ -127,7 +127,7 @@ def _batch_sizes(sweep: Sequence[Row]) -> Iterator[str]:
         return
     yield "## Throughput by batch size"
     yield f"![Rows a second at each batch size, for each engine]({THROUGHPUT_PLOT})"
-    losses = tables.summary([row for row in sweep if tables.verdict(row) == "loses"])
+    losses = _losses(sweep)
     if losses.rows:
         yield from ("At these batch sizes a peer is faster:", losses.markdown())
     own = [row for row in sweep if (row.model, row.threads) == (sweep[0].model, sweep[0].threads)]

@@ -20,8 +20,6 @@ class Row:
     batch: int
     threads: int
     rounds: int
-    target: float | None
-    rival: str | None  # the engine that the target refers to, if not the fastest peer
     operations: int  # of one call
     peak_flops: float  # of one core
     results: list[Result]
@@ -52,33 +50,20 @@ class Row:
         """The ratio to the fastest peer."""
         return self.ratio_to(self.peer.engine) if self.peer else None
 
-    @property
-    def ratio(self) -> float | None:
-        """The ratio that the target refers to."""
-        return self.ratio_to(self.rival) if self.rival else self.lead
-
     def share_of_peak(self, engine: str) -> float | None:
         seconds = self.seconds(engine)
         return self.operations / seconds / (self.peak_flops * self.threads) if seconds else None
 
 
 @dataclass(frozen=True)
-class Check:
-    """A single figure and the bound that it should keep."""
+class Measure:
+    """A single figure, such as a start-up time or a peak of memory."""
 
     section: str
     title: str
     value: float | None  # None if it could not be measured
-    bound: float
-    is_minimum: bool
     unit: str
     detail: str  # what it was computed from, or why it is missing
-
-    @property
-    def is_met(self) -> bool:
-        if self.value is None:
-            return False
-        return self.value >= self.bound if self.is_minimum else self.value <= self.bound
 
 
 @dataclass
@@ -86,14 +71,14 @@ class Results:
     hardware: dict[str, str]
     versions: dict[str, str]
     rows: list[Row] = field(default_factory=list)
-    checks: list[Check] = field(default_factory=list)
+    measures: list[Measure] = field(default_factory=list)
 
-    def add(self, new: Row | Check) -> None:
-        """It takes the place of an earlier measurement of the same thing."""
+    def add(self, new: Row | Measure) -> None:
+        """Adds a measurement, in place of an earlier one of the same thing."""
         if isinstance(new, Row):
             self.rows = list({row.key: row for row in (*self.rows, new)}.values())
         else:
-            self.checks = list({check.title: check for check in (*self.checks, new)}.values())
+            self.measures = list({each.title: each for each in (*self.measures, new)}.values())
 
     def section(self, name: str) -> list[Row]:
         return [row for row in self.rows if row.section == name]
@@ -102,7 +87,7 @@ class Results:
     def read(cls, path: Path) -> Results:
         data = json.loads(path.read_text())
         rows = [Row(**row | {"results": [Result(**each) for each in row["results"]]}) for row in data["rows"]]
-        return cls(data["hardware"], data["versions"], rows, [Check(**check) for check in data["checks"]])
+        return cls(data["hardware"], data["versions"], rows, [Measure(**each) for each in data["measures"]])
 
     def write(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

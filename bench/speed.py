@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from bench import machine, store
 from bench.catalog import CATALOG, Entry
-from bench.results import Check, Row
+from bench.results import Measure, Row
 from fastinfer.compare.compare import Comparison, Entrant
 from fastinfer.compare.engines import ENGINES, FLOAT32_ENGINES
 from fastinfer.compare.process import usable_cores
@@ -15,7 +15,6 @@ from fastinfer.compare.text import microseconds
 _RIVALS = (*(name for name in FLOAT32_ENGINES if ENGINES[name].is_fast), "numpy", "tf-function")
 
 _THREADED_ROWS = {"dense-large": 1000, "resnet": 1}
-_THREADED_SPEED_UP = 1.7
 _SWEPT_MODELS = ("tiny",)
 _SWEPT_BATCHES = tuple(4**power for power in range(10))
 _SWEEP_ROUNDS = 2  # it is drawn on logarithmic axes, where a few percent do not show
@@ -38,9 +37,8 @@ def latency(chosen: Selection, comparison: Comparison) -> Iterator[Row]:
             (name, chosen.threads)
             for name in chosen.engines or (_RIVALS if entry.is_odd else FLOAT32_ENGINES)
         ]
-        for batch in chosen.batches or entry.targets:
-            target = entry.targets.get(batch) if chosen.threads == 1 else None
-            yield _measure(comparison, "latency", entry, batch, entrants, chosen.rounds, target)
+        for batch in chosen.batches or entry.batches:
+            yield _measure(comparison, "latency", entry, batch, entrants, chosen.rounds)
 
 
 def sweep(chosen: Selection, comparison: Comparison) -> Iterator[Row]:
@@ -48,10 +46,10 @@ def sweep(chosen: Selection, comparison: Comparison) -> Iterator[Row]:
     rounds = min(chosen.rounds, _SWEEP_ROUNDS)
     for name in chosen.models or _SWEPT_MODELS:
         for batch in chosen.batches or _SWEPT_BATCHES:
-            yield _measure(comparison, "sweep", CATALOG[name], batch, entrants, rounds, None)
+            yield _measure(comparison, "sweep", CATALOG[name], batch, entrants, rounds)
 
 
-def threads(chosen: Selection, comparison: Comparison) -> Iterator[Row | Check]:
+def threads(chosen: Selection, comparison: Comparison) -> Iterator[Row | Measure]:
     count = max(chosen.threads, 2)
     if len(usable_cores()) < count:
         print(f"threads: skipped, as it needs {count} cores")
@@ -59,18 +57,18 @@ def threads(chosen: Selection, comparison: Comparison) -> Iterator[Row | Check]:
     names = chosen.engines or _RIVALS
     entrants = [*((name, count) for name in names), ("fastinfer", 1)]
     for entry in (CATALOG[name] for name in chosen.models or _THREADED_ROWS):
-        for batch in chosen.batches or [max(entry.targets)]:
-            row = _measure(comparison, "threads", entry, batch, entrants, chosen.rounds, target=1)
+        for batch in chosen.batches or [max(entry.batches)]:
+            row = _measure(comparison, "threads", entry, batch, entrants, chosen.rounds)
             yield row
             if count == 2 and _THREADED_ROWS.get(entry.name) == batch:
                 yield _speed_up(row)
 
 
-def _speed_up(row: Row) -> Check:
+def _speed_up(row: Row) -> Measure:
     one, two = row.seconds("fastinfer", 1), row.seconds("fastinfer")
     detail = f"{microseconds(one)} µs against {microseconds(two)}" if one and two else "fastinfer has no time"
     title = f"{row.model} at batch {row.batch}: one thread's time over two threads'"
-    return Check("threads", title, row.ratio_to("fastinfer", 1), _THREADED_SPEED_UP, True, "times", detail)
+    return Measure("threads", title, row.ratio_to("fastinfer", 1), "times", detail)
 
 
 def _measure(
@@ -80,7 +78,6 @@ def _measure(
     batch: int,
     entrants: list[Entrant],
     rounds: int,
-    target: float | None,
 ) -> Row:
     return Row(
         section=section,
@@ -90,8 +87,6 @@ def _measure(
         batch=batch,
         threads=max(count for _, count in entrants),
         rounds=rounds,
-        target=target,
-        rival=entry.rival,
         operations=store.operations_per_row(entry) * batch,
         peak_flops=machine.peak_flops(),
         results=comparison.run(store.case(entry, batch), entrants, rounds),

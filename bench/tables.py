@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bench.results import Check, Row
+from bench.results import Measure, Row
 from fastinfer.compare.engines import ENGINES
 from fastinfer.compare.text import columns, figure, microseconds
 
@@ -33,19 +33,9 @@ def model_cell(row: Row) -> str:
     return row.model + (f", {row.threads} threads" if row.threads > 1 else "")
 
 
-def verdict(row: Row) -> str:
-    if row.ratio is None or row.lead is None:
-        return "not measured"
-    if row.lead < 1:
-        return "loses"
-    if row.target is None:
-        return "wins"
-    return "met" if row.ratio >= row.target else "missed"
-
-
 def summary(rows: Sequence[Row]) -> Table:
     header = ["Model", "Batch", "fastinfer µs", "p99", "Of peak", "Fastest peer", "µs", "p99", "Of peak"]
-    return Table([*header, "Ratio", "Target", ""], "<>>>><>>>>><", [_summary_line(row) for row in rows])
+    return Table([*header, "Ratio"], "<>>>><>>>>", [_summary_line(row) for row in rows])
 
 
 def _summary_line(row: Row) -> list[str]:
@@ -61,25 +51,20 @@ def _summary_line(row: Row) -> list[str]:
         str(row.batch),
         *times("fastinfer"),
         *([ENGINES[peer.engine].title, *times(peer.engine)] if peer else [MISSING] * 4),
-        (f"{row.ratio:.2f}" if row.ratio else MISSING)
-        + (f" to {ENGINES[row.rival].title}" if row.rival else ""),
-        f"{row.target:g}" if row.target else MISSING,
-        verdict(row),
+        f"{row.lead:.2f}" if row.lead else MISSING,
     ]
 
 
-def checks(measured: Sequence[Check]) -> Table:
+def measures(measured: Sequence[Measure]) -> Table:
     lines = [
         [
-            check.title,
-            MISSING if check.value is None else f"{figure(round(check.value, 2))} {check.unit}",
-            f"{'at least' if check.is_minimum else 'at most'} {check.bound:g}",
-            "met" if check.is_met else "not measured" if check.value is None else "missed",
-            check.detail,
+            each.title,
+            MISSING if each.value is None else f"{figure(round(each.value, 2))} {each.unit}",
+            each.detail,
         ]
-        for check in measured
+        for each in measured
     ]
-    return Table(["Measure", "Value", "Target", "", "From"], "<><<<", lines)
+    return Table(["Measure", "Value", "From"], "<><", lines)
 
 
 def every_engine(rows: Sequence[Row]) -> Table:

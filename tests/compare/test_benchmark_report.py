@@ -1,23 +1,21 @@
 """bench/: its models, its results file and the page that is written from it."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 from bench import __main__ as command
 from bench import keras_costs, machine, report, tables
 from bench.catalog import CATALOG
-from bench.results import Check, Results, Row
+from bench.results import Measure, Results, Row
 from fastinfer.compare.compare import Result
 
 
-def row(model="tiny", batch=1, target=2, section="latency", **microseconds):
+def row(model="tiny", batch=1, section="latency", **microseconds):
     results = [
         Result(name.replace("_", "-"), 1, median=time * 1e-6) if time else Result(name, 1, "not installed")
         for name, time in microseconds.items()
     ]
-    return Row(section, model, "a net", False, batch, 1, 5, target, None, 50_000 * batch, 1e11, results)
+    return Row(section, model, "a net", False, batch, 1, 5, 50_000 * batch, 1e11, results)
 
 
 def results_of(*measured):
@@ -27,27 +25,23 @@ def results_of(*measured):
     return results
 
 
-@pytest.mark.parametrize(
-    ("ours", "verdict"), [(1, "met"), (2, "met"), (3, "missed"), (5, "loses"), (None, "not measured")]
-)
-def test_a_row_is_judged_against_the_fastest_peer(ours, verdict):
-    assert (
-        tables.verdict(row(fastinfer=ours, fastinfer_numba=0.1, numpy=9, litert=4, openvino=None)) == verdict
-    )
+@pytest.mark.parametrize(("ours", "ratio"), [(1, "4.00"), (5, "0.80"), (None, "-")])
+def test_the_ratio_is_to_the_fastest_peer(ours, ratio):
+    measured = row(fastinfer=ours, fastinfer_numba=0.1, numpy=9, litert=4, openvino=None)
+    (line,) = tables.summary([measured]).rows
+    assert (line[5], line[-1]) == ("LiteRT", ratio)
 
 
-def test_a_target_may_name_its_rival():
-    measured = replace(row(fastinfer=1, numpy=9, litert=4), rival="numpy")
-    assert (measured.ratio, measured.lead) == pytest.approx((9, 4))
-    assert measured.share_of_peak("fastinfer") == pytest.approx(0.5)
+def test_the_share_of_the_peak():
+    assert row(fastinfer=1).share_of_peak("fastinfer") == pytest.approx(0.5)
 
 
 def test_later_measurements_merge_into_the_file(tmp_path):
-    check = Check("memory", "growth", 1, 2, False, "MB", "")
-    results_of(row(fastinfer=1), row("cnn", fastinfer=2), check).write(tmp_path / "results.json")
+    growth = Measure("memory", "growth", 1, "MB", "")
+    results_of(row(fastinfer=1), row("cnn", fastinfer=2), growth).write(tmp_path / "results.json")
     merged = Results.read(tmp_path / "results.json")
     merged.add(row(fastinfer=3))
-    assert merged == results_of(row(fastinfer=3), row("cnn", fastinfer=2), check)
+    assert merged == results_of(row(fastinfer=3), row("cnn", fastinfer=2), growth)
 
 
 def test_results_of_two_machines_are_not_merged(tmp_path, monkeypatch):
@@ -57,20 +51,20 @@ def test_results_of_two_machines_are_not_merged(tmp_path, monkeypatch):
         command.main(["--output", str(tmp_path / "results.json")])
 
 
-def test_the_page_lists_every_shortfall_and_absence():
-    slow_start = Check("startup", "first result", 3, 8, True, "times", "")
+def test_the_page_lists_every_loss_and_absence():
+    start = Measure("startup", "first result", 3, "times", "")
     rows = [row(fastinfer=1, litert=4), row("cnn", fastinfer=3, litert=4), row("gru", fastinfer=5, litert=4)]
-    page = report.page(results_of(*rows, row("lstm", fastinfer=1, litert=4, openvino=None), slow_start))
-    shortfalls = page.split("## Rows that lose")[1].split("##")[0]
-    listed = [name for name in ("tiny", "cnn", "gru", "lstm", "first result") if f"| {name} |" in shortfalls]
-    assert listed == ["cnn", "gru", "first result"]
+    page = report.page(results_of(*rows, row("lstm", fastinfer=1, litert=4, openvino=None), start))
+    losses = page.split("## Where a peer is faster")[1].split("##")[0]
+    assert [name for name in ("tiny", "cnn", "gru", "lstm") if f"| {name} |" in losses] == ["gru"]
+    assert "| first result | 3.00 times |" in page
     assert "| OpenVINO | lstm | not installed |" in page
     assert "| CPU | Abacus |" in page
 
 
 def sweep():
     return [
-        row(batch=n, target=None, section="sweep", numpy=5 + n, xla=90 + n / 2, keras_predict=9000 + 2 * n)
+        row(batch=n, section="sweep", numpy=5 + n, xla=90 + n / 2, keras_predict=9000 + 2 * n)
         for n in (1, 100, 1000, 10_000)
     ]
 
