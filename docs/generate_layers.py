@@ -5,7 +5,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from fastinfer.layers.activation.functions import ACTIVATIONS
-from fastinfer.layers.operations.table import OPERATIONS
+from fastinfer.layers.operations.matrices import LARGEST_MATRIX
+from fastinfer.layers.operations.table import OPERATIONS, REFUSED
 from fastinfer.lowering import registry
 
 registry.load_all()
@@ -14,7 +15,7 @@ PAGE = Path(__file__).with_name("layers.md")
 TEMPLATE = """\
 # Layers
 
-What fastinfer runs and what it refuses. `python docs/generate_layers.py` writes this page from the registry.
+This page lists what fastinfer runs and what it refuses. `python docs/generate_layers.py` writes it.
 
 A layer means what it meant in the version of Keras that saved the file. A class, activation or setting that
 is not implemented raises `UnsupportedError` at load time, naming the layer. So does every custom class that
@@ -23,7 +24,8 @@ quantized to another type than int8.
 
 ## Supported
 
-`InputLayer` (not ragged), and `Sequential` and functional models at any depth of nesting. Then:
+`Sequential` and functional models run at any depth of nesting, with any `InputLayer` that is not ragged.
+They may hold these layers:
 
 {supported}
 
@@ -47,12 +49,41 @@ is saved as a node of its own. Each name here also stands for its other spelling
 
 {operations}
 
+These exist only in TensorFlow, or mean something else there than the name above:
+
+{tensorflow_operations}
+
+### Limits of operations
+
+A size is *open* if the model leaves it as `None`, and *fixed* otherwise.
+
 - Shapes, slice bounds and paddings may be integer arithmetic on `tf.shape`, but may not depend on the values
-  in a tensor.
+  in a tensor. An open size may also be multiplied by a number that a float holds exactly, such as 0.5 or 1.5,
+  but not 0.7.
+- `preserve_aspect_ratio` and `resize_with_pad` need an image of a fixed size.
 - An index out of range in `take`, `gather` or `take_along_axis` raises `InputError`.
 - `squeeze` without an axis removes only the axes whose size is fixed at 1, so never the batch axis.
-- Keras 2 saves `tf.einsum`, `==` and `!=` without their operands, so such a file raises `ModelFileError`.
+- Determinants, inverses, `solve` and `cholesky` take matrices of a fixed size up to {largest_matrix}.
+  A singular matrix raises `InputError` in `inv` and `solve`.
+- Complex tensors can pass from one operation to the next, but cannot be inputs or outputs of the model.
+- Over an open length, a Fourier transform, `cumprod` or `cumulative_logsumexp` takes memory for the square of
+  that length.
+- Segment and scatter operations take memory for the number of slots times the number of items. Segment
+  operations need `num_segments`, or constant ids.
+- Keras 2 saves `tf.einsum`, `tf.meshgrid`, `==` and `!=` without their operands, so such a file raises
+  `ModelFileError`.
 - Operations that feed only `add_loss` or `add_metric` are left out, whichever they are.
+
+### Edge cases
+
+- A saved `quantile` ignores its `method` and interpolates linearly, as it does in Keras up to 3.16.
+- `saturate_cast` to int32 saturates at the upper end too, where Keras 3 overflows to a negative number.
+- With NaN or infinity in their input, `sort`, `top_k`, `softmax`, `sparsemax`, `i0`, `rfft` and the solvers
+  may give [other values than TensorFlow](api.md#nan-and-infinity).
+
+### Refused operations
+
+{refused_operations}
 
 ## Dtypes
 
@@ -66,7 +97,12 @@ is saved as a node of its own. Each name here also stands for its other spelling
 In Keras 3, a layer whose own `dtype` is of integers casts floats to it. If it has weights or scales its
 input, it is refused.
 
-Lookup layers need a .keras file if their vocabulary was adapted, or if their mode is `tf_idf`.
+## Lookup layers
+
+A lookup layer needs a .keras file if its vocabulary was adapted, since no other format holds that. Such a
+vocabulary is compared as UTF-8, and none of its tokens may hold a line break.
+
+The results of a layer with `sparse=True` come back dense.
 
 ## Layers saved with `training=True`
 
@@ -84,26 +120,41 @@ def paragraph(items):
     return textwrap.fill(names(items), 110)
 
 
-def table(heading, remarks):
-    """One row for all classes that share a remark."""
+def table(kind, heading, remarks):
+    """A table with one row for all names that share a remark."""
     classes = defaultdict(list)
     for name, remark in remarks.items():
         classes[remark].append(name)
     rows = sorted(
         (bool(remark), f"| {names(group)} | {remark or 'none'} |") for remark, group in classes.items()
     )
-    return "\n".join([f"| Classes | {heading} |", "|---|---|", *(row for _, row in rows)])
+    return "\n".join([f"| {kind} | {heading} |", "|---|---|", *(row for _, row in rows)])
+
+
+def by_module(operations):
+    """A table with one row for each of TensorFlow's modules."""
+    modules = defaultdict(list)
+    for path in operations:
+        module, _, name = path.rpartition(".")
+        modules[module if module.startswith("tf") else f"tf.{module}"].append(name)
+    rows = (f"| `{module}` | {names(group)} |" for module, group in sorted(modules.items()))
+    return "\n".join(["| Module | Operations |", "|---|---|", *rows])
 
 
 def page():
+    operations = {operation.name for operation in OPERATIONS.values()}
     return TEMPLATE.format(
         supported=table(
+            "Classes",
             "Limits and remarks",
             {name: x.note for name, x in registry.LAYERS.items() if name != registry.REPLACED},
         ),
-        refused=table("Why", registry.REFUSED),
+        refused=table("Classes", "Why", registry.REFUSED),
         activations=paragraph(ACTIVATIONS),
-        operations=paragraph({operation.name for operation in OPERATIONS.values()}),
+        operations=paragraph(name for name in operations if "." not in name),
+        tensorflow_operations=by_module(name for name in operations if "." in name),
+        refused_operations=table("Operations", "Why", dict(REFUSED.values())),
+        largest_matrix=LARGEST_MATRIX,
     )
 
 

@@ -1,10 +1,16 @@
-"""Runs the examples of the README and the docs, and follows their links."""
+"""Runs the examples of the README and the docs, checks what they show, and follows the links.
 
+An example shows its output in a comment after each `print(...)`, or in a `text` block right below it.
+There, "..." stands for any text.
+"""
+
+import doctest
 import os
 import re
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +20,7 @@ import fastinfer
 from bench.serving.process import free_port, running
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 # A Python example with one of these needs what the tests do not have; a command installs, or takes minutes.
 ELSEWHERE = ('device="cuda"', "spark.", "map_batches", "RepeatVector")
 SLOW_COMMANDS = ("pip install", ".ci/run", "python -m bench", "fastinfer bench", "fastinfer serve")
@@ -23,6 +29,20 @@ PIXELS = np.loadtxt(ROOT / "examples/digits.csv", delimiter=",")[:, 1:]
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def examples(page, language):
+    """Each block of code, with the output that the page shows for it, or None."""
+    lines = r"((?:(?!```).*\n)*)"
+    found = re.findall(rf"^```{language}\n{lines}```\n(?:\n```text\n{lines}```)?", page.read_text(), re.M)
+    assert len(found) == len(blocks(page, language))
+    for code, below in found:
+        yield code, below or "\n".join(re.findall(r"^ *print\(.*\)  # (.*)", code, re.M)) or None
+
+
+def assert_shows(shown, printed):
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    assert shown is None or doctest.OutputChecker().check_output(shown, printed, flags), printed
 
 
 def pages_with(language):
@@ -69,31 +89,46 @@ def names_for(page, keras):
         table = pandas.DataFrame({"id": [1, 2], "age": [30.0, 40], "income": [1.0, 2]})
         Path("rows").mkdir()
         table.to_parquet("rows/0.parquet")
-        names["model"] = fastinfer.from_keras(keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]))
+        names["model"] = fastinfer.from_keras(
+            keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, name="score")])
+        )
         names |= {"dask_array": dask.array.ones((4, 2)), "dask_frame": dask.dataframe.from_pandas(table)}
     return names
 
 
 @pages_with("python")
-def test_python_examples(page, folder, keras3, monkeypatch):
+def test_python_examples(page, folder, keras3, monkeypatch, capsys):
     monkeypatch.setattr("fastinfer.formats.limits.MAX_WEIGHT_BYTES", 16 << 30)  # one example assigns to it
     names = names_for(page, keras3)
-    for block in blocks(page, "python"):
-        if not any(word in block for word in ELSEWHERE):
-            exec(compile(block, page.name, "exec"), names)
+    for code, shown in examples(page, "python"):
+        if not any(word in code for word in ELSEWHERE):
+            capsys.readouterr()
+            exec(compile(code, page.name, "exec"), names)
+            assert_shows(shown, capsys.readouterr().out)
 
 
 @pages_with("sh")
 def test_commands(page, folder):
-    lines = [line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
-    script = "\n".join(["set -e", *(line for line in lines if not line.startswith(SLOW_COMMANDS))])
-    if page.name != "serving.md":
-        subprocess.run(["sh", "-c", script], check=True)
-        return
-    port, command = free_port(), next(x for x in lines if x.startswith("fastinfer serve")).partition("#")[0]
-    with running(["-m", *command.split(), "--port=0", f"--rest_api_port={port}"], port):
-        script = script.replace("curl localhost:8501", f"curl --fail --noproxy '*' 127.0.0.1:{port}")
-        assert '"predictions":' in subprocess.check_output(["sh", "-c", script], text=True)
+    port = free_port()
+    with ExitStack() as servers:
+        for code, shown in examples(page, "sh"):
+            lines = code.replace("\\\n", "").splitlines()
+            for line in lines:
+                if line.startswith("fastinfer serve examples/"):
+                    command = ["-m", *line.partition("#")[0].split(), "--port=0", f"--rest_api_port={port}"]
+                    servers.enter_context(running(command, port))
+            script = "\n".join(["set -e", *(line for line in lines if not line.startswith(SLOW_COMMANDS))])
+            script = script.replace("curl localhost:8501", f"curl --fail --noproxy '*' 127.0.0.1:{port}")
+            assert_shows(shown, subprocess.check_output(["sh", "-c", script], text=True))
+
+
+def test_shown_values_are_found_and_compared(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("```python\nprint(1)  # 1\n```\n\n```python\nf()\n```\n\n```text\n0.5...\n```\n")
+    assert [shown for _, shown in examples(page, "python")] == ["1", "0.5...\n"]
+    assert_shows("0.5...\n", "0.51\n")
+    with pytest.raises(AssertionError):
+        assert_shows("0.5...\n", "0.61\n")
 
 
 def test_the_layer_in_the_architecture_is_the_real_one():
