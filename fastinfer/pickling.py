@@ -11,22 +11,27 @@ from typing import Any
 from fastinfer.api.model import Model
 from fastinfer.errors import InputError, ModelFileError
 from fastinfer.formats import describe, saved_from_snapshot
+from fastinfer.lowering.replacements import traced_earlier
 from fastinfer.runtime.options import Options
 
-VERSION = 2  # it added `calibration`, `custom_objects` and `custom_weights`
+VERSION = 3  # 2 added `calibration`, `custom_objects` and `custom_weights`, and 3 the traces
 
 
 def contents_of(model: Model) -> dict[str, Any]:
-    """Only built-in types, NumPy arrays, and the user's own functions."""
-    if (pipeline := model._pipeline) is None:
-        raise InputError("the file records no input shape: call predict once before pickling the model")
+    """Only built-in types, NumPy arrays, and those functions of the user's that use `fastinfer.ops`."""
+    try:
+        pipeline = model._built
+    except InputError:
+        raise InputError("the model records no input shape: call predict once before pickling it") from None
+    options, traced = pipeline.build.options, pipeline.saved.code.functions
+    functions = {name: None if name in traced else each for name, each in options.custom_objects.items()}
     return {
         "description": describe(pipeline.saved),
         "weights": pipeline.weights,
         "states": pipeline.engine.state.get(),
         "input_shape": model._found_input_shape,
         "outputs": model._chosen_outputs,
-        "options": dict(vars(pipeline.build.options)),
+        "options": vars(options) | {"custom_objects": functions},
     }
 
 
@@ -36,6 +41,9 @@ def restore(version: int, contents: dict[str, Any]) -> Model:
             f"The model was pickled in format {version}, newer than {VERSION}: upgrade fastinfer."
         )
     saved = saved_from_snapshot(contents["description"], contents["weights"])
-    model = Model(saved, contents["outputs"], Options(**contents["options"]), contents["input_shape"])
+    options = Options(**contents["options"])
+    saved.code.functions = {name for name, function in options.custom_objects.items() if function is None}
+    options.custom_objects.update(dict.fromkeys(saved.code.functions, traced_earlier))
+    model = Model(saved, contents["outputs"], options, contents["input_shape"])
     model._built.engine.state.set(contents["states"])
     return model

@@ -12,7 +12,6 @@ from fastinfer.errors import InputError, UnsupportedError
 from fastinfer.formats import FileSource, ModelFile, open_model
 from fastinfer.formats.keras.aliases import apply_aliases
 from fastinfer.formats.keras.containers import Edit
-from fastinfer.formats.keras.live import saved_from_keras
 from fastinfer.lowering.replacements import in_use
 from fastinfer.runtime.options import Options
 from fastinfer.util.fork_lock import unforked
@@ -66,8 +65,34 @@ def from_keras(
 ) -> Model:
     """Compile a live Keras 3 or tf-keras model, with its current weights. The options are `load`'s."""
     options = Options.checked(device, backend, threads, precision, seed, calibration)
-    with unforked, saved_from_keras(keras_model, _aliasing(custom_objects)) as saved:
-        return _model(saved, outputs, custom_objects, options)
+    with unforked:
+        return _from_live(keras_model, outputs, custom_objects, options)
+
+
+def _from_live(model: Any, outputs: Any, custom_objects: Mapping[str, Any] | None, options: Options) -> Model:
+    from fastinfer.formats.keras.live import saved_from_keras
+    from fastinfer.formats.keras.live_layers import has_own_code, keras_of
+    from fastinfer.formats.keras.own_code import saved_with_own_code
+
+    if not all(hasattr(model, name) for name in ("save", "layers", "get_config", "_flatten_layers")):
+        raise InputError(f"Expected a Keras model, not a {type(model).__name__}.")
+    edits, backend = _aliasing(custom_objects), keras_of(model).backend.backend()
+    is_plain = not has_own_code(model, custom_objects or {})
+    try:
+        if is_plain or backend != "tensorflow":  # a simple Lambda layer needs no trace
+            saved = saved_from_keras(model, edits)
+        else:
+            saved = saved_with_own_code(model, custom_objects or {}, edits)
+        with saved:
+            return _model(saved, outputs, custom_objects, options)
+    except UnsupportedError as error:
+        if is_plain or backend == "tensorflow":
+            raise
+        raise UnsupportedError(
+            f"The model has code of its own, which is traced with TensorFlow, but Keras runs on {backend} "
+            "here. Save the model, and load it in a process with KERAS_BACKEND=tensorflow, giving its "
+            f"classes in custom_objects. A pickle made there opens anywhere. Without a trace, {error}"
+        ) from error
 
 
 def _aliasing(custom_objects: Any) -> list[Edit]:

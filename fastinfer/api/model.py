@@ -50,11 +50,13 @@ class Model(Predictor, KerasOnly):
         self._options, self._chosen_outputs = options, outputs
         self._pipeline: Pipeline | None = None
         self._unbuilt: ModelFile | None = None
+        self._found_input_shape: Shape | None = None
         self._stepper: tuple[Pipeline, Stepper] | None = None
-        self._installing = threading.Lock()
-        if input_shape or all(x.call.layer.config["batch_shape"] for x in flatten(saved.network.inputs)):
+        self._building = threading.RLock()
+        shapes = [source.call.layer.config["batch_shape"] for source in flatten(saved.network.inputs)]
+        if input_shape or (shapes and all(shapes)):
             self._build(saved, input_shape)
-        else:  # as in Keras, such a model takes its shape from the first call
+        else:  # as in Keras, such a model takes its inputs from the first call
             refuse_unsupported(saved, options.custom_objects)
             saved.detach()
             self._unbuilt = saved
@@ -93,7 +95,7 @@ class Model(Predictor, KerasOnly):
         return map_structure(lambda port: port.shape, ports)
 
     def count_params(self) -> int:
-        return sum(weight.size for weight in self._built.weights)
+        return sum(weight.size for weight in self._weights)
 
     @property
     def layers(self) -> list[LayerView]:
@@ -127,20 +129,29 @@ class Model(Predictor, KerasOnly):
 
     def get_weights(self) -> list[NDArray[Any]]:
         """Copies of the weights, in Keras's order."""
-        return [weight.copy() for weight in self._built.weights]
+        return [weight.copy() for weight in self._weights]
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Replace all weights. Calls that are under way finish with the old ones."""
-        old = self._built
+        old = self._weights
         given = [as_array("weights", weight) for weight in weights]
-        expected, found = [x.shape for x in old.weights], [x.shape for x in given]
+        expected, found = [x.shape for x in old], [x.shape for x in given]
         if found != expected:
             raise InputError(f"set_weights: expected numbers in the shapes {expected}, but got {found}")
         if others := [x.dtype for x in given if not holds_numbers(x)]:
             raise InputError(f"set_weights: expected numbers, but got an array of {others[0]}")
-        copies = [new.astype(like.dtype) for new, like in zip(given, old.weights, strict=True)]
-        with unforked:
-            self._install(old.with_weights(copies))
+        copies = [new.astype(like.dtype) for new, like in zip(given, old, strict=True)]
+        with unforked, self._building:
+            if self._unbuilt is not None:
+                self._unbuilt = self._unbuilt.with_placed_weights(copies)
+            if self._pipeline is not None:
+                self._install(self._pipeline.with_weights(copies))
+
+    @property
+    def _weights(self) -> list[NDArray[Any]]:
+        if (saved := self._unbuilt) is not None and (placed := saved.placed_weights):
+            return [array.read() for array in placed.stored]
+        return self._built.weights
 
     def reset_states(self) -> None:
         """Set the state of stateful recurrent layers back to zero."""
@@ -210,12 +221,10 @@ class Model(Predictor, KerasOnly):
         return map_structure(lambda y: y.view(Result) if type(y) is np.ndarray else y, self._predict_batch(x))
 
     def _pipeline_for(self, x: Any) -> Pipeline:
-        if (saved := self._unbuilt) is not None:
-            sizes = as_array(self.name, only_input(x)).shape[1:]
-            try:
-                self._build(saved, (None, *[None] * len(sizes[:-1]), *sizes[-1:]))
-            except FastInferError:  # some layer, such as Dense after Flatten, needs the other sizes too
-                self._build(saved, (None, *sizes))
+        if self._unbuilt is not None:
+            with unforked, self._building:
+                if self._unbuilt is not None:
+                    self._build_for(self._unbuilt, x)
         return self._built
 
     # For the command line
@@ -233,17 +242,49 @@ class Model(Predictor, KerasOnly):
     @property
     def _built(self) -> Pipeline:
         if self._pipeline is None:
-            raise InputError("the file records no input shape, so this is known only after the first predict")
+            with unforked, self._building:
+                self._pipeline = self._pipeline or self._as_keras_remembers()
         return self._pipeline
 
+    def _as_keras_remembers(self) -> Pipeline:
+        """A subclassed model that has had no call yet. It will still take its inputs from the first."""
+        if (saved := self._unbuilt) is None or not saved.network.is_subclassed:
+            raise InputError("the file records no input shape, so this is known only after the first predict")
+        from fastinfer.api.first_call import declared_by_keras, with_inputs
+
+        try:
+            saved = with_inputs(saved, self._request(), *declared_by_keras(saved))
+        except UnsupportedError as error:
+            raise UnsupportedError(
+                f"{error}\nIf its inputs are not floats, call predict once first."
+            ) from error
+        return Pipeline.of(saved, self._request(), self._options)
+
+    def _request(self, input_shape: Shape | None = None) -> Request:
+        return Request(
+            self._chosen_outputs, self._options.custom_objects, {0: input_shape} if input_shape else {}
+        )
+
+    def _build_for(self, saved: ModelFile, x: Any) -> None:
+        if saved.network.is_subclassed:
+            from fastinfer.api.first_call import declared_by_call, with_inputs
+
+            self._build(with_inputs(saved, self._request(), *declared_by_call(saved, x)), None)
+            return
+        sizes = as_array(self.name, only_input(x)).shape[1:]
+        try:
+            self._build(saved, (None, *[None] * len(sizes[:-1]), *sizes[-1:]))
+        except FastInferError:  # some layer, such as Dense after Flatten, needs the other sizes too
+            self._build(saved, (None, *sizes))
+
     def _build(self, saved: ModelFile, input_shape: Shape | None) -> None:
-        shapes = {0: input_shape} if input_shape else {}
-        request = Request(self._chosen_outputs, self._options.custom_objects, shapes)
         with unforked:
-            self._install(Pipeline.of(saved, request, self._options))
-        self._unbuilt, self._found_input_shape = None, input_shape
+            pipeline = Pipeline.of(saved, self._request(input_shape), self._options)
+        self._pipeline, self._found_input_shape, self._unbuilt = pipeline, input_shape, None
+        self._install(pipeline)
 
     def _install(self, pipeline: Pipeline) -> None:
-        with self._installing:  # or two threads could leave the shortcut with other weights than the rest
-            self._pipeline, self._stepper = pipeline, None
+        """Call it under `_building`, or two threads could give the shortcut other weights than the rest."""
+        self._pipeline, self._stepper = pipeline, None
+        if self._unbuilt is None:
             self._set_shortcut(*pipeline.shortcut())

@@ -44,13 +44,12 @@ class Pipeline:
     @staticmethod
     def of(saved: ModelFile, request: Request, options: Options) -> Pipeline:
         lowered, samples = lower(saved, request), None
-        stored = saved.read_weights(lowered.needs)
+        weights, positions = saved.list_weights(lowered.needs)
         if options.calibration is not None:
             options = replace(options, calibration=_samples(lowered, options.calibration))
             samples = lowered.prepare(options.calibration) if lowered.prepare else options.calibration
-        used, positions = [stored[key] for key in lowered.weights], {key: i for i, key in enumerate(stored)}
+        used = [weights[positions[key]] for key in lowered.weights]
         build = Build.of(lowered.graph, used, options, samples)
-        weights = list(stored.values())
         return Pipeline(
             lowered, without_weights(saved), request, weights, positions, build, build.engine(used)
         )
@@ -70,13 +69,17 @@ class Pipeline:
 
     def weights_for(self, lowered: Lowered) -> list[Array]:
         """The weights in the order in which a graph of this model numbers them."""
+        if placed := self.saved.placed_weights:  # another trace may read weights that the first did not
+            self.positions.update(placed.positions(lowered.needs))
         if not self.positions.keys() >= set(lowered.weights):
             raise UnsupportedError("such inputs need other weights than the model has")
         return [self.weights[self.positions[key]] for key in lowered.weights]
 
     def weights_of(self, layer: Layer) -> list[Array]:
         layers = set(layer.walk())
-        return [self.weights[position] for key, position in self.positions.items() if key.layer in layers]
+        return [
+            self.weights[i] for i in sorted({i for key, i in self.positions.items() if key.layer in layers})
+        ]
 
     def accept(self, x: Any, on_host: bool = False) -> tuple[Pipeline, list[Array]]:
         """The arrays of a call, with the pipeline that takes them: this one, or one of its variants."""

@@ -36,6 +36,7 @@ class Layer:
     config: dict[str, Any]
     trainable: bool = True
     # By role, in Keras's order: "layer", "forward_layer", "backward_layer", "cell", "cells" or "layers".
+    # A traced layer has "parts": those of Keras's layers within it that keep their own lowering.
     inner: dict[str, list[Layer]] = field(default_factory=dict)
     is_operation: bool = False  # a `keras.ops` node, whose class name may equal a layer's
     is_custom: bool = False  # the file says that the class is not Keras's own, whatever its name
@@ -104,6 +105,7 @@ class Network(Layer):
     outputs: Any = None  # likewise
     is_sequential: bool = False
     checks_input_shape: bool = True  # or else Keras runs it on any size that its layers take
+    is_subclassed: bool = False  # it is one traced layer, which gets its inputs in whatever dtype they come
 
     def children(self) -> list[Layer]:
         return self.layers
@@ -119,6 +121,7 @@ class WeightSpec:
     # The built-in sub-layer that owns it in a .keras file: "cell" for an LSTM, "query_dense" for attention.
     folder: str = ""
     dtype: str = ""  # only for a custom layer's weight that does not hold floats
+    position: int | None = None  # in the model's weights, for one that a trace has captured
 
 
 class WeightKey(NamedTuple):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import copy
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
 from numpy.typing import NDArray
 
 from fastinfer.formats.architecture import Layer, Needs, Network, WeightKey, WeightSpec
+from fastinfer.formats.placed_weights import PlacedWeights
 from fastinfer.formats.stored import WeightStore, enforce_budgets
 from fastinfer.formats.subnetwork import keep_only
+from fastinfer.formats.traces import OwnCode
 from fastinfer.formats.weight_order import WeightOrder
 from fastinfer.formats.writer import Writer
 
@@ -32,6 +35,7 @@ class ModelFile:
         self.writer = writer
         self.kept_for: list[str] | None = None  # the layers that `network` has been cut down to
         self.opaque: set[Layer] = set()  # the layers that take whatever weights the file holds for them
+        self.code = OwnCode()
         self._weights = weights
         self._vocabularies = vocabularies
         self._closer = closer
@@ -60,6 +64,31 @@ class ModelFile:
         values = {spec: value for binding in bindings for spec, value in binding.read().items()}
         order = WeightOrder(needs, self.writer).of_get_weights(self.network)
         return {WeightKey.of(layer, spec): values[spec] for layer, spec in order}
+
+    def list_weights(self, needs: Mapping[Layer, Needs]) -> tuple[list[NDArray[Any]], dict[WeightKey, int]]:
+        """Keras's `model.get_weights()`, and the position in it of each weight that a layer needs."""
+        if (placed := self.placed_weights) is None:
+            found = self.read_weights(needs)
+            return list(found.values()), {key: i for i, key in enumerate(found)}
+        self._require_readable()
+        enforce_budgets(placed.stored)
+        return [array.read() for array in placed.stored], placed.positions(needs)
+
+    @property
+    def placed_weights(self) -> PlacedWeights | None:
+        return self._weights if isinstance(self._weights, PlacedWeights) else None
+
+    def with_network(self, network: Network) -> ModelFile:
+        """The same layers, wired in another way."""
+        twin = copy.copy(self)
+        twin.network = network
+        return twin
+
+    def with_placed_weights(self, weights: Sequence[NDArray[Any]]) -> ModelFile:
+        twin, placed = copy.copy(self), self.placed_weights
+        assert placed is not None
+        twin._weights = placed.holding(weights)
+        return twin
 
     def keep_only(self, names: Collection[str]) -> None:
         """Cuts away the layers that those with `names` do not need, and their weights."""

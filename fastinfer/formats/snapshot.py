@@ -1,6 +1,7 @@
 """A model as plain values: the config that its file held, and its weights in Keras's order.
 
-Both are Keras's own notions, so a snapshot means the same to every release of fastinfer.
+A user's own code is held as TensorFlow graphs. None of these notions is fastinfer's, so a snapshot means
+the same to every release of it.
 """
 
 from __future__ import annotations
@@ -11,62 +12,84 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from fastinfer.errors import ModelFileError
 from fastinfer.formats.architecture import Layer, Needs, Network
 from fastinfer.formats.json_values import parse_json
-from fastinfer.formats.keras.config import read_network
+from fastinfer.formats.keras.config import read_layer, read_network
 from fastinfer.formats.model_file import ModelFile
-from fastinfer.formats.stored import Binding, Found, StoredArray
+from fastinfer.formats.placed_weights import PlacedWeights, in_memory
+from fastinfer.formats.stored import Binding, Found, StoredArray, WeightStore
+from fastinfer.formats.subclassed import inputs_of, network_around
 from fastinfer.formats.subnetwork import keep_only
+from fastinfer.formats.traces import Trace
 from fastinfer.formats.weight_order import WeightOrder
 from fastinfer.formats.writer import Writer
 
 
 def describe(saved: ModelFile) -> dict[str, Any]:
     """All of a model but its weights."""
-    writer, vocabularies, found = saved.writer, {}, {}
-    for layer, key in _keys(saved.network).items():
-        if layer in saved.opaque:
-            found[key] = [(spec.folder, spec.shape, spec.dtype) for spec in saved.stored_weights(layer)]
-        if (vocabulary := saved.read_vocabulary(layer)) is not None:
-            vocabularies[key] = vocabulary
+    writer, network, code, placed = saved.writer, saved.network, saved.code, saved.placed_weights
+    keys = _keys(network)
+
+    def by_key(values: Mapping[Layer, Any]) -> dict[tuple[str, int], Any]:
+        return {keys[layer]: value for layer, value in values.items() if layer in keys}
+
     return {
         "config": saved.config_text,
         "keras": (writer.version, writer.backend, writer.standalone),
-        "vocabularies": vocabularies,
-        "custom_weights": found,
+        "vocabularies": by_key(_vocabularies(saved)),
+        "custom_weights": by_key(_custom_weights(saved)),
         "kept_for": saved.kept_for,
+        "inputs": inputs_of(network) if network.is_subclassed else None,
+        "places": placed and by_key(placed.places),
+        "traced_layers": [key for layer, key in keys.items() if layer in code.layers],
+        "traces": by_key({layer: [x.to_plain() for x in each] for layer, each in code.traces.items()}),
     }
 
 
 def saved_from_snapshot(description: Mapping[str, Any], weights: Sequence[NDArray[Any]]) -> ModelFile:
-    text, writer, known = description["config"], Writer(*description["keras"]), description["vocabularies"]
-    network = read_network(parse_json(text, "the pickled config"), writer)
+    text, writer = description["config"], Writer(*description["keras"])
+    document = parse_json(text, "the pickled config")
+    if inputs := description.get("inputs"):
+        network = network_around(read_layer(document, writer), *inputs)
+    else:
+        network = read_network(document, writer)
     if kept_for := description.get("kept_for"):
         keep_only(network, kept_for)
-    vocabularies = {layer: known[key] for layer, key in _keys(network).items() if key in known}
-    found = {
-        layer: description.get("custom_weights", {}).get(key, []) for layer, key in _keys(network).items()
-    }
-    store = _WeightsInOrder(weights, network, writer, found)
-    saved = ModelFile(text, network, writer, store, vocabularies, ExitStack())
+    layers = {key: layer for layer, key in _keys(network).items()}
+
+    def by_layer(name: str) -> dict[Layer, Any]:
+        return {layers[key]: value for key, value in description.get(name, {}).items()}
+
+    store: WeightStore = _WeightsInOrder(weights, network, writer, by_layer("custom_weights"))
+    if description.get("places") is not None:
+        store = PlacedWeights(in_memory(weights), by_layer("places"), writer)
+    saved = ModelFile(text, network, writer, store, by_layer("vocabularies"), ExitStack())
     saved.kept_for = kept_for
+    saved.code.layers = {layers[key] for key in description.get("traced_layers", ())}
+    saved.code.traces = {layer: [*map(Trace.from_plain, each)] for layer, each in by_layer("traces").items()}
     return saved
 
 
 def without_weights(saved: ModelFile) -> ModelFile:
     """What it takes to lower the same layers again, and no more."""
-    layers = list(saved.network.walk())
-    vocabularies = {x: text for x in layers if (text := saved.read_vocabulary(x)) is not None}
-    found = {
-        x: [(spec.folder, spec.shape, spec.dtype) for spec in saved.stored_weights(x)] for x in saved.opaque
-    }
-    store = _WeightsInOrder([], saved.network, saved.writer, found)
-    bare = ModelFile(saved.config_text, saved.network, saved.writer, store, vocabularies, ExitStack())
-    bare.kept_for, bare.opaque = saved.kept_for, saved.opaque
+    store: WeightStore = _WeightsInOrder([], saved.network, saved.writer, _custom_weights(saved))
+    if placed := saved.placed_weights:  # their shapes alone
+        store = placed.holding([np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in placed.stored])
+    bare = ModelFile(saved.config_text, saved.network, saved.writer, store, _vocabularies(saved), ExitStack())
+    bare.kept_for, bare.opaque, bare.code = saved.kept_for, saved.opaque, saved.code
     return bare
+
+
+def _vocabularies(saved: ModelFile) -> dict[Layer, bytes]:
+    return {x: text for x in saved.network.walk() if (text := saved.read_vocabulary(x)) is not None}
+
+
+def _custom_weights(saved: ModelFile) -> dict[Layer, list[Found]]:
+    return {x: [(w.folder, w.shape, w.dtype) for w in saved.stored_weights(x)] for x in list(saved.opaque)}
 
 
 def _keys(network: Network) -> dict[Layer, tuple[str, int]]:
@@ -86,13 +109,13 @@ class _WeightsInOrder:
     found: Mapping[Layer, list[Found]]
 
     def found_for(self, layer: Layer) -> list[Found]:
-        return self.found[layer]
+        return self.found.get(layer, [])
 
     def forget(self, layers: Collection[Layer]) -> None:
         raise AssertionError("a snapshot is cut down before it gets its weights")
 
     def arrays(self) -> list[StoredArray]:
-        return [StoredArray(str(i), x.shape, x.dtype, x.view) for i, x in enumerate(self.weights)]
+        return in_memory(self.weights)
 
     def bind(self, needs: Mapping[Layer, Needs]) -> list[Binding]:
         specs = [spec for _, spec in WeightOrder(needs, self.writer).of_get_weights(self.network)]

@@ -24,6 +24,10 @@ class WeightOrder:
             return self._plain(network)
         return _joined(self._variables(layer) for layer in network.layers)
 
+    def of_layer(self, layer: Layer) -> list[Slot]:
+        """Keras's `layer.weights`."""
+        return self._plain(layer) if self._writer.lists_weights_layer_by_layer else self._variables(layer)
+
     def in_hdf5_group(self, layer: Layer) -> list[Slot]:
         """Keras's `layer.trainable_weights + layer.non_trainable_weights`."""
         if not self._writer.lists_weights_layer_by_layer:

@@ -29,6 +29,7 @@ class Request:
     outputs: Sequence[str] | None = None  # the names of layers to return instead of the model's outputs
     custom_objects: Mapping[str, Any] = field(default_factory=dict)
     input_shapes: Mapping[int, tuple[int | None, ...]] = field(default_factory=dict)  # in place of the file's
+    input_dtypes: Mapping[int, str] = field(default_factory=dict)  # likewise
     # For a stream: the lengths that the inputs were declared with. Its state is not the layers' to keep.
     streamed_lengths: frozenset[int | None] = frozenset()
     absent: frozenset[int] = frozenset()  # the inputs that are left out. The others then make a flat list
@@ -64,10 +65,10 @@ def optional_inputs(network: Network, outputs: Sequence[str] | None) -> set[int]
 
 def _lower(saved: ModelFile, request: Request) -> Lowered:
     network, outputs = saved.network, request.outputs
-    walker = Walker(saved, request.custom_objects, request.streamed_lengths)
+    walker = Walker(saved, request.custom_objects, request.streamed_lengths, outputs or ())
     layers = [source.call.layer for source in flatten(network.inputs)]
     given = {
-        i: _input_port(layer, request.input_shapes.get(i))
+        i: _input_port(layer, request.input_shapes.get(i), request.input_dtypes.get(i))
         for i, layer in enumerate(layers)
         if i not in request.absent
     }
@@ -124,11 +125,11 @@ def _chosen(walker: Walker, outputs: Sequence[str]) -> tuple[list[str], list[Mas
     return names, results
 
 
-def _input_port(layer: Layer, chosen: tuple[int | None, ...] | None) -> Port:
+def _input_port(layer: Layer, chosen: tuple[int | None, ...] | None, dtype: str | None) -> Port:
     shape = chosen or layer.config["batch_shape"]
     if shape is None:
         raise ModelFileError(f"the file gives no shape for the input {layer.name!r}")
-    return Port(layer.name, tuple(shape), layer.config["dtype"] or "float32")
+    return Port(layer.name, tuple(shape), dtype or layer.config["dtype"] or "float32")
 
 
 def _port(name: str, result: Masked | None) -> Port:

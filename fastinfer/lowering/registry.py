@@ -13,6 +13,7 @@ Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 KERAS_OPS = "keras.ops"  # one entry for all these nodes, because "Add" names both a layer and one of them
 REPLACED = "custom_objects"  # one entry for all layers that the user has given a function for
+TRACED = "traces"  # one entry for all layers that run by a trace of their code
 
 # Importing the whole catalogue takes longer than loading a small model. So its modules are imported one by
 # one until a class is found: these first, and then all others.

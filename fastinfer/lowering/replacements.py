@@ -10,6 +10,10 @@ from fastinfer.formats.keras.aliases import is_alias
 from fastinfer.formats.keras.settings import ACTIVATION_KEYS, function_name
 
 
+def traced_earlier() -> None:
+    """Takes the place of a function in `custom_objects` once a pickle has kept only its traces."""
+
+
 def in_use(network: Network, custom_objects: Mapping[str, Any]) -> dict[str, Any]:
     """Without the entries that the model never names, and the aliases, which are in its config by now."""
     names = set()

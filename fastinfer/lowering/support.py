@@ -70,7 +70,7 @@ def is_operation(layer: Layer) -> bool:
 
 
 def _reason(layer: Layer, saved: ModelFile, custom_objects: Mapping[str, Any]) -> str | None:
-    if isinstance(layer, Network):
+    if isinstance(layer, Network) or layer in saved.code.layers:
         return None
     if (function := replacement(layer, custom_objects)) is not None:
         is_function = callable(function) and not isinstance(function, type)

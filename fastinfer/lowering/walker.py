@@ -52,6 +52,7 @@ class Walker:
     saved: ModelFile
     custom_objects: Mapping[str, Any]
     streamed_lengths: frozenset[int | None] = frozenset()  # as in `Request`
+    wanted: Sequence[str] = ()  # the names of layers whose results the caller asks for
     feeds: Feeds = field(default_factory=Feeds)
     weights: dict[WeightKey, Tensor] = field(default_factory=dict)  # by the index of `Weight`
     needs: dict[Layer, Needs] = field(default_factory=lambda: defaultdict(Needs))
@@ -106,6 +107,10 @@ class Walker:
         args = map_structure(lambda x: Masked(x) if isinstance(x, Tensor) else x, tuple(args))
         if isinstance(layer, Network):
             results = self.walk(layer, _nested_inputs(layer, args, kwargs), training)
+        elif layer in self.saved.code.layers:  # its own code casts its arguments and passes on masks
+            entry = registry.look_up(registry.TRACED)
+            assert entry is not None
+            results = entry.lowering(LayerCall(self, layer, training=training), args, kwargs)
         else:
             results = _lower_call(LayerCall(self, layer, training=training), args, kwargs)
         self.results[layer].append(results)

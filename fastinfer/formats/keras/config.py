@@ -41,11 +41,16 @@ def read_network(document: Any, writer: Writer) -> Network:
     return network
 
 
+def read_layer(entry: Any, writer: Writer) -> Layer:
+    return _Reader(writer).layer(entry)
+
+
 def no_graph_error(class_name: str) -> UnsupportedError:
+    bare = class_name.rpartition(">")[2]
     return UnsupportedError(
         f"{class_name!r} is a subclassed model: what it computes is Python code, and its config holds no "
-        "graph that stands for that code. Call its layers on a keras.Input, wrap the result in "
-        "keras.Model(inputs, outputs) and save that."
+        f"graph that stands for that code. Pass the class, as in custom_objects={{{bare!r}: TheClass}}, or "
+        "give the live model to fastinfer.from_keras."
     )
 
 
@@ -117,6 +122,8 @@ class _Reader:
             _tidy_operation(layer)
         else:
             self._tidy_layer(layer, paths)
+        if is_custom and "parts" in entry:  # see `own_code.py`
+            layer.inner["parts"] = [*map(self.layer, expect(entry["parts"], list, f"the parts of {layer}"))]
         for key, role in wrapped.items():
             if key == "backward_layer" and config.get(key) is None:
                 self._count_layers(self._extents[layer.inner["forward_layer"][0]].nodes)

@@ -1,17 +1,16 @@
 """A Keras model that is alive in this process, read without importing Keras."""
 
-import sys
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fastinfer.errors import InputError, UnsupportedError
+from fastinfer.errors import UnsupportedError
 from fastinfer.formats.keras.aliases import function_entry
-from fastinfer.formats.keras.config import WRAPPED, no_graph_error
+from fastinfer.formats.keras.config import WRAPPED
 from fastinfer.formats.keras.containers import Edit, open_model
-from fastinfer.formats.keras.namesakes import is_keras_module
+from fastinfer.formats.keras.live_layers import is_graph, is_keras_class, keras_of
 from fastinfer.formats.keras.settings import ACTIVATION_KEYS
 from fastinfer.formats.model_file import ModelFile
 from fastinfer.formats.writer import Writer
@@ -25,36 +24,40 @@ def saved_from_keras(keras_model: Any, edits: Sequence[Edit] = ()) -> ModelFile:
 
     It goes through a temporary file, whose config is then completed with what saving loses.
     """
-    if not all(hasattr(keras_model, name) for name in ("save", "layers", "get_config")):
-        raise InputError(f"Expected a Keras model, not a {type(keras_model).__name__}.")
-    class_name = type(keras_model).__name__
-    if class_name not in ("Sequential", "Functional"):
-        raise no_graph_error(class_name)
     _refuse_quantized_lora(keras_model)
-    _refuse_altered_tokens(keras_model)
+    refuse_altered_tokens(keras_model)
 
     import tempfile  # takes milliseconds, which loading a file should not pay
 
     with tempfile.TemporaryDirectory() as folder:
         path = _save(keras_model, Path(folder))
-        with open_model(path, edits=[partial(_complete, keras_model), *edits]) as saved:
+        with open_model(path, edits=[partial(complete, keras_model), *edits]) as saved:
             saved.detach()
     return saved
 
 
-def _complete(live: Any, entry: Any, writer: Writer) -> None:
-    """Writes into a layer's `entry`, and those within it, what only the `live` layer still knows."""
-    config, module = entry["config"], type(live).__module__
-    if not is_keras_module(module) and not module.startswith("tensorflow_model_optimization."):
-        entry["module"] = module
+def complete(live: Any, entry: Any, writer: Writer, stubs: Mapping[int, Any] | None = None) -> None:
+    """Writes into a layer's `entry`, and those within it, what only the `live` layer still knows.
+
+    `stubs` has the entries of traced layers, by the id of the live layer.
+    """
+    if stubs and id(live) in stubs:
+        entry |= stubs[id(live)]
         return
+    if stubs is not None and is_graph(live):
+        kind = "Sequential" if isinstance(live, keras_of(live).Sequential) else "Functional"
+        entry |= {"class_name": kind, "module": "keras", "registered_name": None}
+    elif not is_keras_class(live):
+        entry["module"] = type(live).__module__
+        return
+    config = entry["config"]
     entry["path"] = getattr(live, "path", None)
     _complete_settings(live, entry["class_name"], config, writer)
     if hasattr(live, "layers") and isinstance(config.get("layers"), list):
         layers = {layer.name: layer for layer in live.layers}
         for inner in config["layers"]:
             if (name := inner["config"].get("name")) in layers:
-                _complete(layers[name], inner, writer)
+                complete(layers[name], inner, writer, stubs)
         if entry["class_name"] == "Sequential":
             _complete_sequential(live, entry)
         elif "output_layers" in config:
@@ -63,20 +66,19 @@ def _complete(live: Any, entry: Any, writer: Writer) -> None:
     for key, role in WRAPPED.get(entry["class_name"], {}).items():
         if isinstance(config.get(key), list):
             for layer, inner in zip(getattr(live, role), config[key], strict=True):
-                _complete(layer, inner, writer)
+                complete(layer, inner, writer)
         elif config.get(key) is not None:
-            _complete(getattr(live, role), config[key], writer)
+            complete(getattr(live, role), config[key], writer)
 
 
 def _complete_settings(live: Any, class_name: str, config: dict[str, Any], writer: Writer) -> None:
-    package = type(live).__module__.partition(".")[0]
+    package, backend = keras_of(live).__name__, keras_of(live).backend
     for key in ACTIVATION_KEYS:  # a function is saved by its name alone, if Keras has one of that name
         if config.get(key) is not None and (function := getattr(live, key, None)) is not None:
             if hasattr(function, "get_config") and isinstance(config[key], dict):
-                _complete(function, config[key], writer)
+                complete(function, config[key], writer)
             elif not str(getattr(function, "__module__", "")).startswith(f"{package}.src.activations"):
                 config[key] = function_entry(function)
-    backend = sys.modules[package].backend
     if class_name == "Rescaling":
         config["image_data_format"] = backend.image_data_format()
     if class_name in ("Rescaling", "Normalization") and live.compute_dtype == "float64":
@@ -139,7 +141,7 @@ def _refuse_quantized_lora(keras_model: Any) -> None:
         )
 
 
-def _refuse_altered_tokens(keras_model: Any) -> None:
+def refuse_altered_tokens(keras_model: Any) -> None:
     """Keras saves an adapted vocabulary as lines of text, and loads those as UTF-8."""
     for layer in keras_model._flatten_layers():
         is_adapted = hasattr(layer, "encoding") and getattr(layer, "input_vocabulary", ()) is None

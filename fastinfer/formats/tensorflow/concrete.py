@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ class _Reader:
         import tensorflow as tf
 
         self._tf = tf
-        self._roots = _framework_folders()
+        self._roots = framework_folders()
         self.called: list[tuple[str, Any]] = []  # each name with the graph that uses it
 
     def function(self, name: str, graph: Any) -> Function:
@@ -86,8 +87,13 @@ class _Reader:
         return ""
 
 
-def _framework_folders() -> tuple[str, ...]:
-    files = [sys.modules[name].__file__ for name in _FRAMEWORKS if name in sys.modules]
+def framework_folders() -> tuple[str, ...]:
+    """The folders whose code is not the user's."""
+    return _folders(tuple(sys.modules[name].__file__ for name in _FRAMEWORKS if sys.modules.get(name)))
+
+
+@cache
+def _folders(files: tuple[str | None, ...]) -> tuple[str, ...]:
     return tuple(f"{Path(file).parent}{os.sep}" for file in files if file)
 
 

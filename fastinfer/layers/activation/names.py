@@ -13,7 +13,6 @@ from fastinfer.layers.activation.functions import ACTIVATIONS, as_written_by
 from fastinfer.lowering.call import LayerCall
 from fastinfer.lowering.registry import CHECKS
 from fastinfer.lowering.replacements import activation_for
-from fastinfer.util.nest import flatten
 
 _ALONG_LAST_AXIS = ("glu", "log_softmax", "softmax", "sparsemax")
 # The modules of `keras.activations`, with the Keras that each belongs to. None is the file's own.
@@ -62,9 +61,9 @@ def _find(
     name: str | FunctionName, writer: Writer, custom_objects: Mapping[str, Any]
 ) -> Callable[[LayerCall, Tensor], Tensor] | None:
     if (function := activation_for(name, custom_objects)) is not None:
-        from fastinfer.layers.code.custom import trace  # both need the table of operations, which is large
+        from fastinfer.layers.code import custom  # both need the table of operations, which is large
 
-        return lambda call, x: flatten(trace(call, function, [x], {}))[0].value
+        return lambda call, x: custom.activation(call, str(name), function, x)
     if isinstance(name, FunctionName):
         if name.module not in _ACTIVATION_MODULES:
             from fastinfer.layers.code.library import find_function

@@ -10,6 +10,7 @@ import numpy as np
 from fuzz.targets import Choices
 
 from fastinfer.errors import FastInferError
+from fastinfer.formats import ModelFile
 from fastinfer.formats.keras.config import read_network
 from fastinfer.formats.keras.releases import identify_writer
 from fastinfer.formats.tensorflow.program import Table, Variable

@@ -1,0 +1,116 @@
+"""What a user's own code computes, as TensorFlow graphs in plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fastinfer.formats.architecture import Layer
+from fastinfer.formats.tensorflow.graph import Edge, Function, Library, Node
+
+# They stand for the tensors among the arguments of a call.
+TENSOR, MASKED_TENSOR = "<tensor>", "<masked tensor>"
+# The operation of a node that stands for a call of `layer.inner["parts"][attributes["index"]]`.
+PART = "KerasLayer"
+
+
+class Spec(NamedTuple):
+    dtype: str
+    shape: tuple[int | None, ...]
+
+
+class Capture(NamedTuple):
+    """Something that a function takes from outside.
+
+    kind        value
+    "weight"    (its position in the model's weights, shape, dtype)
+    "constant"  an array, of `bytes` objects for strings
+    "table"     (keys, values)
+    "variable"  an array: a variable that is no weight, and that may not be assigned
+    "state"     an array: a variable that keeps what is assigned to it from one call to the next
+    "scratch"   an array: a seed or a metric's total, whose assignments are left out
+    """
+
+    kind: str
+    value: Any
+
+
+class Trace(NamedTuple):
+    """One call. The function takes its tensors, then their masks, then the captures.
+
+    It returns the leaves of `results`, and then the masks of those at the positions `masked`.
+    """
+
+    role: str  # "call", or the name of an activation
+    arguments: Any  # nested, with `TENSOR` and `MASKED_TENSOR` among Python values
+    results: (
+        Any  # nested dtypes: (those of the call, {name of a layer inside it: those of each call of that})
+    )
+    masked: tuple[int, ...]
+    captures: tuple[Capture, ...]
+    function: Function
+    library: Library
+
+    def serves(self, role: str, arguments: Any, specs: Sequence[Spec]) -> bool:
+        if (role, arguments) != (self.role, self.arguments):
+            return False
+        declared = (self.function.nodes[name].attributes for name in self.function.parameters)
+        return all(
+            own["dtype"] == spec.dtype and _fits(spec.shape, own["shape"])
+            for own, spec in zip(declared, specs, strict=False)
+        )
+
+    def to_plain(self) -> tuple[Any, ...]:
+        """Only built-in types and arrays, for a pickle."""
+        functions = [
+            (x.name, [*map(_plain_node, x.nodes.values())], x.parameters, _pairs(x.results), x.effects)
+            for x in (self.function, *self.library.values())
+        ]
+        return self.role, self.arguments, self.results, self.masked, _pairs(self.captures), functions
+
+    @staticmethod
+    def from_plain(plain: Sequence[Any]) -> Trace:
+        role, arguments, results, masked, captures, functions = plain
+        function, *called = (
+            Function(
+                name,
+                {x[0]: Node(x[0], x[1], _edges(x[2]), *x[3:]) for x in nodes},
+                given,
+                _edges(made),
+                *rest,
+            )
+            for name, nodes, given, made, *rest in functions
+        )
+        captured = tuple(Capture(*each) for each in captures)
+        return Trace(role, arguments, results, masked, captured, function, {x.name: x for x in called})
+
+
+@dataclass
+class OwnCode:
+    """The traces of one model. All copies of its `ModelFile` share them."""
+
+    layers: set[Layer] = field(default_factory=set)  # those that run by their traces alone
+    functions: set[str] = field(default_factory=set)  # the keys of `custom_objects` that do
+    traces: dict[Layer, list[Trace]] = field(default_factory=dict)
+    # To make more traces. A pickle holds neither.
+    live_model: Any = None
+    live_layers: dict[Layer, Any] = field(default_factory=dict)
+
+
+def _fits(shape: Sequence[int | None], declared: Sequence[int | None] | None) -> bool:
+    if declared is None:
+        return True
+    return len(shape) == len(declared) and all(b in (None, a) for a, b in zip(shape, declared, strict=True))
+
+
+def _plain_node(node: Node) -> tuple[Any, ...]:
+    return node.name, node.op, _pairs(node.inputs), *node[3:]
+
+
+def _pairs(items: Sequence[Edge | Capture]) -> list[tuple[Any, ...]]:
+    return [(*item,) for item in items]
+
+
+def _edges(pairs: Sequence[tuple[str, int]]) -> tuple[Edge, ...]:
+    return tuple(Edge(*pair) for pair in pairs)

@@ -1,0 +1,184 @@
+"""Refuses code whose trace would not do what the code does.
+
+Python runs only while the trace is made. So its random numbers would be frozen, and a test of an open size,
+which it sees as None, would be answered once for all sizes.
+"""
+
+from __future__ import annotations
+
+import linecache
+import pickle
+import random
+import re
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.util import tf_stack
+
+from fastinfer.formats.tensorflow.concrete import framework_folders
+from fastinfer.formats.traces import Trace
+
+_PLACE = re.compile(r'File "(.+)", line (\d+)')
+_GENERATED = "__autograph_generated_file"
+_STYLES = re.compile(r"\x1b\[\d+m")
+
+
+class Hazard(Exception):
+    """Why code cannot be traced. The caller adds the layer's name."""
+
+
+def faithful(trace: Callable[[], Trace]) -> Trace:
+    """The result of `trace()`, once further traces have shown that it is sound."""
+    reads = _OpenSizes(probes=False)
+    with reads.watching():
+        first = _explaining(trace)
+    generators = _global_generators()  # the first trace may have made Keras's seed generator, with a draw
+    if _contents(_explaining(trace)) != _contents(first) or generators != _global_generators():
+        raise Hazard(
+            "its code does something else each time, as with NumPy's or Python's random numbers. It is "
+            "traced once, so every call would get the same ones. Use keras.random or tf.random instead"
+        )
+    if reads.count and (place := _branch_on_open_size(trace, first)):
+        raise Hazard(
+            f"its code branches on a size that is open ({place}). Declare that size in the model's input, "
+            "or compute with keras.ops.shape and keras.ops.cond"
+        )
+    return first
+
+
+def _explaining(trace: Callable[[], Trace]) -> Trace:
+    try:
+        return trace()
+    except Hazard:
+        raise
+    except Exception as error:  # the user's own code, whose traceback comes along
+        place = "{}:{}".format(*found) if (found := _place_of(error)) else "in Keras or TensorFlow"
+        hint = ""
+        if "None" in _message(error):
+            hint = " An open size is None in x.shape: take it from keras.ops.shape(x) or tf.shape(x)."
+        raise Hazard(f"its code cannot be traced ({place}): {_message(error)}.{hint}") from error
+
+
+def _message(error: Exception) -> str:
+    """Without the frames and the arguments that Keras and AutoGraph add to it."""
+    text = re.split(r"\n\s*(?:Call arguments|Arguments) received by", _STYLES.sub("", str(error)))[0]
+    text = re.split(rf"Exception encountered when calling .*\n|\n\s+{type(error).__name__}: ", text)[-1]
+    return f"{type(error).__name__}: {' '.join(text.split())[:400].rstrip('.')}"
+
+
+def _place_of(error: Exception) -> tuple[str, int] | None:
+    """The innermost line of the user's. For code that AutoGraph has rewritten, only the message has it."""
+    places = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
+    places += [(file, int(line)) for file, line in _PLACE.findall(str(error))]
+    return next((x for x in reversed(places) if _is_users(x[0]) and _GENERATED not in x[0]), None)
+
+
+def _is_users(file: str) -> bool:
+    return not file.startswith(framework_folders())
+
+
+def _global_generators() -> bytes:
+    """Their state shows a draw even where two draws come out alike."""
+    return pickle.dumps((np.random.get_state(), random.getstate()))
+
+
+def _contents(trace: Trace) -> list[Any]:
+    """What two traces of the same computation have in common. Some of their names differ."""
+    wiring, values = [], [capture.value for capture in trace.captures]
+    for function in (trace.function, *trace.library.values()):
+        numbers = {name: i for i, name in enumerate(function.nodes)}
+        for op, edges in [*((x.op, x.inputs) for x in function.nodes.values()), ("", function.results)]:
+            wiring.append((op, [(numbers[edge.node], edge.position) for edge in edges]))
+        values += [node.attributes.get("value") for node in function.nodes.values()]
+    arrays = [x for x in values if isinstance(x, np.ndarray)]
+    return [wiring, [x.tolist() if x.dtype == object else x.tobytes() for x in arrays]]
+
+
+def _branch_on_open_size(trace: Callable[[], Trace], first: Trace) -> str | None:
+    """Traces once more, with tests of open sizes answered the other way. Gives the line of one that matters."""
+    sizes = _OpenSizes(probes=True)
+    try:
+        with sizes.watching():
+            is_harmless = _contents(trace()) == _contents(first)
+    except Exception as error:  # harmless if the test only guards an error
+        line = linecache.getline(*place) if (place := _place_of(error)) else ""
+        is_harmless = line.lstrip().startswith(("raise", "assert"))
+    return None if is_harmless or not sizes.tests else sizes.tests[0]
+
+
+class _OpenSizes:
+    """Counts the open sizes that the user's code reads from shapes, and with `probes` gives it `_Probe`s."""
+
+    def __init__(self, probes: bool) -> None:
+        self.count, self.tests = 0, list[str]()
+        self._probes, self._thread = probes, threading.get_ident()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as patches:
+            for name in ("__getitem__", "__iter__", "as_list"):
+                patches.enter_context(patch.object(tf.TensorShape, name, self._method(name)))
+            yield
+
+    def _method(self, name: str) -> Callable[..., Any]:
+        real = getattr(tf.TensorShape, name)
+
+        def method(shape: Any, *args: Any) -> Any:
+            result = real(shape, *args)
+            if threading.get_ident() != self._thread or not _is_called_by_user(sys._getframe(1)):
+                return result
+            if name == "__getitem__":
+                return self._size(result)
+            sizes = [self._size(size) for size in result]
+            return sizes if name == "as_list" else iter(sizes)
+
+        method.autograph_info__ = None  # type: ignore[attr-defined]
+        return method
+
+    def _size(self, size: Any) -> Any:
+        self.count += size is None
+        return _Probe(self.tests) if size is None and self._probes else size
+
+
+def _is_called_by_user(frame: FrameType | None) -> bool:
+    while frame and (frame.f_code.co_name == "int_shape" or "autograph/impl" in frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame is not None and _is_users(frame.f_code.co_filename)
+
+
+class _Probe:
+    """An open size that notes where it is compared, and answers as None would not."""
+
+    def __init__(self, tests: list[str]) -> None:
+        self._tests = tests
+
+    def _answer(self, other: Any, answer: bool) -> Any:
+        if not isinstance(other, int | np.integer | _Probe) or not _is_called_by_user(sys._getframe(2)):
+            return NotImplemented
+        # TensorFlow's stack has the lines from before AutoGraph rewrote the code.
+        frame = next(x for x in reversed(list(tf_stack.extract_stack())) if _is_users(x.filename))
+        self._tests.append(f"{frame.filename}:{frame.lineno}")
+        return answer
+
+    def __eq__(self, other: Any) -> Any:
+        return self._answer(other, not isinstance(other, _Probe))
+
+    def __ne__(self, other: Any) -> Any:
+        return self._answer(other, isinstance(other, _Probe))
+
+    def __lt__(self, other: Any) -> Any:
+        return self._answer(other, True)
+
+    __le__ = __gt__ = __ge__ = __lt__
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        return False
