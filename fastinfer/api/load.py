@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 from fastinfer.api.model import Model
 from fastinfer.errors import InputError, UnsupportedError
 from fastinfer.formats import FileSource, ModelFile, open_model
+from fastinfer.formats.files import rereadable
 from fastinfer.formats.keras.aliases import apply_aliases
 from fastinfer.formats.keras.containers import Edit
 from fastinfer.lowering.replacements import in_use
@@ -32,12 +35,12 @@ def load(
     compile: bool = True,
     safe_mode: bool = True,
 ) -> Model:
-    """Read a Keras model file and compile it. Nothing in the file is ever imported or run as code.
+    """Read a Keras model file and compile it. The file itself never makes anything be imported or run.
 
     path: a .keras, .h5 or architecture JSON file, as a path, bytes or a binary file.
     weights: the weights file of an architecture JSON.
     outputs: names of layers to return instead of the model's outputs.
-    custom_objects: by name, functions to run in place of custom layers, activations and Lambda layers.
+    custom_objects: by name, the classes and functions that Keras would need; or functions in their place.
     device: "cpu", or "cuda" or "cuda:1" for an NVIDIA GPU.
     backend: "auto" for the tuned kernels, or "numba" for the plain ones alone.
     threads: the most that one call uses. By default, all cores that this process may use.
@@ -47,8 +50,23 @@ def load(
     compile, safe_mode: accepted as in Keras, and without effect.
     """
     options = Options.checked(device, backend, threads, precision, seed, calibration)
-    with unforked, open_model(path, weights, _aliasing(custom_objects)) as saved:
-        return _model(saved, outputs, custom_objects, options)
+    path, weights = rereadable(path), weights and rereadable(weights)
+    with unforked:
+        try:
+            return _from_file(path, weights, outputs, custom_objects, options)
+        except UnsupportedError as error:
+            if not (sys.modules.get("keras") or sys.modules.get("tf_keras")):  # so there are no classes
+                raise
+            from fastinfer.api.real_classes import registered_objects, revive
+
+            known = registered_objects() | dict(custom_objects or {})
+            refusal = error
+        if (live := revive(path, weights, known)) is not None:
+            return _from_live(live, outputs, custom_objects, options)
+        if known.keys() - (custom_objects or {}).keys():  # a registered function may be all that is missing
+            with suppress(UnsupportedError):
+                return _from_file(path, weights, outputs, known, options)
+        raise refusal
 
 
 def from_keras(
@@ -67,6 +85,17 @@ def from_keras(
     options = Options.checked(device, backend, threads, precision, seed, calibration)
     with unforked:
         return _from_live(keras_model, outputs, custom_objects, options)
+
+
+def _from_file(
+    path: FileSource,
+    weights: FileSource | None,
+    outputs: Any,
+    custom_objects: Mapping[str, Any] | None,
+    options: Options,
+) -> Model:
+    with open_model(path, weights, _aliasing(custom_objects)) as saved:
+        return _model(saved, outputs, custom_objects, options)
 
 
 def _from_live(model: Any, outputs: Any, custom_objects: Mapping[str, Any] | None, options: Options) -> Model:
@@ -110,7 +139,11 @@ def _model(
             isinstance(outputs, list | tuple) and outputs and all(isinstance(name, str) for name in outputs)
         ):
             raise InputError(f"outputs must be a list of layer names, not {outputs!r}")
-    options = replace(options, custom_objects=in_use(saved.network, custom_objects or {}))
+    if custom_objects and any(layer.class_name == "Lambda" for layer in saved.network.walk()):
+        from fastinfer.layers.code.lambda_layer import refuse_other_globals
+
+        refuse_other_globals(saved, custom_objects)
+    options = replace(options, custom_objects=in_use(saved.network, custom_objects or {}, saved.code.layers))
     try:
         return Model(saved, outputs and list(outputs), options)
     except UnsupportedError:
@@ -118,5 +151,7 @@ def _model(
             raise
     saved.keep_only(outputs)  # what is in the way may not be needed
     return Model(
-        saved, list(outputs), replace(options, custom_objects=in_use(saved.network, options.custom_objects))
+        saved,
+        list(outputs),
+        replace(options, custom_objects=in_use(saved.network, options.custom_objects, ())),
     )

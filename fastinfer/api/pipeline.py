@@ -12,7 +12,7 @@ import numpy as np
 
 from fastinfer.api.arguments import arrays_for
 from fastinfer.api.foreign_arrays import as_array
-from fastinfer.api.variants import Variant, variants_for
+from fastinfer.api.variants import Variant, is_exact, other_dtypes, variants_for
 from fastinfer.compiler import Build
 from fastinfer.errors import InputError, ModelFileError, UnsupportedError
 from fastinfer.formats import Layer, ModelFile, WeightKey, without_weights
@@ -40,6 +40,7 @@ class Pipeline:
     build: Build
     engine: Engine
     variants: dict[Variant, Pipeline] = field(default_factory=dict)  # those that calls have needed so far
+    impossible: set[Variant] = field(default_factory=set)
 
     @staticmethod
     def of(saved: ModelFile, request: Request, options: Options) -> Pipeline:
@@ -83,6 +84,12 @@ class Pipeline:
 
     def accept(self, x: Any, on_host: bool = False) -> tuple[Pipeline, list[Array]]:
         """The arrays of a call, with the pipeline that takes them: this one, or one of its variants."""
+        if self.saved.network.is_subclassed and (others := other_dtypes(self.lowered.inputs, x)):
+            if (taker := self._for_dtypes(others)) is not self:
+                return taker.accept(x, on_host)
+            ports = flatten(self.lowered.inputs)
+            for i, array in others.items():
+                _require_same_values(ports[i], array)
         try:
             return self.accept_as_is(x, on_host)
         except InputError:
@@ -96,10 +103,21 @@ class Pipeline:
     def accept_as_is(self, x: Any, on_host: bool) -> tuple[Pipeline, list[Array]]:
         return self, self.host_arrays_for(x) if on_host else self.arrays_for(x)
 
+    def _for_dtypes(self, arrays: dict[int, Array]) -> Pipeline:
+        """This pipeline itself if the model's code is not at hand, or does not take such arrays."""
+        dtypes = ((i, "float32" if x.dtype.kind == "f" else x.dtype.name) for i, x in arrays.items())
+        variant = Variant(input_dtypes=tuple(dtypes))
+        if variant not in self.impossible:
+            with suppress(ModelFileError, UnsupportedError):
+                return self._variant(variant)
+            self.impossible.add(variant)
+        return self
+
     def _variant(self, variant: Variant) -> Pipeline:
         if variant not in self.variants:
             shapes = {**self.request.input_shapes, **dict(variant.input_shapes)}
-            request = replace(self.request, absent=variant.absent, input_shapes=shapes)
+            dtypes = {**self.request.input_dtypes, **dict(variant.input_dtypes)}
+            request = replace(self.request, absent=variant.absent, input_shapes=shapes, input_dtypes=dtypes)
             with unforked:
                 lowered = lower(self.saved, request)
                 if lowered.graph.signature(False).states != self.engine.state.specs:
@@ -170,6 +188,8 @@ class Pipeline:
         """The code with the keys of dict inputs and outputs, if a call needs nothing of this class."""
         inputs, outputs = self.lowered.inputs, self.lowered.outputs
         is_plain = _is_flat(inputs) and _is_flat(outputs) and not self.lowered.prepare
+        if self.saved.network.is_subclassed and any(map(is_exact, flatten(inputs))):
+            is_plain = False  # the shortcut would convert other dtypes
         if not (is_plain and self.rows_are_independent):
             return None, None, None
         input_keys = sorted(inputs) if isinstance(inputs, dict) else [port.name for port in flatten(inputs)]
@@ -182,6 +202,15 @@ def _on_host(port: Port, item: Any) -> Array:
         with suppress(ValueError):  # `as_array` has the message
             return np.array(item, object)
     return as_array(port.name, item)
+
+
+def _require_same_values(port: Port, array: Array) -> None:
+    with np.errstate(invalid="ignore"):
+        if not np.array_equal(array.astype(port.dtype), array):
+            raise InputError(
+                f"input {port.name!r}: the model's code was traced for {port.dtype}, which cannot hold "
+                f"these values of {array.dtype}"
+            )
 
 
 def _parts(arrays: list[Array]) -> Iterator[slice]:

@@ -1,7 +1,8 @@
 """Calls that Keras accepts although they do not fit the model's declared inputs.
 
-An optional input may be None, and a Sequential model takes any size that its layers do. Each such kind of
-call gets a graph of its own on first use, so that the declared kind keeps its specialised code.
+An optional input may be None, a Sequential model takes any size that its layers do, and a subclassed one any
+dtype too. Each such kind of call gets a graph of its own on first use, so that the declared kind keeps its
+specialised code.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from fastinfer.api.arguments import match_inputs
 from fastinfer.api.foreign_arrays import as_array
 from fastinfer.errors import InputError
 from fastinfer.formats import Network
+from fastinfer.graph.oracle import Array
 from fastinfer.lowering.feeds import Port
 from fastinfer.lowering.lower import optional_inputs
 from fastinfer.util.nest import flatten
@@ -26,6 +28,7 @@ class Variant:
 
     absent: frozenset[int] = frozenset()
     input_shapes: tuple[tuple[int, tuple[int | None, ...]], ...] = ()
+    input_dtypes: tuple[tuple[int, str], ...] = ()
 
 
 def variants_for(
@@ -48,6 +51,24 @@ def variants_for(
             exact = [(port.shape[0], *shape[1:]) for port, shape in zip(flat, shapes, strict=True)]
             if opened != [port.shape for port in flat]:
                 yield from ((Variant(input_shapes=tuple(enumerate(each))), x) for each in (opened, exact))
+
+
+def other_dtypes(ports: Any, x: Any) -> dict[int, Array]:
+    """The inputs of a subclassed model that its code would see in another dtype than at its first call.
+
+    Those of a port of floats do not count. Code that took floats gets all numbers as floats.
+    """
+    pairs = enumerate(zip(flatten(ports), match_inputs(ports, x), strict=True))
+    given = {i: (port, as_array(port.name, item)) for i, (port, item) in pairs if is_exact(port)}
+    return {
+        i: array
+        for i, (port, array) in given.items()
+        if array.dtype.kind in "fiub" and array.dtype != port.dtype
+    }
+
+
+def is_exact(port: Port) -> bool:
+    return "int" in port.dtype or port.dtype == "bool"
 
 
 def _with_gaps(ports: Any, optional: set[int], x: Any) -> list[Any]:

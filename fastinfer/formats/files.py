@@ -51,6 +51,11 @@ def open_file(source: FileSource, closer: ExitStack) -> File:
     return File(_seekable(source), "the given file")
 
 
+def rereadable(source: FileSource) -> FileSource:
+    """`source` in a form that can be opened more than once."""
+    return open_file(source, ExitStack()).stream if hasattr(source, "read") else source
+
+
 def _open_path(path: Path, closer: ExitStack) -> File:
     label = repr(str(path))
     try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from fastinfer.formats import FunctionName, Layer, Network
@@ -14,10 +14,10 @@ def traced_earlier() -> None:
     """Takes the place of a function in `custom_objects` once a pickle has kept only its traces."""
 
 
-def in_use(network: Network, custom_objects: Mapping[str, Any]) -> dict[str, Any]:
+def in_use(network: Network, custom_objects: Mapping[str, Any], traced: Collection[Layer]) -> dict[str, Any]:
     """Without the entries that the model never names, and the aliases, which are in its config by now."""
     names = set()
-    for layer in network.walk():
+    for layer in set(network.walk()).difference(traced):
         names |= {*_names_of(layer)}
         names |= {x for key in ACTIVATION_KEYS for x in _spellings(layer.config.get(key))}
     return {name: value for name, value in custom_objects.items() if name in names and not is_alias(value)}

@@ -42,15 +42,25 @@ def _way_out(saved: ModelFile, refused: dict[Layer, str], custom_objects: Mappin
         x for each in saved.network.walk() for role in ("cell", "cells") for x in each.inner.get(role, ())
     }
     for layer, reason in refused.items():
-        if is_operation(layer) or layer.class_name == "InputLayer" or layer in cells:
+        if is_operation(layer) or layer.class_name == "InputLayer":
             continue
+        if layer in cells:
+            return [_pass_the_class(layer).removesuffix(" Without Keras:")]
         if registry.find(layer) is None or layer.class_name == "Lambda" or replacement(layer, custom_objects):
             shapes = [spec.shape for spec in saved.stored_weights(layer)]
-            return [heading(layer), example(layer, shapes=shapes)]
+            lines = [heading(layer), example(layer, shapes=shapes)]
+            return lines if layer.class_name == "Lambda" else [_pass_the_class(layer), *lines]
         for name in map(layer.config.get, ACTIVATION_KEYS):
             if f"activation {str(name)!r}" in reason:
                 return [heading(repr(str(name))), example(layer, name)]
     return []
+
+
+def _pass_the_class(layer: Layer) -> str:
+    name = layer.class_name.rpartition(">")[2]
+    return (
+        f"Pass each class as you would to Keras, as in custom_objects={{{name!r}: TheClass}}. Without Keras:"
+    )
 
 
 def needed_calls(network: Network) -> list[Call]:
@@ -76,9 +86,7 @@ def _reason(layer: Layer, saved: ModelFile, custom_objects: Mapping[str, Any]) -
         is_function = callable(function) and not isinstance(function, type)
         if layer.inner:
             return "custom_objects cannot replace one of Keras's wrappers"
-        return (
-            None if is_function else "its entry in custom_objects must be a function, not a class or a value"
-        )
+        return None if is_function else "its entry in custom_objects must be a class of layers or a function"
     if layer.is_custom:
         is_namesake = registry.look_up(layer.class_name) is not None
         return "it is a custom class" + ", under the name of one of Keras's" * is_namesake

@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ Edit = Callable[[Any, Writer], None]
 
 
 @dataclass(frozen=True)
-class _Contents:
+class Contents:
     """What one file offers. The weights are opened on demand, since another file may replace them."""
 
     label: str
@@ -41,6 +41,7 @@ class _Contents:
     version: Any = None
     backend: Any = None
     archive: Archive | None = None
+    hdf5: File | None = None
 
 
 def open_model(
@@ -51,10 +52,10 @@ def open_model(
     `weights` completes a JSON, or replaces a file's own. `edits` change the config before it is read.
     """
     with ExitStack() as closer:
-        model = _open(source, closer)
+        model = open_contents(source, closer)
         if model.config is None:
             raise diagnosis.weights_only(model.label)
-        trained = model if weights is None else _open(weights, closer)
+        trained = model if weights is None else open_contents(weights, closer)
         # Whether kernels are flipped depends on the backend that trained them, so the weights' comes first.
         backend = trained.backend or model.backend
         writer = identify_writer(model.config, model.version, trained.version, backend)
@@ -72,7 +73,7 @@ def open_model(
         return ModelFile(config_text, network, writer, store, vocabularies, closer.pop_all())
 
 
-def _open(source: FileSource, closer: ExitStack) -> _Contents:
+def open_contents(source: FileSource, closer: ExitStack) -> Contents:
     if isinstance(source, str | os.PathLike) and os.path.isdir(source):  # noqa: PTH112 (Path's can raise)
         return _from_archive(FolderArchive(Path(source), closer), closer)
     file = open_file(source, closer)
@@ -80,20 +81,20 @@ def _open(source: FileSource, closer: ExitStack) -> _Contents:
     if head.startswith(b"PK"):
         return _from_archive(ZipArchive(file, closer), closer)
     if is_hdf5(head):
-        return _from_hdf5(Hdf5(file, closer))
+        return replace(_from_hdf5(Hdf5(file, closer)), hdf5=file)
     if head.decode(json.detect_encoding(head), "replace").lstrip().startswith(("{", "[", '"')):
         return _from_json(file, closer)
     raise diagnosis.not_a_model(file.label, head)
 
 
-def _open_hdf5(file: File, closer: ExitStack) -> Hdf5:
+def open_hdf5(file: File, closer: ExitStack) -> Hdf5:
     head = file.read(0, _HEAD_BYTES)
     if not is_hdf5(head):
         raise diagnosis.not_a_model(file.label, head)
     return Hdf5(file, closer)
 
 
-def _from_hdf5(file: Hdf5) -> _Contents:
+def _from_hdf5(file: Hdf5) -> Contents:
     text = file.text(file.root, "model_config")
     top = file.group(file.root, "model_weights") if file.has(file.root, "model_weights") else file.root
     layer_names = file.names(top, "layer_names")
@@ -105,7 +106,7 @@ def _from_hdf5(file: Hdf5) -> _Contents:
 
     if text is None and layer_names is None and not file.has(file.root, "vars"):
         raise ModelFileError(f"Cannot load {file.label}: it is an HDF5 file, but not one that Keras wrote.")
-    return _Contents(
+    return Contents(
         file.label,
         config=None if text is None else parse_json(text, f"the config in {file.label}"),
         weights=weights,
@@ -114,13 +115,13 @@ def _from_hdf5(file: Hdf5) -> _Contents:
     )
 
 
-def _from_archive(archive: Archive, closer: ExitStack) -> _Contents:
+def _from_archive(archive: Archive, closer: ExitStack) -> Contents:
     def document(name: str) -> Any:
         return parse_json(archive.read_text(name), f"{name} in {archive.label}")
 
     def weights(network: Network, writer: Writer) -> WeightStore:
         if "model.weights.h5" in archive.names:
-            file = _open_hdf5(archive.open("model.weights.h5"), closer)
+            file = open_hdf5(archive.open("model.weights.h5"), closer)
             return WeightsByPath(index_tree([file]), network, writer)
         if "model.weights.npz" in archive.names:
             raise ModelFileError(
@@ -133,10 +134,10 @@ def _from_archive(archive: Archive, closer: ExitStack) -> _Contents:
         raise diagnosis.not_an_archive(archive.label, archive.names)
     metadata = document("metadata.json") if "metadata.json" in archive.names else None
     version = metadata.get("keras_version") if isinstance(metadata, dict) else None
-    return _Contents(archive.label, document("config.json"), weights, version, archive=archive)
+    return Contents(archive.label, document("config.json"), weights, version, archive=archive)
 
 
-def _from_json(file: File, closer: ExitStack) -> _Contents:
+def _from_json(file: File, closer: ExitStack) -> Contents:
     document = parse_json(file.read_text(), file.label)
     if isinstance(document, str):  # json.dump(model.to_json(), ...) encodes it twice
         document = parse_json(document, file.label)
@@ -150,11 +151,11 @@ def _from_json(file: File, closer: ExitStack) -> _Contents:
             )
         case dict():
             version, backend = document.get("keras_version"), document.get("backend")
-            return _Contents(file.label, document, version=version, backend=backend)
-    return _Contents(file.label, document)
+            return Contents(file.label, document, version=version, backend=backend)
+    return Contents(file.label, document)
 
 
-def _from_shards(index: File, names: list[Any], closer: ExitStack) -> _Contents:
+def _from_shards(index: File, names: list[Any], closer: ExitStack) -> Contents:
     def weights(network: Network, writer: Writer) -> WeightStore:
         if index.path is None:
             raise ModelFileError(
@@ -163,9 +164,9 @@ def _from_shards(index: File, names: list[Any], closer: ExitStack) -> _Contents:
         if not all(isinstance(name, str) for name in names):
             raise ModelFileError(f"Cannot load {index.label}: its weight_map should hold file names.")
         files = (open_inside(index.path.parent, name, closer) for name in dict.fromkeys(names))
-        return WeightsByPath(index_tree(_open_hdf5(file, closer) for file in files), network, writer)
+        return WeightsByPath(index_tree(open_hdf5(file, closer) for file in files), network, writer)
 
-    return _Contents(index.label, weights=weights)
+    return Contents(index.label, weights=weights)
 
 
 def _vocabularies(archive: Archive | None, open_store: Callable[[], WeightStore]) -> dict[Layer, bytes]:

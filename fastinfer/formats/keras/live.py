@@ -44,6 +44,9 @@ def complete(live: Any, entry: Any, writer: Writer, stubs: Mapping[int, Any] | N
     if stubs and id(live) in stubs:
         entry |= stubs[id(live)]
         return
+    if hasattr(live, "stands_for"):  # a Lambda layer of a file, whose bytecode Keras has not been given
+        entry |= {"class_name": "Lambda", "module": "keras.layers", "registered_name": None}
+        return
     if stubs is not None and is_graph(live):
         kind = "Sequential" if isinstance(live, keras_of(live).Sequential) else "Functional"
         entry |= {"class_name": kind, "module": "keras", "registered_name": None}

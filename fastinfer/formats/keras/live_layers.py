@@ -14,8 +14,9 @@ _GRAPH_METHODS = ("call", "__call__", "compute_mask")
 
 
 def keras_of(layer: Any) -> Any:
-    """The package that `layer` belongs to: `keras` or `tf_keras`."""
-    module = next(each.__module__ for each in type(layer).__mro__ if is_keras_module(each.__module__))
+    """The package that a layer or its class belongs to: `keras` or `tf_keras`."""
+    classes = (layer if isinstance(layer, type) else type(layer)).__mro__
+    module = next(each.__module__ for each in classes if is_keras_module(each.__module__))
     return sys.modules[module.partition(".")[0]]
 
 
@@ -51,7 +52,9 @@ def leaves(layer: Any) -> Iterator[Any]:
 
 def has_own_code(layer: Any, custom_objects: Mapping[str, Any]) -> bool:
     """Whether it runs code that neither its config nor a function in `custom_objects` stands for."""
-    if is_replaced(layer, custom_objects) or hasattr(layer, "stands_for"):  # see `reviving.py` for the latter
+    if is_replaced(layer, custom_objects) or hasattr(
+        layer, "stands_for"
+    ):  # see `real_classes.py` for the latter
         return False
     if type(layer).__name__ == "Lambda" or "call" in vars(layer):
         return True

@@ -149,6 +149,11 @@ def _config_of_graph(model: Any) -> Callable[[], Any]:
 
 
 def _stub(layer: Any, writer: Writer) -> dict[str, Any]:
+    if hidden := [x.name for x in layer._flatten_layers() if hasattr(x, "stands_for")]:
+        raise UnsupportedError(
+            f"layer {layer.name!r} must be traced, but the file holds its Lambda layer {hidden[0]!r} as "
+            "bytecode. If you trust the file, load it with Keras and use fastinfer.from_keras"
+        )
     config = {"name": layer.name, "trainable": layer.trainable}
     if shape := getattr(layer, "_batch_input_shape", None):
         config |= {"batch_input_shape": list(shape), "dtype": layer.dtype}

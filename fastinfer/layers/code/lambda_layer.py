@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ast
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from fastinfer.errors import FastInferError
-from fastinfer.formats import Layer, Writer
+from fastinfer.errors import FastInferError, UnsupportedError
+from fastinfer.formats import Layer, ModelFile, Writer
 from fastinfer.formats.bytecode import Function, Unreadable, origin, read_function
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.code.applying import Untranslatable
@@ -18,12 +19,14 @@ from fastinfer.layers.code.library import call_function
 from fastinfer.layers.code.translation import Names, Translation
 from fastinfer.lowering.call import LayerCall
 from fastinfer.lowering.registry import layer
+from fastinfer.lowering.replacements import replacement
 from fastinfer.util.nest import flatten
 
 _IGNORED_KEYS = (
     *("function", "function_type", "module", "output_shape", "output_shape_type", "output_shape_module"),
     *("mask_type", "mask_module"),
 )
+_USUAL_MODULES = {"K": ("backend", "ops"), "np": ("numpy",), "tf": ("tensorflow", "v2")}  # by their last name
 
 
 def function_of(config: Mapping[str, Any], writer: Writer | None = None) -> Function | str:
@@ -31,6 +34,25 @@ def function_of(config: Mapping[str, Any], writer: Writer | None = None) -> Func
     if (found := origin(config)) and (dotted := defined_as(*found)):
         return dotted
     return read_function(config, writer)
+
+
+def refuse_other_globals(saved: ModelFile, custom_objects: Mapping[str, Any]) -> None:
+    """Keras would take a function's global names from `custom_objects`. Here they mean the usual modules."""
+    for node in saved.network.walk():
+        if node.class_name != "Lambda" or node in saved.code.layers or replacement(node, custom_objects):
+            continue
+        try:
+            function = function_of(node.config)
+        except Unreadable:
+            continue
+        nodes = () if isinstance(function, str) else (x for line in function.body for x in ast.walk(line))
+        for name in {x.id for x in nodes if isinstance(x, ast.Name)} & custom_objects.keys():
+            module = custom_objects[name].__name__ if inspect.ismodule(custom_objects[name]) else ""
+            if module.rpartition(".")[2] not in _USUAL_MODULES.get(name, (name,)):
+                raise UnsupportedError(
+                    f"{node}: its function ({function}) uses {name}, to which custom_objects gives a meaning "
+                    f"of its own. Give the whole function instead: custom_objects={{{node.name!r}: function}}"
+                )
 
 
 def _objection(node: Layer) -> str | None:

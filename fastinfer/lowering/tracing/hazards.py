@@ -13,6 +13,7 @@ import re
 import sys
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
@@ -90,16 +91,13 @@ def _global_generators() -> bytes:
     return pickle.dumps((np.random.get_state(), random.getstate()))
 
 
-def _contents(trace: Trace) -> list[Any]:
-    """What two traces of the same computation have in common. Some of their names differ."""
-    wiring, values = [], [capture.value for capture in trace.captures]
-    for function in (trace.function, *trace.library.values()):
-        numbers = {name: i for i, name in enumerate(function.nodes)}
-        for op, edges in [*((x.op, x.inputs) for x in function.nodes.values()), ("", function.results)]:
-            wiring.append((op, [(numbers[edge.node], edge.position) for edge in edges]))
-        values += [node.attributes.get("value") for node in function.nodes.values()]
+def _contents(trace: Trace) -> Counter[Any]:
+    """The operations and constants. The names and the order of nodes differ from one trace to the next."""
+    nodes = [node for each in (trace.function, *trace.library.values()) for node in each.nodes.values()]
+    values = [*(node.attributes.get("value") for node in nodes), *(x.value for x in trace.captures)]
     arrays = [x for x in values if isinstance(x, np.ndarray)]
-    return [wiring, [x.tolist() if x.dtype == object else x.tobytes() for x in arrays]]
+    constants = [(*x.flat,) if x.dtype == object else x.tobytes() for x in arrays]
+    return Counter([*(node.op for node in nodes), *constants])
 
 
 def _branch_on_open_size(trace: Callable[[], Trace], first: Trace) -> str | None:
