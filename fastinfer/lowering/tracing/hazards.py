@@ -101,7 +101,7 @@ def _contents(trace: Trace) -> Counter[Any]:
 
 
 def _branch_on_open_size(trace: Callable[[], Trace], first: Trace) -> str | None:
-    """Traces once more, with tests of open sizes answered the other way. Gives the line of one that matters."""
+    """Traces again, with tests of open sizes answered the other way. Gives the line of one that matters."""
     sizes = _OpenSizes(probes=True)
     try:
         with sizes.watching():
