@@ -6,10 +6,11 @@ They hold no compiled code and nothing of the graph: the receiving machine compi
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 from fastinfer.api.model import Model
-from fastinfer.errors import InputError, ModelFileError
+from fastinfer.errors import InputError, ModelFileError, UnsupportedError
 from fastinfer.formats import describe, saved_from_snapshot
 from fastinfer.lowering.replacements import traced_earlier
 from fastinfer.runtime.options import Options
@@ -40,6 +41,19 @@ def restore(version: int, contents: dict[str, Any]) -> Model:
         raise ModelFileError(
             f"The model was pickled in format {version}, newer than {VERSION}: upgrade fastinfer."
         )
+    try:
+        return _model(contents)
+    except UnsupportedError as doubt:
+        if version > 2:
+            raise
+        # Those formats were written from some files that are now refused as ambiguous.
+        description = contents["description"]
+        model = _model(contents | {"description": description | {"keras": (*description["keras"], (), True)}})
+        warnings.warn(f"This model predicts as when it was pickled, but check it: {doubt}", stacklevel=2)
+        return model
+
+
+def _model(contents: dict[str, Any]) -> Model:
     saved = saved_from_snapshot(contents["description"], contents["weights"])
     options = Options(**contents["options"])
     saved.code.functions = {name for name, function in options.custom_objects.items() if function is None}

@@ -39,7 +39,7 @@ def describe(saved: ModelFile) -> dict[str, Any]:
 
     return {
         "config": saved.config_text,
-        "keras": (writer.version, writer.backend, writer.standalone),
+        "keras": (writer.version, writer.backend, writer.standalone, (), writer.takes_usual_reading),
         "vocabularies": by_key(_vocabularies(saved)),
         "custom_weights": by_key(_custom_weights(saved)),
         "kept_for": saved.kept_for,

@@ -23,6 +23,8 @@ class Writer:
     backend: str | None = None  # "tensorflow", "theano", ...
     standalone: bool = False  # multi-backend Keras 1 or 2, as opposed to tf.keras, tf-keras and Keras 3
     rivals: tuple[Writer, ...] = ()  # the other releases that may have written a file that records none
+    # For a pickle of format 1 or 2. Where its config is ambiguous, it keeps the reading it was made with.
+    takes_usual_reading: bool = False
 
     # Files
     has_keras_1_layouts = _Releases(before=(2, 0))

@@ -110,7 +110,8 @@ def _along_channels(call: LayerCall, scale: Tensor, x: Tensor) -> Tensor:
     readings = {"channels_last": scale, "channels_first": ops.reshape(scale, (*scale.shape, 1, 1)[:3])}
     fitting = {name for name, each in readings.items() if _broadcasts_to(each, x)}
     shown = {each.config.get("data_format") for each in call.walker.saved.network.walk()} & readings.keys()
-    for formats in ({data_format} & readings.keys(), fitting, shown):
+    usual = {"channels_last"} if call.writer.takes_usual_reading else set()
+    for formats in ({data_format} & readings.keys(), fitting, shown, usual):
         if len(formats) == 1:
             return readings[str(formats.pop())]
     raise call.unsupported(

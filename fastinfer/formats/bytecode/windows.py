@@ -15,6 +15,8 @@ SLASH, BACKSLASH = 0x2F, 0x5C
 
 def is_intact(file_name: str, writer: Writer) -> bool:
     """Whether code without a backslash is known not to have had any, by the path of its source."""
+    if writer.takes_usual_reading:
+        return True
     if writer.saves_bytecode_intact:  # only builds from before its release changed the code
         return not re.match("[A-Za-z]:/|//", file_name)
     return bool(re.match("/[^/]", file_name))  # Windows starts a full path with a drive, or two slashes

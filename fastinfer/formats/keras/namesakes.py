@@ -90,7 +90,8 @@ def identify_class(entry: dict[str, Any], config: dict[str, Any], writer: Writer
         return name, True
     if module is not None:
         return name, not is_keras_module(module)
-    return name, registered is not None or _lacks_settings(name, config, writer) or _is_early(name, writer)
+    is_unlike_keras = _lacks_settings(name, config, writer) or _is_early(name, writer)
+    return name, registered is not None or (is_unlike_keras and not writer.takes_usual_reading)
 
 
 def _is_of_application(name: str, entry: dict[str, Any]) -> bool:

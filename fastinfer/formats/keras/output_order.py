@@ -26,6 +26,8 @@ def restore_output_order(network: Network, writer: Writer) -> None:
     # Where a plain dict fits too, an OrderedDict is far the rarer, and Keras reads the file as a plain one.
     likely = [flatten(each) for each in fitting if each is not as_written or each is as_text]
     if not fitting or any(order != likely[0] for order in likely):
+        if writer.takes_usual_reading:
+            return
         raise UnsupportedError(
             f"The file does not show in which order {network} gave its dict of outputs, which depends on "
             "whether the keys were integers. Use from_keras on the live model, or let it return a list."

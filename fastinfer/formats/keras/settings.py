@@ -31,12 +31,12 @@ def activation_name(activation: Any, writer: Writer) -> str | FunctionName | Non
             return "softmax"  # that is the `__name__` of tf.nn.softmax
         case str(name):
             is_known = writer.saves_modules_of_functions or name in _KERAS_2_ACTIVATIONS
+            is_known |= writer.takes_usual_reading
             return name if is_known and ">" not in name else FunctionName(None, name)
         case {"class_name": "function", "config": str(name)}:
             module = activation.get("module")
-            if (
-                module == "builtins" and not writer.saves_modules_of_functions
-            ):  # it files TensorFlow's functions there too
+            # Keras 2 files TensorFlow's functions there too.
+            if module == "builtins" and (not writer.saves_modules_of_functions or writer.takes_usual_reading):
                 return activation_name(name, writer)
             return FunctionName(module if is_library_module(module) and ">" not in name else None, name)
         case {"class_name": "__lambda__"}:
