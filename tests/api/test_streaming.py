@@ -87,10 +87,12 @@ def test_a_mask_beside_none(keras2):
     )
 
 
-def test_hashed_inputs_are_refused(keras3):
-    model = fastinfer.from_keras(chain(keras3, [keras3.layers.Hashing(4)], (None,), dtype="int64"))
-    with pytest.raises(fastinfer.UnsupportedError, match="hashes"):
-        model.stream()
+def test_integers_are_hashed_in_the_stream(keras3):
+    original, x = (
+        chain(keras3, [keras3.layers.Hashing(4)], (None,), dtype="int64"),
+        np.arange(18).reshape(2, 9),
+    )
+    assert_close(in_pieces(fastinfer.from_keras(original).stream(), x, [1, 8]), keras_result(original, x))
 
 
 def test_several_inputs_and_outputs(keras3):

@@ -32,7 +32,7 @@ def built(keras2, layer, shape):
 @pytest.mark.parametrize(("kind", "gates"), [("LSTM", 4), ("GRU", 3)])
 def test_cudnn_weights(keras2, prefix, kind, gates, tmp_path):
     arrays = [normal(3, 5 * gates), normal(5, 5 * gates, seed=1) / 2, normal(10 * gates, seed=2)]
-    plain = {"activation": "tanh", "recurrent_activation": "sigmoid"}
+    plain = {"activation": "tanh", "recurrent_activation": "sigmoid", "use_bias": True}
     config = {"units": 5} | ({} if prefix else plain | ({"reset_after": True} if kind == "GRU" else {}))
     path = write(tmp_path / "model.h5", "2.2.4", prefix + kind, config, (4, 3), arrays, "tensorflow")
     model = built(keras2, getattr(keras2.layers, kind)(5, return_sequences=True), (4, 3))

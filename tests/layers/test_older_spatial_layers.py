@@ -70,13 +70,15 @@ def test_keras_1_deconvolution_has_the_size_that_it_declares(run):
         ("Conv1D", {"kernel_size": [2]}, [1, 10], [1, 12, 23, 34, 45, 56]),
         ("Conv1D", {"kernel_size": [3], "strides": [2]}, [1, 10, 100], [12, 234, 456]),
         ("Conv1D", {"kernel_size": [2], "padding": "full"}, [1, 10], [1, 12, 23, 34, 45, 56, 60]),
-        ("MaxPooling1D", {"pool_size": [2]}, None, [1, 3, 5]),
+        ("MaxPooling1D", {"pool_size": [2], "strides": [2]}, None, [1, 3, 5]),
         ("AveragePooling1D", {"pool_size": [5], "strides": [2]}, None, [1.5, 2.5, 4]),
     ],
 )
 def test_theano_pads_in_its_own_way(run, class_name, config, kernel, want):
     weights = {"kernel": np.reshape(kernel, (-1, 1, 1)).astype("float32")} if kernel else {}
-    config = {"padding": "same"} | config | ({"filters": 1, "use_bias": False} if kernel else {})
+    config = (
+        {"padding": "same", "strides": [1]} | config | ({"filters": 1, "use_bias": False} if kernel else {})
+    )
     got = run(RAMP, "2.2.4", (class_name, config, weights), backend="theano")
     assert_close(got.ravel(), np.array(want, "float32"))
 

@@ -184,7 +184,7 @@ def shout(text):
     [
         (lambda layers: layers.StringLookup(vocabulary=["a"], invert=True), "int64", "invert"),
         (lambda layers: layers.TextVectorization(vocabulary=["a"], standardize=shout), "string", "function"),
-        (lambda layers: layers.Flatten(), "string", "gets strings"),
+        (lambda layers: layers.Flatten(), "string", "not a tensor of numbers"),
     ],
 )
 def test_refused_preprocessing(keras3, tmp_path, make, dtype, reason):

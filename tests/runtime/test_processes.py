@@ -39,6 +39,14 @@ def test_pickles_of_every_format_open(version):
         assert_close(model.predict(x), want)
 
 
+def test_pickles_of_files_that_are_now_refused_as_ambiguous_predict_as_they_did():
+    with pytest.warns(UserWarning, match="as when it was pickled") as warned:
+        cases = pickle.loads((Path(__file__).parent / "pickles" / "2-ambiguous.pickle").read_bytes())
+    assert len(warned) == len(cases) == 4
+    for model, x, want in cases:
+        assert_close(copy.copy(model).predict(x), want)
+
+
 def test_a_pickle_names_nothing_that_may_move(digits):
     named = set()
 

@@ -51,7 +51,7 @@ def saved_with_own_code(model: Any, custom_objects: Mapping[str, Any], edits: Se
     refuse_altered_tokens(model)
     keras = keras_of(model)
     writer = identify_writer({}, getattr(keras, "__version__", None), None, None)
-    traced = [layer for layer in leaves(model) if has_own_code(layer, custom_objects)]
+    traced = [layer for layer in leaves(model) if has_own_code(layer, custom_objects) or _has_lora(layer)]
     document = _document(model, traced, writer)
     for edit in edits:
         edit(document, writer)
@@ -100,6 +100,11 @@ def shadowed(layer: Any, name: str, value: Any) -> Iterator[None]:
     finally:
         vars(layer).pop(name)
         vars(layer).update({} if old is _MISSING else {name: old})
+
+
+def _has_lora(layer: Any) -> bool:
+    """Only saving merges it into the kernel that the config describes."""
+    return any(getattr(inner, "lora_enabled", False) for inner in layer._flatten_layers())
 
 
 def _refuse_other_predictions(model: Any) -> None:

@@ -18,7 +18,7 @@ from fastinfer.errors import ModelFileError, UnsupportedError
 from fastinfer.formats.keras.containers import Contents, open_hdf5
 from fastinfer.formats.keras.namesakes import is_keras_module
 from fastinfer.formats.keras.releases import dicts_in
-from fastinfer.formats.keras.settings import function_name
+from fastinfer.formats.keras.settings import ACTIVATION_KEYS, function_name
 from fastinfer.formats.keras.weights_by_path import index_tree
 
 STAND_IN = "fastinfer>Lambda"  # the class that takes the place of a Lambda layer's bytecode
@@ -45,11 +45,16 @@ def vet(document: Any, known: Mapping[str, Any]) -> dict[str, Any]:
     """Puts stand-ins for bytecode into `document`. Gives the custom objects under the names that it uses."""
     document.pop("compile_config", None)
     for entry, _ in list(entries_in(document)):
-        config = entry.get("config")
-        if entry["class_name"] == "Lambda" and isinstance(config, dict) and not _is_given(config, known):
+        if not isinstance(config := entry.get("config"), dict):
+            continue
+        if entry["class_name"] == "Lambda" and not _is_given(config, known):
             kept = {key: config[key] for key in ("name", "batch_input_shape") if key in config}
             entry |= {"class_name": STAND_IN, "config": kept | {"stands_for": json.dumps(config)}}
             entry |= {"module": None, "registered_name": STAND_IN} if "module" in entry else {}
+        for key in ACTIVATION_KEYS if "module" not in entry else ():
+            match config.get(key):  # tf-keras writes this into HDF5 files, but reads only the bare name
+                case {"class_name": "function", "config": str(name)} if name in known:
+                    config[key] = name
     objects, unknown = dict(known), []
     for entry, name in entries_in(document):
         _refuse_code(entry)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import threading
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from typing import Any, Self
@@ -36,6 +37,8 @@ class Watch(ExitStack):
             for name in _TALLIES:
                 if isinstance(tally := vars(inner).get(name), list | set):
                     self.enter_context(shadowed(inner, name, copy.copy(tally)))
+            if "_thread_local" in vars(inner):  # where Keras 2 keeps them
+                self.enter_context(shadowed(inner, "_thread_local", threading.local()))
             index = next((i for i, part in enumerate(self._parts) if part is inner), None)
             if index is not None or (inner.name in self._wanted and inner is not self._layer):
                 self.enter_context(shadowed(inner, "call", self._call_of(inner, index)))

@@ -1,0 +1,95 @@
+"""What a trace would freeze or lose is refused, with the layer's name and the user's line."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from own_layers import chain, layer_calling, model_calling
+from reference import assert_close, keras_result, normal
+
+import fastinfer
+
+COUNTER = itertools.count()
+
+
+def in_python(self, x):
+    return tf.ensure_shape(tf.py_function(lambda x: x * 2, [x], "float32"), x.shape)
+
+
+def two_unknown(self, x):
+    return tf.linalg.qr(x)[0] + tf.math.zeta(x, x)
+
+
+def assigning(self, x):
+    self.total.assign_add(tf.reduce_sum(x))
+    return x
+
+
+def branching(self, x):
+    steps = x.shape[1]
+    if steps == 1:
+        return -x
+    return x
+
+
+def branching_if_known(self, x):
+    return -x if x.shape[1] is not None and x.shape[1] > 7 else x
+
+
+def guarded(self, x):
+    if x.shape[1] is not None and x.shape[1] > 7:
+        raise ValueError("too long")
+    assert x.shape[0] == (y := x + 1).shape[0]
+    return tf.reshape(y, (-1, x.shape[1] or tf.shape(x)[1], 3))
+
+
+@pytest.mark.parametrize(
+    ("call", "reason", "line"),
+    [
+        (in_python, "Python", 1),
+        (two_unknown, "Qr.*Zeta|Zeta.*Qr", 1),
+        (assigning, "assigns a variable", 1),
+        (branching, "branches on a size that is open", 2),
+        (branching_if_known, "branches on a size that is open", 1),
+        (lambda self, x: x + np.random.rand(), "random numbers", None),
+        (lambda self, x: x if random.random() < 2 else -x, "random numbers", None),
+        (lambda self, x: x + np.random.default_rng().normal(size=3).astype("f"), "random numbers", None),
+        (lambda self, x: x + next(COUNTER), "something else each time", None),
+    ],
+)
+def test_refusals(keras, call, reason, line):
+    layer = layer_calling(keras, call)
+    layer.total = layer.add_weight(name="total", shape=(), initializer="zeros", trainable=False)
+    with pytest.raises(fastinfer.UnsupportedError, match=rf"(?s)layer 'own' \(Own\).*({reason})") as raised:
+        fastinfer.from_keras(chain(keras, (None, 3), layer))
+    assert line is None or f"{__file__}:{call.__code__.co_firstlineno + line}" in str(raised.value)
+
+
+def test_a_test_of_a_size_that_only_guards_an_error_is_no_branch(keras):
+    model, x = chain(keras, (None, 3), layer_calling(keras, guarded)), normal(2, 4, 3)
+    assert_close(fastinfer.from_keras(model).predict(x), keras_result(model, x))
+
+
+def test_code_that_runs_only_eagerly(keras):
+    def call(self, x):
+        return x * x.numpy().max()
+
+    fast = fastinfer.from_keras(model_calling(keras, call, x := normal(2, 3)))
+    with pytest.raises(
+        fastinfer.UnsupportedError, match=f"cannot be traced .*:{call.__code__.co_firstlineno + 1}"
+    ):
+        fast.predict(x)
+
+
+def test_models_whose_predict_is_not_their_call(keras):
+    model = model_calling(keras, lambda self, x: x, normal(2, 3))
+    type(model).predict_step = lambda self, x: -x
+    with pytest.raises(fastinfer.UnsupportedError, match="predict_step"):
+        fastinfer.from_keras(model)
+
+
+def test_a_model_that_has_no_weights_yet(keras):
+    with pytest.raises(fastinfer.UnsupportedError, match="call it once"):
+        fastinfer.from_keras(type("Own", (keras.Model,), {"call": lambda self, x: x})())
