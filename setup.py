@@ -19,7 +19,7 @@ runtime = Extension(
         "csrc/embedded.c",
         "csrc/pool.c",
     ],
-    depends=["csrc/denormals.h", "csrc/fastinfer.h"],
+    depends=["csrc/cpu_features.h", "csrc/denormals.h", "csrc/fastinfer.h"],
     extra_compile_args=["-O3", "-pthread", "-fvisibility=hidden"],
     extra_link_args=["-pthread"],
     **with_numpy,

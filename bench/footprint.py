@@ -42,6 +42,17 @@ def startup(rounds: int) -> Iterator[Measure]:
     ):
         blank = Measure("startup", f"{title}: Keras's time over fastinfer's", None, "times", "")
         yield _filled(blank, partial(against_keras, *arguments))
+    title = "tiny, process start to first result, full cache: over a process that imports NumPy and h5py"
+    yield _filled(Measure("startup", title, None, "times", ""), partial(_over_imports, 3 * rounds))
+
+
+def _over_imports(repeats: int) -> tuple[float, str]:
+    with TemporaryDirectory() as folder:
+        start = partial(_probe, model="tiny", cache_folder=folder)
+        start("fastinfer_start")  # fills the cache
+        pairs = [(start("fastinfer_start"), start("numpy_start")) for _ in range(repeats)]
+    ours, theirs = (min(x["answered"] for x in each) for each in zip(*pairs, strict=True))
+    return ours / theirs, f"the imports {figure(theirs)} s, fastinfer {figure(ours)} s"
 
 
 def memory() -> Iterator[Measure]:

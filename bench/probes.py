@@ -25,6 +25,14 @@ def fastinfer_start(path: str) -> dict[str, float]:
     return {"loaded": loaded, "answered": _age()}
 
 
+def numpy_start(path: str) -> dict[str, float]:
+    """The least that any reader of the file needs."""
+    import h5py  # noqa: F401
+    import numpy  # noqa: F401
+
+    return {"answered": _age()}
+
+
 def keras_start(path: str) -> dict[str, float]:
     import keras
 

@@ -4,26 +4,43 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fastinfer.cpu import codegen
-from fastinfer.cpu.plan import Plan, Precision
+from fastinfer.cpu.options import CpuOptions
+from fastinfer.cpu.passes.across_rows import across_rows
+from fastinfer.cpu.passes.expand_depthwise import expand_depthwise
+from fastinfer.cpu.passes.pack import pack
+from fastinfer.cpu.passes.quantize import quantize
+from fastinfer.cpu.passes.skip_zeros import skip_zeros
+from fastinfer.cpu.passes.sparse import sparse
+from fastinfer.cpu.passes.stepwise import stepwise
+from fastinfer.cpu.passes.winograd import winograd
+from fastinfer.cpu.plan import Plan
 from fastinfer.cpu.target import Target, host_target
 from fastinfer.errors import DeviceError
 from fastinfer.graph.graph import Graph
 from fastinfer.graph.primitives import UserKernel
 from fastinfer.graph.tensor import Tensor
+from fastinfer.passes.dead_units import drop_dead_units
+from fastinfer.passes.encodings import gather_encodings
+from fastinfer.passes.fold import fold_affine_after, fold_affine_before
+from fastinfer.passes.fuse import fuse, one_kernel_each
 from fastinfer.passes.guards import Guards, all_hold
+from fastinfer.passes.heads import join_heads
+from fastinfer.passes.manager import Pass, run_passes
+from fastinfer.passes.recognize import recognize
+from fastinfer.passes.simplify import lift_requirements, share_equal, simplify
 from fastinfer.runtime.compiled import Array, Code, Compiled
 from fastinfer.runtime.cores import usable_cores
 from fastinfer.runtime.cpu_engine import CpuEngine
 from fastinfer.runtime.engine import Engine
 from fastinfer.runtime.options import Options
 from fastinfer.runtime.state import State
+from fastinfer.util.record import Record
 
 if TYPE_CHECKING:
     from fastinfer.cuda.engine import LoadedPlan
@@ -32,8 +49,45 @@ if TYPE_CHECKING:
 _MAX_THREADS = 1024
 
 
-@dataclass(frozen=True)
-class Build:
+def passes(guards: Guards, cpu: CpuOptions | None) -> list[Pass]:
+    """All passes, in the order in which they run. `cpu` is None for a GPU."""
+    int8, tuned = cpu is not None and cpu.precision == "int8", cpu is not None and cpu.tuned
+    return [
+        Pass(lift_requirements, is_required=True),
+        Pass(recognize, (guards,)),
+        Pass(gather_encodings, (guards,)),
+        Pass(simplify, (guards,)),
+        Pass(share_equal, (guards,)),
+        Pass(fold_affine_after, (guards,)),
+        # Features that share one scale must be rounded after their normalisation, so before it is folded.
+        Pass(drop_dead_units, (guards,), applies=int8),
+        Pass(quantize, (guards, cpu), applies=int8, is_required=True),
+        Pass(fold_affine_before, (guards,)),
+        Pass(drop_dead_units, (guards,)),
+        Pass(fuse, (guards,)),
+        Pass(join_heads, (guards,)),
+        Pass(one_kernel_each, is_required=True),
+        # These choose among the CPU's tuned kernels. `pack` takes the products that the others have left.
+        Pass(across_rows, (guards, cpu), applies=tuned, is_variant=True),
+        Pass(expand_depthwise, (guards, cpu), applies=tuned),
+        Pass(sparse, (guards, cpu), applies=tuned),
+        Pass(winograd, (guards, cpu), applies=tuned),
+        Pass(pack, (guards, cpu), applies=tuned, is_required=True),
+        Pass(skip_zeros, (guards, cpu), applies=tuned),
+        Pass(stepwise, (guards, cpu), applies=tuned, is_variant=True),
+    ]
+
+
+def optimize(graph: Graph, guards: Guards) -> Graph:
+    """The graph after the passes that serve any device."""
+    return run_passes(graph, passes(guards, None)).general
+
+
+def plan_for_cpu(graph: Graph, guards: Guards, cpu: CpuOptions) -> Plan:
+    return Plan.of(run_passes(graph, passes(guards, cpu)), cpu, sum(x.nbytes for x in guards.weights))
+
+
+class Build(Record):
     """A graph, planned for one device. The plan serves all weights for which its guards hold."""
 
     graph: Graph  # as it was before any pass
@@ -50,19 +104,18 @@ class Build:
         samples: Sequence[Array] | None = None,
         target: Target | None = None,
     ) -> Build:
-        """For the device of `options`, unless `target` names a CPU."""
+        """Plans `graph` for the device of `options`, or for the CPU `target` if one is named."""
         guards, tuned = Guards(weights), options.backend == "auto"
         if target or options.device == "cpu":
-            plan = Plan.of(
-                graph, guards, target or host_target(), tuned, Precision(options.precision, samples)
-            )
-            return Build(graph, options, samples, guards.facts, plan)
+            cpu = CpuOptions(target or host_target(), tuned, options.precision, samples)
+            return Build(graph, options, samples, guards.facts, plan_for_cpu(graph, guards, cpu))
         if any(isinstance(x.op, UserKernel) for x in graph.tensors()):
             raise DeviceError("the Numba kernels of custom_objects run only on the CPU")
         from fastinfer.cuda import tuning
         from fastinfer.cuda.plan import Plan as GpuPlan
 
-        return Build(graph, options, samples, guards.facts, GpuPlan.of(graph, guards, tuning.DEFAULT, tuned))
+        plan = GpuPlan.of(optimize(graph, guards), tuning.DEFAULT, tuned)
+        return Build(graph, options, samples, guards.facts, plan)
 
     def for_weights(self, weights: Sequence[Array]) -> Build:
         return (

@@ -5,6 +5,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # TensorFlow uses oneDNN by default only on some CPUs, and without it has no channels-first Conv2DTranspose.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+os.environ.setdefault("FASTINFER_DEBUG", "verify")  # each graph, after each pass
 
 import pytest
 

@@ -7,22 +7,23 @@ from functools import partial
 import numpy as np
 import pytest
 
+from fastinfer.compiler import optimize, plan_for_cpu
 from fastinfer.cpu import codegen
+from fastinfer.cpu.options import CpuOptions
 from fastinfer.cpu.passes.words import bfloat16_bits
-from fastinfer.cpu.plan import Plan, Precision
 from fastinfer.cpu.target import runnable_targets
 from fastinfer.graph import dims, oracle
 from fastinfer.graph import primitives as p
 from fastinfer.graph.graph import Graph
 from fastinfer.graph.tensor import Tensor
-from fastinfer.passes import Guards, optimize
+from fastinfer.passes import Guards
 
 every_backend = pytest.mark.parametrize("backend", [*runnable_targets(), "numba"])
 every_isa = pytest.mark.parametrize("backend", list(runnable_targets()))
 
 
-def planned(graph, guards, target, tuned=True, precision=None):
-    return Plan.of(graph, guards, target, tuned, precision or Precision())
+def planned(graph, guards, target, tuned=True, precision="float32"):
+    return plan_for_cpu(graph, guards, CpuOptions(target, tuned, precision))
 
 
 class Sketch:

@@ -31,7 +31,7 @@ CPUS = {
 
 
 def models() -> Iterator[tuple[str, fastinfer.Model]]:
-    """Between them, they go through every pass and every tuned kernel."""
+    """Models that, between them, go through every pass and every tuned kernel."""
     layers = keras.layers
     for path in sorted([*ROOT.glob("tests/**/*.keras"), ROOT / "examples/digits.keras"]):
         yield f"{path.parent.name}/{path.stem}", fastinfer.load(path)
@@ -64,7 +64,7 @@ def chain(shape: tuple[int, ...], *layers: Any) -> Any:
 
 
 def fingerprint(model: fastinfer.Model, target: str, cpu: str) -> str:
-    """Of the code and the packed weights."""
+    """A hash of the code and the packed weights."""
     with tempfile.TemporaryDirectory() as folder:
         try:
             model.export(folder, target=target, cpu=cpu)

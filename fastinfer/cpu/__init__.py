@@ -1,1 +1,1 @@
-"""From a fused graph to native code for the CPU."""
+"""Turns a fused graph into native code for the CPU."""

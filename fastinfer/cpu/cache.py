@@ -8,20 +8,24 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
-import llvmlite
+import numpy as np
 
 _MAX_BYTES = 256 << 20
 _SUFFIX = ".fastinfer"
+# The parts of this package that code generation imports. A test holds the list to that.
+SOURCES = ("cpu", "graph", "kernels", "passes", "runtime", "schedule", "util")
 
 
 def cached(description: str, build: Callable[[], bytes]) -> bytes:
-    """The code for `description`, which must say all that `build` depends on but this package's source."""
+    """The code for `description`, which must say all that `build` depends on but the compiler itself."""
     folder = _folder()
     if folder is None:
         return build()
-    key = hashlib.sha256(_code_version() + description.encode()).digest()
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
+    key = hashlib.sha256(_code_version() + repr((settings, description)).encode()).digest()
     path = folder / (key.hex() + _SUFFIX)
     code = _read(path, key)
     if code is None:
@@ -51,12 +55,25 @@ def _is_private(status: os.stat_result) -> bool:
 
 @cache
 def _code_version() -> bytes:
-    package = Path(__file__).parents[1]
-    digest = hashlib.sha256(llvmlite.__version__.encode())
-    for stage in ("cpu", "graph", "kernels"):
-        for source in sorted((package / stage).rglob("*.py")):
-            digest.update(source.read_bytes())
+    """A hash of the compiler: our own source, and the versions of the libraries that it runs on."""
+    digest = hashlib.sha256(np.__version__.encode())
+    for path in _version_files() + _source_files():
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123  # pathlib takes twice as long
+            digest.update(file.read())
     return digest.digest()
+
+
+def _source_files() -> list[str]:
+    folders = (each for part in SOURCES for each in os.walk(Path(__file__).parents[1] / part))
+    return sorted(
+        f"{folder}/{name}" for folder, _, names in folders for name in names if name.endswith(".py")
+    )
+
+
+def _version_files() -> list[str]:
+    """The files with Numba's and llvmlite's versions. Importing either, or its metadata, would be slow."""
+    specs = map(find_spec, ("numba", "llvmlite"))
+    return [str(path) for x in specs if x and x.origin for path in Path(x.origin).parent.glob("_version.py")]
 
 
 def _checksum(key: bytes, code: bytes) -> bytes:

@@ -14,7 +14,6 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import reduce
 
 from fastinfer.cpu import work
@@ -26,14 +25,14 @@ from fastinfer.graph.dims import BATCH, Dim
 from fastinfer.schedule.memory import starts
 from fastinfer.schedule.places import Buffer, Place
 from fastinfer.schedule.program import Assert, ForLoop, Kernel, Launch
+from fastinfer.util.record import Record
 
 FIRST_SHAPE = 3  # among what `sizes` finds
 _RUN_PARAMETERS = ["uint8*"] * 3 + ["int64*"] * 4
 _MAX_STEPS = 256  # in one function, since LLVM's time grows with the square of a function's length
 
 
-@dataclass(frozen=True)
-class Callee:
+class Callee(Record):
     """A kernel's function, and the integers that follow the pointers in its arguments."""
 
     name: str
@@ -66,7 +65,7 @@ def emit_sizes(module: Module, plan: Plan) -> None:
 
 
 def _overflows(code: Builder, plan: Plan) -> Value:
-    """Products of open sizes can pass 2⁶³, and would then ask for too little memory. Floats do not wrap."""
+    """Whether a product of open sizes passes 2⁶², and could wrap. It is computed in floats, which do not."""
     values = {name: value.cast("float64") for name, value in code.symbols.items()}
 
     def estimate(size: Dim) -> Value:
@@ -78,7 +77,7 @@ def _overflows(code: Builder, plan: Plan) -> Value:
 
 
 def emit_run(module: Module, plan: Plan, callees: Mapping[Kernel, Callee], timed: bool) -> None:
-    """With `timed`, each launch adds its clock ticks to its counter, and the time after all counters."""
+    """Emits `run`. With `timed`, each launch adds up its ticks, and stores the time after all counters."""
     code = module.function("run", _RUN_PARAMETERS, "int32")
     _read_symbols(code, plan, code.pointers[5])
     run = _Run(plan, callees, timed)
@@ -99,7 +98,7 @@ def _read_symbols(code: Builder, plan: Plan, symbols: Pointer) -> None:
 
 
 class _Run:
-    """What the blocks of a model have in common."""
+    """The state that all blocks of a model share while they are emitted."""
 
     def __init__(self, plan: Plan, callees: Mapping[Kernel, Callee], timed: bool) -> None:
         self.plan, self.callees, self.timed = plan, callees, timed

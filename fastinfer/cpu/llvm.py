@@ -1,4 +1,4 @@
-"""From LLVM IR to an object file, and from that to code that can be called."""
+"""Compiles LLVM IR to an object file, and loads those that `runtime/loader.py` declines."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _machine(target: Target) -> llvm.TargetMachine:
 def build_object(
     source: str, libraries: Sequence[str], target: Target, exported: Sequence[str] = ()
 ) -> bytes:
-    """Compile a module. `libraries` are more modules, already optimised, that it calls.
+    """Compiles a module. `libraries` are more modules, already optimised, that it calls.
 
     With `exported`, the object is for a linker, and offers those functions alone.
     """

@@ -52,7 +52,7 @@ def compile_kernel(kernel: Kernel) -> tuple[str, str]:
 
 
 def _require_usual_numba() -> None:
-    """These settings override `_OPTIONS`, or leave in the code that reports failures."""
+    """Refuses the settings that override `_OPTIONS`, or leave in the code that reports failures."""
     config: Any = numba.config
     unusual = {"DISABLE_JIT": config.DISABLE_JIT, "BOUNDSCHECK": config.BOUNDSCHECK, "OPT": config.OPT == 0}
     if names := [f"NUMBA_{name}" for name, is_set in unusual.items() if is_set]:

@@ -1,46 +1,37 @@
-"""All that decides a model's machine code."""
+"""The plan for a CPU: all that decides a model's machine code."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 
 from fastinfer.cpu import work
+from fastinfer.cpu.options import CpuOptions
 from fastinfer.cpu.passes.across_rows import ROWS, across_rows
-from fastinfer.cpu.passes.pack import pack
-from fastinfer.cpu.passes.quantize import quantize
 from fastinfer.cpu.passes.sparse import tile_height
 from fastinfer.cpu.passes.stepwise import MIN_ROWS, stepwise
+from fastinfer.cpu.primitives import Sparse, Tiled
 from fastinfer.cpu.target import Target
-from fastinfer.cpu.tuned.matmul import Tiled
-from fastinfer.cpu.tuned.sparse import Sparse
 from fastinfer.graph import dims
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.graph import Graph
 from fastinfer.graph.oracle import Array, Oracle
 from fastinfer.graph.rows import rows_are_independent
 from fastinfer.graph.tensor import Tensor
-from fastinfer.passes import Guards, optimize
+from fastinfer.passes.fuse import one_kernel_each
+from fastinfer.passes.manager import Optimized
 from fastinfer.runtime.state import aligned_zeros
 from fastinfer.schedule import memory
 from fastinfer.schedule.memory import MemoryPlan, plan_memory
 from fastinfer.schedule.program import Assert, Launch, Program
 from fastinfer.schedule.scheduler import schedule
-from fastinfer.util import debug
+from fastinfer.util.record import Record
 
 
-@dataclass(frozen=True)
-class Precision:
-    name: str = "float32"
-    samples: Sequence[Array] | None = None  # of the graph's inputs, to calibrate int8 on
-
-
-@dataclass(frozen=True)
-class Variant:
-    """One way to run a block of rows."""
+class Variant(Record):
+    """One version of the model's code, for blocks of `min_rows` to `max_rows` rows."""
 
     program: Program
     memory: MemoryPlan
@@ -50,12 +41,10 @@ class Variant:
     @staticmethod
     def of(graph: Graph) -> Variant:
         program = schedule(graph)
-        debug.dump("schedule", "launches", program)
         return Variant(program, plan_memory(program))
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(Record):
     target: Target
     tuned: bool  # or else only plain Numba kernels
     variants: list[Variant]  # each takes as many of a batch's rows as it can, and the last takes any number
@@ -63,33 +52,11 @@ class Plan:
     block_rows: Dim | None  # what a thread takes at a time; None if the rows of a batch cannot be run apart
 
     @staticmethod
-    def of(graph: Graph, guards: Guards, target: Target, tuned: bool, precision: Precision) -> Plan:
-        to_int8 = partial(quantize, target=target, samples=precision.samples)
-        graph = optimize(graph, guards, to_int8 if precision.name == "int8" else None)
-        general = Variant.of(pack(graph, guards, target, precision.name == "bfloat16") if tuned else graph)
-        open_sizes = dims.symbols_in(*(dim for x in graph.inputs for dim in x.shape[1:]))
+    def of(graphs: Optimized, cpu: CpuOptions, weight_bytes: int) -> Plan:
+        open_sizes = dims.symbols_in(*(dim for x in graphs.general.inputs for dim in x.shape[1:]))
         symbols = [str(dims.BATCH), str(dims.DRAW), *sorted(open_sizes)]
-        if not rows_are_independent(graph):
-            return Plan(target, tuned, [general], symbols, None)
-        weight_bytes = sum(weight.nbytes for weight in guards.weights)
-        block = work.block_rows(general.memory, weight_bytes)
-        if any(isinstance(x.kernel.op.core, Sparse) for x in general.program.launches()):
-            block = _in_whole_tiles(block, tile_height(target))
-        elif tuned and (transposed := across_rows(graph, guards, target)):
-            bulk, block = replace(Variant.of(transposed), min_rows=ROWS, max_rows=ROWS), 4 * ROWS
-            return Plan(target, tuned, [bulk, replace(general, max_rows=ROWS - 1)], symbols, block)
-        if tuned and (looped := stepwise(general.program.graph, target)):
-            general = replace(general, max_rows=dims.minimum(block, MIN_ROWS - 1))
-            bulk = Variant.of(looped)
-            block = dims.maximum(work.block_rows(bulk.memory, weight_bytes), MIN_ROWS)
-            return Plan(
-                target,
-                tuned,
-                [replace(bulk, min_rows=MIN_ROWS, max_rows=block), general],
-                symbols,
-                block,
-            )
-        return Plan(target, tuned, [replace(general, max_rows=block)], symbols, block)
+        variants, block_rows = _variants(graphs, cpu.target, weight_bytes)
+        return Plan(cpu.target, cpu.tuned, variants, symbols, block_rows)
 
     @property
     def general(self) -> Variant:
@@ -101,7 +68,7 @@ class Plan:
 
     @property
     def constants(self) -> list[Tensor]:
-        """The buffers of the weights. Forms share those that they have in common."""
+        """The buffers of the weights. Variants share those that they have in common."""
         return list(dict.fromkeys(x for variant in self.variants for x in variant.program.constants))
 
     @property
@@ -126,16 +93,16 @@ class Plan:
         ]
 
     def constant_offsets(self) -> list[list[int]]:
-        """For each form, where its program's constants are among the weights, in bytes."""
+        """The byte offsets of each variant's constants among the weights."""
         offsets = dict(zip(self.constants, self.offsets("weights"), strict=False))
         return [[offsets[x] for x in variant.program.constants] for variant in self.variants]
 
     def offsets(self, space: str) -> list[int]:
-        """Of the buffers of the weights or the state, in bytes; the last is the total."""
+        """The byte offsets of the buffers of the weights or the state, and last their total size."""
         return memory.offsets(self.constants if space == "weights" else self.graph.updates)
 
     def packed_weights(self, weights: Sequence[Array]) -> Array:
-        """Replay the recipe: the bytes of the "weights" space, for these weights of the file."""
+        """The bytes of the "weights" space, computed from these weights of the file."""
         constants, offsets = self.constants, self.offsets("weights")
         packed = aligned_zeros(offsets[-1] + self.prefetch_margin)
         packed[offsets[-1] :] = 0  # prefetching from a page that was never touched is very slow
@@ -146,7 +113,7 @@ class Plan:
         return packed
 
     def describe(self) -> str:
-        """Equal for two plans only if their code is. It holds no name and no weight."""
+        """A text that is equal for two plans only if their code is. It holds no name and no weight."""
         needs = [
             (x.requirement.left, x.requirement.relation, x.requirement.right) for x in self.graph.conditions
         ]
@@ -160,6 +127,24 @@ class Plan:
         )
         variants = [(variant.min_rows, variant.max_rows, variant.program.steps) for variant in self.variants]
         return repr((interface, self.constant_offsets(), self.offsets("state"), variants))
+
+
+def _variants(graphs: Optimized, target: Target, weight_bytes: int) -> tuple[list[Variant], Dim | None]:
+    """The ways to run a block of rows, and the size of a block."""
+    general = Variant.of(graphs.general)
+    if not rows_are_independent(graphs.after[one_kernel_each]):  # packing hides where the rows are
+        return [general], None
+    block = work.block_rows(general.memory, weight_bytes)
+    if any(isinstance(x.kernel.op.core, Sparse) for x in general.program.launches()):
+        block = _in_whole_tiles(block, tile_height(target))
+    elif transposed := graphs.after.get(across_rows):
+        bulk = replace(Variant.of(transposed), min_rows=ROWS, max_rows=ROWS)
+        return [bulk, replace(general, max_rows=ROWS - 1)], 4 * ROWS
+    if looped := graphs.after.get(stepwise):
+        general, bulk = replace(general, max_rows=dims.minimum(block, MIN_ROWS - 1)), Variant.of(looped)
+        block = dims.maximum(work.block_rows(bulk.memory, weight_bytes), MIN_ROWS)
+        return [replace(bulk, min_rows=MIN_ROWS, max_rows=block), general], block
+    return [replace(general, max_rows=block)], block
 
 
 def _in_whole_tiles(block: Dim, height: int) -> Dim:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, replace
+import platform
+import sys
+from dataclasses import replace
 from functools import cache
-
-import llvmlite.binding as llvm
 
 from fastinfer.errors import DeviceError
 from fastinfer.graph.dims import Dim
+from fastinfer.runtime.cpu_features import x86_features
+from fastinfer.util.record import Record
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(Record):
     isa: str
     triple: str
     features: tuple[str, ...]  # LLVM's names
@@ -21,7 +22,7 @@ class Target:
     registers: int  # vector registers that a kernel may fill
 
     def lanes(self, dtype: str, length: Dim | None = None) -> int:
-        """Elements in a vector: fewer for a short row. Integers go in step with float32 at any width."""
+        """The elements in a vector: fewer for a short row. Integers go in step with float32 at any width."""
         most = self.vector_bytes // (8 if dtype == "float64" else 4)
         return min(most, 1 << max(length - 1, 3).bit_length()) if isinstance(length, int) else most
 
@@ -31,8 +32,24 @@ class Target:
         return any(feature in self.features for feature in _BYTE_DOTS)
 
     @property
+    def reads_bytes_unsigned(self) -> bool:
+        """Whether a product's left operand is read as 0 to 255. If not, an unsigned one must be below 128."""
+        return self.has_byte_dot and self.isa != "neon"
+
+    @property
+    def moves_byte_signs(self) -> bool:
+        """Whether it is quicker to move the left operand's signs to the weights, if none of those is -128."""
+        return self.isa == "avx2" and not self.has_byte_dot
+
+    def registers_for_bytes(self, is_signed: bool) -> int:
+        """The registers that a product of bytes leaves for its tile."""
+        return self.registers - (
+            0 if self.has_byte_dot else 3 if is_signed or self.isa in ("sse", "neon") else 2
+        )
+
+    @property
     def has_bfloat16_dot(self) -> bool:
-        """Whether one instruction does so for pairs of bfloat16, and gains by it."""
+        """Whether one instruction multiplies pairs of bfloat16 and adds them up, and gains by it."""
         return any(feature in self.features for feature in _BFLOAT16_DOTS)
 
     @property
@@ -61,7 +78,11 @@ TARGETS = {
 
 @cache
 def runnable_targets() -> dict[str, Target]:
-    """What this machine can run, the best first."""
+    """The targets that this machine can run, the best first."""
+    if sys.platform == "linux" and (found := x86_features()):
+        return targets_for(_X86, found, "znver" if "amd" in found else "")
+    import llvmlite.binding as llvm
+
     triple = llvm.get_process_triple()
     try:
         features = {name for name, is_present in llvm.get_host_cpu_features().items() if is_present}
@@ -71,7 +92,7 @@ def runnable_targets() -> dict[str, Target]:
 
 
 def targets_for(triple: str, features: set[str], cpu: str = "") -> dict[str, Target]:
-    """What a CPU with these features runs, the best first. `cpu` is LLVM's name for it."""
+    """The targets that a CPU with these features runs, the best first. `cpu` is LLVM's name for it."""
     if triple.startswith(("aarch64", "arm64")):
         names = ["neon"]
     else:
@@ -88,10 +109,10 @@ def targets_for(triple: str, features: set[str], cpu: str = "") -> dict[str, Tar
 
 
 def host_target() -> Target:
-    """The best that this machine can run, or what FASTINFER_ISA asks for."""
+    """The best target that this machine can run, or the one that FASTINFER_ISA asks for."""
     runnable = runnable_targets()
     if not runnable:
-        raise DeviceError(f"fastinfer runs on x86-64 and AArch64, not on {llvm.get_process_triple()}")
+        raise DeviceError(f"fastinfer runs on x86-64 and AArch64, not on {platform.machine()}")
     isa = os.environ.get("FASTINFER_ISA", "").lower() or next(iter(runnable))
     if isa not in runnable:
         raise DeviceError(f"FASTINFER_ISA={isa} is not one that this CPU runs: {', '.join(runnable)}")

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-from fastinfer.cpu.tuned.depthwise import Depthwise
-from fastinfer.cpu.tuned.expand_depthwise import ExpandDepthwise
-from fastinfer.cpu.tuned.matmul import Tiled
-from fastinfer.cpu.tuned.matmul.tiling import ROW_MULTIPLE
-from fastinfer.cpu.tuned.sparse import Sparse
+from fastinfer.cpu.tiling import ROW_MULTIPLE
 from fastinfer.graph import dims
 from fastinfer.graph.dims import BATCH, Dim
 from fastinfer.schedule.memory import MemoryPlan
@@ -21,19 +17,7 @@ _MAX_ROWS = 192
 def of_kernel(kernel: Kernel) -> Dim:
     results = dims.size(kernel.result.shape)
     traffic = _PER_ELEMENT * (results + sum(dims.size(x.shape) for x in kernel.operands[: kernel.op.arity]))
-    return traffic + results * _depth(kernel)
-
-
-def _depth(kernel: Kernel) -> Dim:
-    """Multiply-adds for each element of the result."""
-    match kernel.op.core:
-        case Tiled() | Depthwise():
-            return kernel.operands[1].shape[-2]
-        case Sparse():
-            return 2 * kernel.operands[3].shape[0] // kernel.result.shape[-1]
-        case ExpandDepthwise(depthwise=depthwise):
-            return kernel.operands[1].shape[-2] * dims.size(depthwise.strides) + kernel.operands[2].shape[-2]
-    return kernel.depth
+    return traffic + results * kernel.depth
 
 
 def of_program(program: Program) -> Dim:

@@ -44,7 +44,7 @@ def device_function(function: Callable[..., Any]) -> Any:
 
 @lru_cache(maxsize=4096)
 def compiled(function: Callable[..., None], signature: str, device: int) -> Any:
-    """`device` must be the current one."""
+    """The kernel, compiled for `device`, which must be the current one."""
     return cuda.jit(signature)(function)
 
 

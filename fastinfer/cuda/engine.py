@@ -22,11 +22,11 @@ from fastinfer.runtime.engine import Engine, converted
 from fastinfer.runtime.progress import Advance
 from fastinfer.runtime.state import State
 
-_MAX_SCRATCH = 2 << 30  # bytes for each lane, where rows can be run apart
+_MAX_SCRATCH = 2 << 30  # bytes for each stream, where rows can be run apart
 
 
 class LoadedPlan:
-    """A plan's kernels on one GPU, with the lanes that launch them. Calls take turns: one fills the GPU."""
+    """A plan's kernels on one GPU, with the streams that launch them. Calls take turns: one fills the GPU."""
 
     def __init__(self, plan: Plan, device: int) -> None:
         self.plan, self.device, self.lock = plan, device, threading.Lock()
@@ -79,7 +79,7 @@ class CudaEngine(Engine):
         return self._run_batch(arrays, advance)
 
     def _run_batch(self, arrays: Sequence[Array], advance: Advance) -> list[Array]:
-        """In parts, on the two lanes in turn: one copies while the other computes."""
+        """Runs a batch in parts, on the two streams in turn: one copies while the other computes."""
         sizes, results = self._sizes_for(arrays), self._empty_results(arrays)
         rows, is_staged = sizes[str(BATCH)], not any(map(driver.is_on_device, arrays))
         step = self._rows_in_a_part(sizes, [*arrays, *results] if is_staged else [])
@@ -135,7 +135,7 @@ class CudaEngine(Engine):
         inputs: list[Any],
         outputs: list[Any] | None,
     ) -> None:
-        """`outputs` are given if they and the inputs are on the GPU."""
+        """Starts one part. `outputs` are given if they and the inputs are on the GPU."""
         outside = self._weights
         if outputs is None:
             for pinned, x in zip(views.inputs, inputs, strict=True):

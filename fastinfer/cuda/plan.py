@@ -1,22 +1,18 @@
-"""All that decides what a GPU does for a model."""
+"""The plan for a GPU: its launches and its memory."""
 
 from __future__ import annotations
-
-from dataclasses import dataclass
 
 from fastinfer.cuda.stages import HostLoop, Stage, StageBuilder
 from fastinfer.cuda.tuning import Tuning
 from fastinfer.graph.graph import Graph
 from fastinfer.graph.rows import rows_are_independent
-from fastinfer.passes import Guards, optimize
 from fastinfer.schedule.memory import MemoryPlan, plan_memory
 from fastinfer.schedule.program import Assert, Program
 from fastinfer.schedule.scheduler import schedule
-from fastinfer.util import debug
+from fastinfer.util.record import Record
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(Record):
     program: Program
     memory: MemoryPlan
     steps: list[Stage | HostLoop]
@@ -25,9 +21,9 @@ class Plan:
     tuning: Tuning
 
     @staticmethod
-    def of(graph: Graph, guards: Guards, tuning: Tuning, tuned: bool = True) -> Plan:
-        program = schedule(optimize(graph, guards))
-        debug.dump("schedule", "launches", program)
+    def of(graph: Graph, tuning: Tuning, tuned: bool = True) -> Plan:
+        """Plans a graph that has been through the passes."""
+        program = schedule(graph)
         builder, is_independent = StageBuilder(program, tuning, tuned), rows_are_independent(program.graph)
         steps = builder.stages(is_independent)
         used = {buffer for stage in _stages(steps) for buffer in stage.buffers}

@@ -79,7 +79,7 @@ class Source:
 
     @contextmanager
     def counting(self, variable: str, first: str, stop: str, step: str) -> Iterator[None]:
-        """Not a `range`, which would divide by its step."""
+        """Writes a `while` loop, since a `range` would divide by its step."""
         self.line(f"{variable} = {first}")
         with self.block(f"while {variable} < {stop}"):
             yield

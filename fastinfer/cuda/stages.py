@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -20,14 +19,14 @@ from fastinfer.kernels import Arrays, PlainKernel, assemble, identity, toolkit
 from fastinfer.kernels.bodies import unraveller
 from fastinfer.schedule.places import Buffer
 from fastinfer.schedule.program import Assert, ForLoop, Launch, Program
+from fastinfer.util.record import Record
 
 _TYPICAL_SIZE = 128  # stands in for run-time sizes when kernels are chosen
 _BY_BLOCK: dict[type, Callable[..., Any]] = {p.Softmax: rowwise.softmax, p.Standardize: rowwise.standardize}
 
 
-@dataclass(frozen=True)
-class Stage:
-    """One launch."""
+class Stage(Record):
+    """One launch of a GPU kernel, which may do several steps of the program."""
 
     name: str
     layers: tuple[str, ...]
@@ -38,8 +37,7 @@ class Stage:
     blocks: Dim
 
 
-@dataclass(frozen=True)
-class HostLoop:
+class HostLoop(Record):
     """A loop whose steps are so large that each of their kernels is a launch."""
 
     loop: p.Loop
@@ -74,7 +72,7 @@ class StageBuilder:
     def _strided_loop(
         self, source: Source, step: Launch | Assert, first: str, stop: str, stride: str
     ) -> None:
-        """Each thread takes every `stride`th index of the step's domain."""
+        """Writes a loop in which each thread takes every `stride`th index of the step's domain."""
         if isinstance(step, Assert):
             (flags,) = step.places
             view, status = source.array(flags, flags.layout), source.buffer(STATUS, "int32")
@@ -142,7 +140,7 @@ class StageBuilder:
         return _stage("loop", launches, source, rows)
 
     def _rows_on_chip(self) -> int:
-        """How many a block can take through the whole network, or 0 if that is not the way to run it."""
+        """How many rows a block can take through the whole network, or 0 if that is not the way to run it."""
         program, tuning = self._program, self._tuning
         has_open_sizes = dims.symbols_in(*(dim for x in program.graph.inputs for dim in x.shape[1:]))
         if has_open_sizes or any(isinstance(step, ForLoop) for step in program.steps):
@@ -184,7 +182,7 @@ class StageBuilder:
         return _stage("network", steps, source, dims.ceil_div(BATCH, rows))
 
     def _buffers(self) -> dict[Buffer, Any]:
-        """Each with one of its places."""
+        """The program's buffers, each with one of its places."""
         return {place.buffer: place for step in self._program.leaves() for place in step.places}
 
 
@@ -204,7 +202,7 @@ def _count(step: Launch | Assert) -> Dim:
 
 
 def _work(launch: Launch) -> Dim:
-    """Multiply-adds, or else elements touched."""
+    """A launch's multiply-adds, or else the elements that it touches."""
     kernel = launch.kernel
     touched = kernel.operands[0] if isinstance(kernel.op.core, p.Reduce) else kernel.result
     return dims.size(touched.shape) * (kernel.depth or 1)

@@ -11,7 +11,6 @@ takes a part there and one brings it back.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -26,6 +25,7 @@ from fastinfer.graph.oracle import Array
 from fastinfer.graph.tensor import Tensor
 from fastinfer.schedule.memory import starts
 from fastinfer.schedule.places import Buffer
+from fastinfer.util.record import Record
 
 Sizes = Mapping[str, int]
 Key = tuple[str, int]  # a buffer's space and index
@@ -33,9 +33,8 @@ Key = tuple[str, int]  # a buffer's space and index
 _CACHED_VIEWS = 64
 
 
-@dataclass(frozen=True)
-class MemoryViews:
-    """The lane's memory, cut up for one set of sizes."""
+class MemoryViews(Record):
+    """A stream's memory, cut up for one set of sizes."""
 
     inputs: list[Array]  # these four are on the host
     status: Array
@@ -54,7 +53,7 @@ class StreamContext:
         self._views: dict[tuple[Any, ...], MemoryViews] = {}
 
     def views_for(self, sizes: Sizes, is_staged: bool) -> MemoryViews:
-        """Unless `is_staged`, the inputs and outputs are on the GPU already, and get no room here."""
+        """The memory for these sizes. Unless `is_staged`, inputs and outputs lie elsewhere on the GPU."""
         key = (is_staged, *sizes.items())
         if key not in self._views:
             if len(self._views) >= _CACHED_VIEWS:
@@ -104,7 +103,7 @@ class StreamContext:
         )
 
     def _reserve(self, on_device: int, on_host: int) -> None:
-        """Memory only grows, so that calls of a steady size allocate nothing."""
+        """Grows the memory if it is too small, so that calls of a steady size allocate nothing."""
         if self._memory is None or self._memory.size < on_device:
             self._views.clear()
             self._memory = None  # the old one goes first
@@ -114,7 +113,7 @@ class StreamContext:
             self._pinned = cuda.pinned_array(on_host, "uint8")
 
     def enqueue(self, views: MemoryViews, outside: Mapping[Key, Any], sizes: Sizes, copies: bool) -> None:
-        """Returns at once. `outside` has the flat arrays that are not the lane's: at least the weights."""
+        """Queues one part, and returns at once. `outside` has other flat arrays, such as the weights."""
         if copies:
             views.status[0] = 0
             there, here = views.upload

@@ -20,7 +20,7 @@ from fastinfer.kernels.bodies import Function, Index, Toolkit, bias_reader, pixe
 
 
 def product(op: p.MatMul | p.Conv, kit: Toolkit, rank: int, thread_tile: int, tuning: Tuning) -> Function:
-    """`work(arrays, rows, depth)`, for one block. `rows` of the result share one right matrix."""
+    """One block's function `work(arrays, rows, depth)`. `rows` of the result share one right matrix."""
     epilogue, number, bias = kit.epilogue, kit.number, bias_reader(kit.jit, kit.number, kit.arity == 3)
     read_left, read_right = _windows(op, kit) if isinstance(op, p.Conv) else _matrices(kit)
     unravel, zero = unraveller(kit.jit, rank - 1), kit.number(0)
@@ -91,7 +91,7 @@ def _matrices(kit: Toolkit) -> tuple[Function, Function]:
 
 
 def _windows(op: p.Conv, kit: Toolkit) -> tuple[Function, Function]:
-    """The depth counts through the window's taps, and within each through the channels."""
+    """A convolution's readers. Its depth counts through the taps, and in each through the channels."""
     unravel, pixel_of = (
         unraveller(kit.jit, len(op.strides) + 1),
         pixel_finder(kit.jit, op.strides, op.dilations),

@@ -1,11 +1,10 @@
 """The sizes of blocks and tiles, and which kernels they apply to."""
 
-from dataclasses import dataclass
+from fastinfer.util.record import Record
 
 
-@dataclass(frozen=True)
-class Tuning:
-    """These are reasoned from the limits of the hardware, not measured on it."""
+class Tuning(Record):
+    """Sizes that are reasoned from the limits of the hardware, not measured on it."""
 
     threads: int = 256  # in a block; a power of 4, since a matmul's block is square
     max_blocks: int = 1 << 16  # of a plain kernel, whose threads then take several elements each

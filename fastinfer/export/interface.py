@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 
 from fastinfer.cpu.plan import Plan
 from fastinfer.graph import dims
@@ -12,10 +11,10 @@ from fastinfer.lowering.lower import Lowered
 from fastinfer.runtime.state import ALIGNMENT
 from fastinfer.schedule.memory import starts
 from fastinfer.util.nest import flatten
+from fastinfer.util.record import Record
 
 
-@dataclass(frozen=True)
-class Interface:
+class Interface(Record):
     name: str
     plan: Plan
     inputs: dict[str, Tensor]  # by the name of the parameter
@@ -46,7 +45,7 @@ class Interface:
 
     @property
     def max_scratch_bytes(self) -> int | None:
-        """For any number of rows, if there is such a bound."""
+        """The scratch memory that is enough for any number of rows, if there is such a bound."""
         if len(self.sizes) > 1 or self.plan.block_rows is None:
             return None
         needs = (

@@ -26,7 +26,7 @@ def link(compiler: str | Path, folder: Path, name: str) -> None:
 
 
 def _command(compiler: str | Path) -> list[str]:
-    """Text may have flags. A path is only a path, also if it has spaces."""
+    """The compiler's command line. Text may have flags, but a path is only a path, also if it has spaces."""
     with suppress(ValueError):
         if words := shlex.split(compiler) if isinstance(compiler, str) else [str(compiler)]:
             return words

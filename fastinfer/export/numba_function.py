@@ -25,7 +25,7 @@ _FUNCTIONS: dict[CpuEngine, Any] = {}
 
 
 class _Address(int):
-    """Numba pickles a function with all that it refers to, and this means nothing in another process."""
+    """An address that refuses to be pickled with Numba's function: it means nothing in another process."""
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError(
@@ -43,7 +43,7 @@ def numba_function(engine: CpuEngine, draws_noise: bool) -> Any:
 
 
 def _source(compiled: Compiled, draws_noise: bool) -> str:
-    """It is put together from counters and sizes. All text comes through the namespace."""
+    """The function's source, made of counters and sizes alone. All text comes through the namespace."""
     inputs, outputs = compiled.signature.inputs, compiled.signature.outputs
     xs, ys = [f"x{i}" for i in range(len(inputs))], [f"y{i}" for i in range(len(outputs))]
     lines = [
@@ -104,7 +104,7 @@ def _input_converter(x: Spec, message: str) -> Any:
     dtype = np.dtype(x.dtype).type
 
     def as_input(given: Any) -> Any:
-        """Only its overload is ever called."""
+        """A stub, of which only the overload is ever called."""
 
     def implementation(given: Any) -> Any:
         is_real = isinstance(given, types.Array) and isinstance(
@@ -125,7 +125,7 @@ def _result_maker(y: Spec, number: int) -> Any:
     message = f"result {number} must be a writable, C-contiguous {y.dtype} array of the shape {sizes}"
 
     def as_result(given: Any, shape: Any) -> Any:
-        """Only its overload is ever called."""
+        """A stub, of which only the overload is ever called."""
 
     def checked(given: Any, shape: Any) -> Any:
         if given.shape != shape or not given.flags.c_contiguous:
@@ -150,7 +150,7 @@ def _overlap(a: Any, b: Any) -> bool:
 
 
 def _stack(typing_context: Any, count: Any) -> Any:
-    """So many int64 in the caller's frame."""
+    """An intrinsic that reserves `count` int64 in the caller's frame."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return cgutils.alloca_once(builder, ir.IntType(64), size=count.literal_value)
@@ -159,7 +159,7 @@ def _stack(typing_context: Any, count: Any) -> Any:
 
 
 def _call(context: Any, builder: Any, address: int, arguments: list[Any]) -> Any:
-    """Marked as dynamic, an address keeps Numba from writing the caller to its cache."""
+    """Calls an address. It is marked as dynamic, which keeps Numba from writing the caller to its cache."""
     kind = ir.FunctionType(ir.IntType(32), [argument.type for argument in arguments])
     function = builder.bitcast(context.add_dynamic_addr(builder, address, "fastinfer"), kind.as_pointer())
     return builder.call(function, arguments)
@@ -173,7 +173,7 @@ def _sizes_caller(address: int) -> Any:
 
 
 def _run_caller(run: int, weights: int, input_count: int) -> Any:
-    """It is also given the arrays, or Numba would free them once their addresses are taken."""
+    """An intrinsic that calls `run`. It takes the arrays too, or Numba would free them before the call."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pointers, symbols, scratch_bytes, _ = arguments

@@ -19,7 +19,7 @@ from numba.parfors import parfor_lowering
 
 @cache
 def pass_errors_on() -> None:
-    """From now on, in all that Numba compiles."""
+    """Makes `prange` loops raise their workers' errors, in all that Numba compiles from now on."""
     wrapper: Any = _GufuncWrapper
     lowering: Any = parfor_lowering
     wrapper.gen_loop_body = partialmethod(_worker, wrapper.gen_loop_body)
@@ -27,7 +27,7 @@ def pass_errors_on() -> None:
 
 
 def _may_call_a_model(body: Any) -> bool:
-    """Code that holds no address of this process does not, and is left to Numba."""
+    """Whether the code holds an address of this process. All other code is left to Numba."""
     return bool(body.library.has_dynamic_globals)
 
 

@@ -27,7 +27,7 @@ _CPUS: dict[str, dict[str, tuple[str, ...]]] = {
 
 
 def export_target(triple: str | None, cpu: str | None) -> Target:
-    """By default this machine's CPU; for a triple, any CPU of its architecture."""
+    """The target to export for: by default this machine's CPU; for a triple, any CPU of its architecture."""
     if triple is None and cpu in (None, "native"):
         return host_target()
     if triple is not None:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from fastinfer.util.nest import flatten
+from fastinfer.util.record import Record
 
 
-@dataclass(frozen=True)
-class FunctionName:
+class FunctionName(Record):
     """An activation that the config does not give as the bare name of one of Keras's own."""
 
     module: str | None  # None for a function of the user's
@@ -23,8 +23,7 @@ class FunctionName:
         return f"{self.module}.{self.name}" if self.module else self.name
 
 
-@dataclass(eq=False, repr=False)
-class Layer:
+class Layer(Record, eq=False, frozen=False):
     """One layer object. A layer that is used twice is one `Layer` with two `Call`s.
 
     `config` holds plain Python values (tuples, slices, Ellipsis and arrays are decoded), with Keras 1's
@@ -62,16 +61,14 @@ class Layer:
         return f"layer {self.name!r} ({self.class_name})"
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(Record):
     """What a call produced: one of its flattened results, or with no `index` all, in their structure."""
 
     call: Call
     index: int | None = 0
 
 
-@dataclass(eq=False, repr=False)
-class Call:
+class Call(Record, eq=False, frozen=False):
     """One use of a layer. The arguments are constants and `Source`s, nested in lists, tuples and dicts."""
 
     layer: Layer
@@ -90,8 +87,7 @@ class Call:
         return f"call of {self.layer}"
 
 
-@dataclass(eq=False, repr=False)
-class Network(Layer):
+class Network(Layer, eq=False, frozen=False):
     """A Sequential or functional model, at the top of a file or nested in another.
 
     Each input is a call, with no arguments, of an "InputLayer" whose config has `dtype` (a name, or None
@@ -111,8 +107,7 @@ class Network(Layer):
         return self.layers
 
 
-@dataclass(frozen=True, eq=False)
-class WeightSpec:
+class WeightSpec(Record, eq=False):
     """A weight that a layer must have, given its config and its input."""
 
     name: str  # Keras's own: "kernel", "moving_mean"
@@ -137,16 +132,14 @@ class WeightKey(NamedTuple):
         return WeightKey(layer, spec.folder, spec.name, spec.shape)
 
 
-@dataclass(frozen=True)
-class OtherLayout:
+class OtherLayout(Record):
     """Another way in which files store a layer's weights, such as CuDNN's."""
 
     shapes: Sequence[tuple[int, ...]]
     convert: Callable[[list[NDArray[Any]]], list[NDArray[Any]]]  # to the layout of the `WeightSpec`s
 
 
-@dataclass
-class Needs:
+class Needs(Record, frozen=False):
     """The weights of one layer itself, not of its `inner` layers, in the order in which Keras makes them."""
 
     weights: list[WeightSpec] = field(default_factory=list)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import io
 import os
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 from fastinfer.errors import InputError, ModelFileError
 from fastinfer.formats import limits
+from fastinfer.util.record import Record
 
 FileSource = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 
@@ -19,8 +19,7 @@ class _MissingFileError(ModelFileError, FileNotFoundError):
     """Lets callers catch a wrong path in either of the ways that they would expect."""
 
 
-@dataclass(frozen=True)
-class File:
+class File(Record):
     stream: IO[bytes]
     label: str  # how messages refer to it
     path: Path | None = None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from fastinfer.errors import ModelFileError
 from fastinfer.formats import limits
 from fastinfer.formats.architecture import Layer, Needs, OtherLayout, WeightSpec
+from fastinfer.util.record import Record
 
 # The variables of these classes only keep running totals for training or for `adapt`.
 TALLYING_CLASSES = ("AddMetric", "Discretization")
@@ -20,8 +20,7 @@ TALLYING_CLASSES = ("AddMetric", "Discretization")
 Found = tuple[str, tuple[int, ...], str]  # the folder, shape and dtype of a `WeightSpec`
 
 
-@dataclass(eq=False)
-class StoredArray:
+class StoredArray(Record, eq=False, frozen=False):
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -41,8 +40,7 @@ class StoredArray:
         return is_bfloat16 or (self.dtype.kind in "fiub" and self.dtype.itemsize <= 8)
 
 
-@dataclass(frozen=True)
-class Binding:
+class Binding(Record):
     """The stored arrays that give one layer's weights, in the order of `specs` or else of `layout`."""
 
     specs: Sequence[WeightSpec]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from fastinfer.util.record import Record
 
 
 class _Releases:
@@ -15,8 +15,7 @@ class _Releases:
         return self._since <= writer.version < self._before
 
 
-@dataclass(frozen=True)
-class Writer:
+class Writer(Record):
     """The Keras that saved a file. Code asks it for a fact by name, and compares no versions itself."""
 
     version: tuple[int, int, int]  # as recorded, or else the latest that the file's spelling allows

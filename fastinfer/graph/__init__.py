@@ -1,1 +1,1 @@
-"""The primitives, their NumPy meaning, the rewrites and the memory plan. Nothing here knows Keras."""
+"""The primitives, the sizes, and their meaning in NumPy. Nothing here knows Keras."""

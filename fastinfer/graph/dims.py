@@ -9,12 +9,12 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from fastinfer.util.record import Record
 
-@dataclass(frozen=True)
-class _Apply:
+
+class _Apply(Record):
     """A part of an expression that is no polynomial."""
 
     function: Literal["floordiv", "min", "max"]
@@ -28,8 +28,7 @@ class _Apply:
 _Product: TypeAlias = tuple[str | _Apply, ...]  # the empty product is 1
 
 
-@dataclass(frozen=True)
-class Symbolic:
+class Symbolic(Record):
     """A sum of products, each with its coefficient. Never a plain constant: that is an `int`."""
 
     terms: tuple[tuple[_Product, int], ...]
@@ -153,7 +152,7 @@ def evaluate(
 
 
 def concrete(shape: Shape, values: Mapping[str, int]) -> list[int]:
-    """Where there are no rows, nothing tests the other sizes, which may then come out negative."""
+    """The sizes for these values. With no rows they go untested, so any that comes out negative is 0."""
     return [max(evaluate(dim, values), 0) for dim in shape]
 
 

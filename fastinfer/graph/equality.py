@@ -1,4 +1,4 @@
-"""Whether two graphs are the same computation."""
+"""The test of whether two graphs are the same computation."""
 
 from __future__ import annotations
 

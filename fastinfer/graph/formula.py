@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
+
+from fastinfer.util.record import Record
 
 T = TypeVar("T")
 
@@ -58,8 +59,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 COMPARISONS = frozenset({"less", "less_equal", "equal", "not_equal"})
 
 
-@dataclass(frozen=True)
-class Term:
+class Term(Record):
     """One line of a formula: a function of earlier lines, a "constant", or the "operand" number `value`."""
 
     function: str
@@ -68,8 +68,7 @@ class Term:
     value: float = 0
 
 
-@dataclass(frozen=True)
-class Formula:
+class Formula(Record):
     """Straight-line scalar code, whose result is its last term."""
 
     terms: tuple[Term, ...]
@@ -83,7 +82,7 @@ class Formula:
         return len(self.terms) == 1 and self.terms[0].function == "operand"
 
     def evaluate(self, operands: Sequence[T], compute: Callable[[Term, list[T]], T]) -> T:
-        """Walk the terms in any number type. `compute` gives the value of constants and functions."""
+        """Computes the terms in any number type. `compute` gives the value of constants and functions."""
         values: list[T] = []
         for term in self.terms:
             if term.function == "operand":

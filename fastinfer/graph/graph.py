@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from fastinfer.graph import primitives as p
 from fastinfer.graph.tensor import Tensor
 from fastinfer.runtime.compiled import Signature, SizeCheck, Spec
+from fastinfer.util.record import Record
 
 
-@dataclass(frozen=True)
-class Condition:
+class Condition(Record):
+    """A requirement on the sizes of a call, with the layers that made it."""
+
     requirement: p.Require
     layers: tuple[str, ...]
 
@@ -21,8 +23,7 @@ class Condition:
         return SizeCheck(need.left, need.relation, need.right, failure(self.layers, need.message))
 
 
-@dataclass(frozen=True)
-class Graph:
+class Graph(Record):
     inputs: tuple[Tensor, ...]  # `Input` tensors, each dimension an integer or one bare symbol
     outputs: tuple[Tensor, ...]
     updates: tuple[Tensor, ...] = ()  # the value of `State` i after the call
@@ -32,7 +33,7 @@ class Graph:
         return toposort([*self.outputs, *self.updates])
 
     def users(self) -> dict[Tensor, list[Tensor | None]]:
-        """Who reads each tensor, once for each use. None stands for the caller."""
+        """The readers of each tensor, once for each use. None stands for the caller."""
         users: dict[Tensor, list[Tensor | None]] = defaultdict(list)
         for tensor in self.tensors():
             for operand in tensor.inputs:
@@ -50,14 +51,13 @@ class Graph:
         )
 
     def rebuild(self, rule: Callable[[Tensor, Tensor], Tensor | None]) -> Graph:
-        """Apply `rule(tensor, original)` from the inputs on, where `tensor` already has the new operands.
+        """Applies `rule(tensor, original)` from the inputs on, where `tensor` already has the new operands.
 
         The rule returns a replacement, or None. New tensors in it inherit the layers of the old one.
         """
         new: dict[Tensor, Tensor] = {}
         for original in self.tensors():
-            inputs = tuple(new[operand] for operand in original.inputs)
-            tensor = original if inputs == original.inputs else replace(original, inputs=inputs)
+            tensor = original.with_inputs(new[operand] for operand in original.inputs)
             replacement = rule(tensor, original)
             new[original] = tensor if replacement is None else replacement
             label([new[original]], original.layers)
@@ -92,8 +92,16 @@ def toposort(roots: Iterable[Tensor], descend: Callable[[Tensor], bool] = lambda
     return order
 
 
+def substituted(root: Tensor, new: dict[Tensor, Tensor]) -> Tensor:
+    """`root`, computed from `new[x]` in place of each `x`. The tensors in between are added to `new`."""
+    for x in toposort([root], lambda x: x not in new):
+        if x not in new:
+            new[x] = x.with_inputs(new[y] for y in x.inputs)
+    return new[root]
+
+
 def label(roots: Iterable[Tensor], layers: tuple[str, ...]) -> None:
-    """Credit `layers` with the tensors behind `roots` that belong to no layer yet."""
+    """Credits `layers` with the tensors behind `roots` that belong to no layer yet."""
     if layers:
         for tensor in toposort(roots, descend=lambda x: not x.layers):
             tensor.layers = tensor.layers or layers

@@ -1,14 +1,14 @@
 """The meaning of every primitive, in plain NumPy.
 
 Tests hold the kernels to it, and loading uses it to turn the file's weights into the kernels' weights.
-It never runs under `predict`.
+Under `predict` it runs only when a call needs another graph, such as one without an optional input.
 """
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -21,12 +21,14 @@ from fastinfer.graph import primitives as p
 from fastinfer.graph.formula import Term, numpy_value
 from fastinfer.graph.graph import Condition, Graph, failure, toposort
 from fastinfer.graph.tensor import Tensor
+from fastinfer.util.record import Record
 
 Array = NDArray[Any]
 
 
-@dataclass
-class Oracle:
+class Oracle(Record, eq=False):
+    """An interpreter of graphs, with the values of their leaves."""
+
     weights: Sequence[Array] = ()
     inputs: Sequence[Array] = ()
     states: Sequence[Array] = ()
@@ -142,7 +144,7 @@ class Oracle:
             raise InputError(problem)
 
     def _scan(self, scan: Tensor, loop: p.Loop, known: Mapping[Tensor, Any]) -> list[list[Array]]:
-        carries, following = scan.inputs[: len(scan.inputs) // 2], scan.inputs[len(scan.inputs) // 2 :]
+        carries, following = ([pair[i] for pair in scan.carries()] for i in (0, 1))
         body = [x for x in toposort(following, lambda x: x.loop is loop) if x.loop and x not in carries]
         histories = [[known[carry.inputs[0]]] for carry in carries]
         for step in range(dims.evaluate(loop.count, self.symbols)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -15,8 +15,6 @@ from fastinfer.graph.dims import Dim, Shape, Symbolic, surely_at_least
 from fastinfer.graph.formula import COMPARISONS
 
 DTYPES = ("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "int64", "float32", "float64")
-_IN_A_LOOP = (p.Current, p.Carry)
-_NEVER_STATIC = (p.Input, p.State, p.Current, p.Carry, p.Require, p.Check, p.Fused)
 
 
 class ShapeError(ValueError):
@@ -54,16 +52,14 @@ class Tensor:
         loop, is_static = None, True
         for x in self.inputs:
             loop, is_static = loop or x.loop, is_static and x.is_static
-        if isinstance(self.op, _IN_A_LOOP):
+        if isinstance(self.op, p.Current | p.Carry):
             loop = self.op.loop
         self.loop = None if isinstance(self.op, p.Scan) else loop
-        self.is_static = is_static and not self._needs_run_time()
+        self.is_static = is_static and self.op.may_be_static and not self._has_open_sizes()
         if watch := _WATCH.get():
             watch(self)
 
-    def _needs_run_time(self) -> bool:
-        if isinstance(self.op, _NEVER_STATIC):
-            return True
+    def _has_open_sizes(self) -> bool:
         return any(isinstance(dim, Symbolic) for dim in (*self.shape, *self.op.sizes()))
 
     @property
@@ -73,6 +69,15 @@ class Tensor:
     @property
     def is_float(self) -> bool:
         return self.dtype.startswith("float")
+
+    def with_inputs(self, inputs: Iterable[Tensor]) -> Tensor:
+        inputs = tuple(inputs)
+        return self if inputs == self.inputs else Tensor(self.op, inputs, self.shape, self.dtype, self.layers)
+
+    def carries(self) -> list[tuple[Tensor, Tensor]]:
+        """Each carry of a `Scan`, with its next value."""
+        half = len(self.inputs) // 2
+        return list(zip(self.inputs[:half], self.inputs[half:], strict=True))
 
     def __repr__(self) -> str:
         return f"{type(self.op).__name__} {self.dtype}{list(self.shape)}"
@@ -164,7 +169,7 @@ def cast(x: Operand, dtype: str) -> Tensor:
 
 
 def elementwise(function: str, *operands: Operand) -> Tensor:
-    """Apply a scalar function. Tensors must agree in dtype; numbers, arrays and sizes take theirs."""
+    """Applies a scalar function. Tensors must agree in dtype; numbers, arrays and sizes take theirs."""
     conditions = [cast(operands[0], "bool")] if function == "where" else []
     values = operands[len(conditions) :]
     dtypes = {x.dtype for x in values if isinstance(x, Tensor)}

@@ -3,31 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from fastinfer.graph import primitives as p
-from fastinfer.kernels.bodies import BY_ELEMENT, BY_ROW, Function, Jit, Toolkit, unraveller
+from fastinfer.kernels.bodies import BODIES, Function, Jit, Toolkit, unraveller
 from fastinfer.kernels.epilogue import epilogue_function
 from fastinfer.schedule.places import Layout
 from fastinfer.schedule.program import Kernel
+from fastinfer.util.record import Record
 
 Arrays = tuple[tuple[str, int], ...]  # the dtype and rank of each
 
 
-@dataclass(frozen=True)
-class PlainKernel:
+class PlainKernel(Record):
     body: Function
     axes: int  # the domain is this many leading axes of the result
     unravel: Function  # (number, the domain's shape) -> index
 
 
 def assemble(op: p.Fused, arrays: Sequence[tuple[str, int]], jit: Jit) -> PlainKernel:
-    """`arrays` has the dtype and rank of each of the kernel's `layouts`. `jit` picks the device."""
+    """Compiles a kernel with `jit`, for the dtype and rank of each of its `layouts`."""
     kit, kind = toolkit(op, arrays, jit), type(op.core)
-    axes = 1 if kind is p.UserKernel else arrays[-1][1] - (kind in BY_ROW)
-    return PlainKernel(jit((BY_ELEMENT | BY_ROW)[kind](op.core, kit)), axes, unraveller(jit, axes))
+    axes = 1 if kind is p.UserKernel else arrays[-1][1] - issubclass(kind, p.RowWise)
+    return PlainKernel(jit(BODIES[kind](op.core, kit)), axes, unraveller(jit, axes))
 
 
 def toolkit(op: p.Fused, arrays: Sequence[tuple[str, int]], jit: Jit) -> Toolkit:
@@ -35,7 +34,7 @@ def toolkit(op: p.Fused, arrays: Sequence[tuple[str, int]], jit: Jit) -> Toolkit
 
 
 def identity(kernel: Kernel) -> tuple[p.Fused, Arrays, str]:
-    """What decides a plain kernel's code. The text tells -0.0 from 0.0, which compare equal."""
+    """The key that decides a plain kernel's code. Its text tells -0.0 from 0.0, which compare equal."""
     return kernel.op, tuple((x.dtype, len(x.shape)) for x in layouts(kernel)), repr(kernel.op)
 
 

@@ -7,21 +7,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
+
+import numpy as np
 
 from fastinfer.graph import primitives as p
 from fastinfer.graph.oracle import identity_element
 from fastinfer.kernels import user_functions
+from fastinfer.util.record import Record
 
 Function = Callable[..., Any]
 Jit = Callable[[Function], Function]
 Index = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Toolkit:
+class Toolkit(Record):
     jit: Jit
     epilogue: Function
     number: Any  # the NumPy type of the first operand: without it Numba would compute in float64
@@ -63,12 +64,13 @@ def bias_reader(jit: Jit, number: Any, is_given: bool) -> Function:
 
 def matmul(op: p.MatMul, kit: Toolkit) -> Function:
     epilogue, bias = kit.epilogue, bias_reader(kit.jit, kit.number, kit.arity == 3)
+    wrapping = kit.jit((lambda x: np.uint64(x)) if kit.number is np.int64 else lambda x: x)
 
     def body(index: Index, arrays: Any) -> None:
         row, matrix, column = arrays[0][index[:-1]], arrays[1][index[:-2]], index[-1]
-        total = bias(column, arrays)
+        total = wrapping(bias(column, arrays))
         for k in range(len(row)):
-            total += row[k] * matrix[k, column]
+            total += wrapping(row[k]) * wrapping(matrix[k, column])
         epilogue(index, total, arrays)
 
     return body
@@ -110,18 +112,24 @@ _COMBINERS: dict[str, Function] = {
 }
 
 
+def _wrapping(number: Any) -> Any:
+    """The type in which to add and multiply such numbers. In Numba, an int64 must not overflow."""
+    return np.uint64 if number is np.int64 else number
+
+
 @cache
 def _folder(jit: Jit, kind: p.ReduceKind, number: Any, axes: int) -> Function:
-    """Each axis has its own running total, which keeps a sum over a large image accurate."""
+    """A function that reduces `axes` axes. Each has its own total, which keeps a large sum accurate."""
     if axes == 0:
         return jit(lambda element: element)
+    number = _wrapping(number) if kind in ("sum", "prod") else number
     inner, combine = _folder(jit, kind, number, axes - 1), jit(_COMBINERS[kind])
     empty = number(identity_element(kind, number(0).dtype.name))
 
     def fold(x: Any) -> Any:
         total = empty
         for i in range(len(x)):
-            total = number(combine(total, inner(x[i])))
+            total = number(combine(total, number(inner(x[i]))))
         return total
 
     return jit(fold)
@@ -218,12 +226,12 @@ def standardize(op: p.Standardize, kit: Toolkit) -> Function:
 
 
 def cumsum(op: p.CumSum, kit: Toolkit) -> Function:
-    epilogue, number = kit.epilogue, kit.number
+    epilogue, number = kit.epilogue, _wrapping(kit.number)
 
     def body(row: Index, arrays: Any) -> None:
         x, total = arrays[0][row], number(0)
         for i in range(len(x)):
-            total = number(total + x[i])
+            total = number(total + number(x[i]))
             epilogue(row + (i,), total, arrays)
 
     return body
@@ -285,7 +293,7 @@ def _row_picker(jit: Jit, has_rows: tuple[bool, ...]) -> Function:
     return jit(lambda row, arrays: earlier(row, arrays) + (arrays[last],))
 
 
-BY_ELEMENT: dict[type, Callable[[Any, Toolkit], Function]] = {
+BODIES: dict[type, Callable[[Any, Toolkit], Function]] = {
     type(None): elementwise,
     p.Arange: arange,
     p.MatMul: matmul,
@@ -293,8 +301,6 @@ BY_ELEMENT: dict[type, Callable[[Any, Toolkit], Function]] = {
     p.Reduce: reduce,
     p.Gather: gather,
     p.SearchSorted: search,
-}
-BY_ROW: dict[type, Callable[[Any, Toolkit], Function]] = {
     p.Softmax: softmax,
     p.Standardize: standardize,
     p.CumSum: cumsum,

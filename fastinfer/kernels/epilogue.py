@@ -42,6 +42,15 @@ EXPRESSIONS = {
     "shift_right": "{0} >> {1}",
     "where": "{1} if {0} else {2}",
 } | {name: f"math.{name}({{0}})" for name in _FROM_MATH.split()}
+# Numba tells LLVM that signed integers never overflow. Narrower ones are widened first, so only int64 can.
+_WRAPPING = {
+    "add": "np.uint64({0}) + np.uint64({1})",
+    "subtract": "np.uint64({0}) - np.uint64({1})",
+    "multiply": "np.uint64({0}) * np.uint64({1})",
+    "negative": "np.uint64(0) - np.uint64({0})",
+    "abs": "np.uint64(0) - np.uint64({0}) if {0} < 0 else np.uint64({0})",
+    "floor_divide": "np.int64(np.uint64(0) - np.uint64({0})) if {1} == -1 else {0} // {1}",
+}
 _TYPES = {dtype: "np.bool_" if dtype == "bool" else f"np.{dtype}" for dtype in DTYPES}
 
 
@@ -65,7 +74,8 @@ def epilogue_function(op: p.Fused) -> Callable[..., None]:
         else:
             names = (f"t{argument}" for argument in term.arguments)
             whole = "np.float32(2**23)" if term.dtype == "float32" else "np.float64(2**52)"
-            expression = EXPRESSIONS[term.function].format(*names, type=_TYPES[term.dtype], whole=whole)
+            table = EXPRESSIONS | _WRAPPING if term.dtype == "int64" else EXPRESSIONS
+            expression = table[term.function].format(*names, type=_TYPES[term.dtype], whole=whole)
         lines.append(f"    t{i} = {_TYPES[term.dtype]}({expression})")
     lines.append(f"    arrays[-1][index] = t{len(terms) - 1}")
     exec("\n".join(lines), namespace)

@@ -12,7 +12,7 @@ from fastinfer.graph.primitives import UserKernel
 
 
 class _LikeTensorFlow(callconv.PythonErrorModel):  # type: ignore[misc]
-    """Division by zero is an error for integers alone. Floats give an infinity or NaN."""
+    """An error model in which only integers cannot be divided by zero. Floats give an infinity or NaN."""
 
     def fp_zero_division(self, builder: Any, exc_args: Any = None, loc: Any = None) -> bool:
         return "integer" in str(exc_args) and bool(super().fp_zero_division(builder, exc_args, loc))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from fastinfer.graph import ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.tensor import Tensor
+from fastinfer.util.record import Record
 
 if TYPE_CHECKING:
     from fastinfer.lowering.walker import Walker
@@ -21,8 +22,7 @@ if TYPE_CHECKING:
 _REQUIRED: Any = object()
 
 
-@dataclass
-class Masked:
+class Masked(Record, frozen=False):
     """What flows between layers: a value with the Keras mask that rides on it."""
 
     value: Any  # a `Tensor`, but for `Text` and recurrent cells
@@ -30,8 +30,7 @@ class Masked:
     half: str | None = None  # "float16" or "bfloat16" if Keras holds it so. Here it is float32 throughout
 
 
-@dataclass
-class LayerCall:
+class LayerCall(Record, frozen=False):
     walker: Walker
     layer: Layer
     masks: tuple[Any, ...] = ()  # the implicit masks of the positional arguments, in their structure

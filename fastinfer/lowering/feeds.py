@@ -7,7 +7,7 @@ becomes one more input.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from operator import itemgetter
 from typing import Any, TypeAlias
 
@@ -20,12 +20,12 @@ from fastinfer.graph import primitives as p
 from fastinfer.graph.tensor import DTYPES, Tensor
 from fastinfer.lowering.call import Masked
 from fastinfer.lowering.dtypes import HALVES
+from fastinfer.util.record import Record
 
 Reader: TypeAlias = Callable[[Sequence[Any]], NDArray[Any]]  # of the flat list of `predict`'s inputs
 
 
-@dataclass(frozen=True)
-class Port:
+class Port(Record):
     """An input or output as Keras shows it."""
 
     name: str
@@ -33,8 +33,7 @@ class Port:
     dtype: str
 
 
-@dataclass(frozen=True)
-class Text:
+class Text(Record):
     """A tensor of strings. `read` gives it as an object array of UTF-8 `bytes`."""
 
     name: str  # of the model's input
@@ -42,8 +41,7 @@ class Text:
     read: Reader
 
 
-@dataclass
-class Feeds:
+class Feeds(Record, frozen=False):
     tensors: list[Tensor] = field(default_factory=list)
     readers: list[Reader] = field(default_factory=list)  # one for each tensor
     needs_python: bool = False

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from fastinfer.formats import Layer, Writer
+from fastinfer.util.record import Record
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
@@ -25,8 +25,7 @@ _USUAL_MODULES = (
 )  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(Record):
     lowering: Callable[..., Any]
     passes_mask: bool
     ignores: frozenset[str]

@@ -7,7 +7,6 @@ each call the same moves on their positions tell which string goes where.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -23,7 +22,6 @@ from fastinfer.lowering.call import LayerCall
 from fastinfer.lowering.feeds import Text
 
 
-@dataclass(frozen=True)
 class _Rearranged(Text):
     positions: Tensor
 

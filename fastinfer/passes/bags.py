@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
@@ -10,15 +10,15 @@ from fastinfer.graph.graph import Graph
 from fastinfer.graph.ops.layout import view
 from fastinfer.graph.tensor import Tensor
 from fastinfer.passes.simplify import permutation, scalar_value
+from fastinfer.util.record import Record
 
 _NARROWEST = 128  # a narrower encoding is a few vectors, and as quick to build as to avoid
 PAIRWISE = 256  # up to this many ids are each compared with all others, and more are sorted
 _COUNTING_DTYPES = ("int32", "uint32", "int64", "float32", "float64")
 
 
-@dataclass(frozen=True)
-class Bag:
-    """x[..., v] = shift[v] + scale[v] * the sum of `weights` where `ids` is v. Other ids count nowhere."""
+class Bag(Record):
+    """An encoding: x[..., v] = shift[v] + scale[v] * sum(weights[ids == v]). Other ids count nowhere."""
 
     ids: Tensor  # [..., count]
     depth: int
@@ -59,7 +59,7 @@ Segment = Bag | Tensor  # a stretch of a tensor's last axis
 
 
 def find_bags(graph: Graph) -> dict[Tensor, list[Segment]]:
-    """Each tensor that has a wide encoding somewhere along its last axis, as the pieces of that axis."""
+    """Each tensor that has a wide encoding somewhere along its last axis, as the segments of that axis."""
     found: dict[Tensor, list[Segment]] = {}
     for x in graph.tensors():
         if x.is_static or not x.rank:
@@ -88,7 +88,7 @@ def _one_hot(x: Tensor) -> Bag | None:
 
 
 def _sources(x: Tensor) -> tuple[Tensor, ...]:
-    """A reduction reads its operand through a transposition."""
+    """The operands of `x`, seen through the transposition by which a reduction reads."""
     is_transposed = isinstance(x.op, p.Reduce) and permutation(x.inputs[0]) is not None
     return x.inputs[0].inputs if is_transposed else x.inputs
 
@@ -138,7 +138,7 @@ def _with_leading(segment: Segment, leading: dims.Shape) -> Segment:
 
 
 def _flattened(bag: Bag, leading: dims.Shape, depth: int) -> Bag:
-    """Several vectors, one after the other."""
+    """The bag of several vectors that are laid one after the other."""
     vectors, count = depth // bag.depth, bag.ids.shape[-1]
     bag = bag.reshaped((*leading, vectors, count))
     starts = ops.expand_dims(ops.arange(vectors) * bag.depth, -1)

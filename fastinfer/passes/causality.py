@@ -1,4 +1,4 @@
-"""Whether a graph can run along time piece by piece, because no step's result depends on a later step.
+"""The test of whether a graph can be streamed: no step's result may depend on a later step.
 
 Time is axis 1 of every input, and its length is a symbol. Like the test for rows, this one is cautious.
 """
@@ -20,6 +20,8 @@ _OPAQUE = "its Numba kernel sees all steps at once, and may look ahead"
 
 
 class Kind(Enum):
+    """The way in which a tensor depends on time."""
+
     TIMELESS = auto()  # it depends on no input
     STEPS = auto()  # [batch, time, ...]
     FOLDED = auto()  # [batch * time, ...]
@@ -29,7 +31,7 @@ class Kind(Enum):
 
 
 def kinds_of(graph: Graph) -> dict[Tensor, Kind]:
-    """Raises an error that names the first layer that cannot be streamed."""
+    """The kind of each tensor. Raises an error that names the first layer that cannot be streamed."""
     analysis = _Analysis({x.shape[1] for x in graph.inputs})
     needed = set(graph.outputs)
     for x in reversed(graph.tensors()):  # the flags of a check may look where they like
@@ -72,7 +74,7 @@ class _Analysis:
         return not self._names.isdisjoint(dims.symbols_in(*sizes))
 
     def _leads(self, x: Tensor) -> Kind | None:
-        """What its shape says."""
+        """The kind that the shape of `x` allows."""
         if x.shape[:1] == (BATCH,) and x.shape[1:2] and x.shape[1] in self._lengths:
             return None if self._varies(*x.shape[2:]) else Kind.STEPS
         is_folded = x.rank and any(x.shape[0] == BATCH * length for length in self._lengths)
@@ -115,13 +117,9 @@ class _Analysis:
         """Whether step t reads only the earlier steps and step t of its extended operand."""
         if isinstance(x.op, p.Conv):
             return x.op.strides[0] == 1 and x.inputs[1].is_static
-        is_aligned = isinstance(x.op, p.View) and (x.op.axes[:2], x.op.steps[:2]) == ((0, 1), (1, 1))
-        return (
-            is_aligned
-            and isinstance(x.op, p.View)
-            and 0 not in x.op.axes[2:]
-            and not self._varies(*x.op.start)
-        )
+        if not isinstance(x.op, p.View) or self._varies(*x.op.start):
+            return False
+        return (x.op.axes[:2], x.op.steps[:2]) == ((0, 1), (1, 1)) and 0 not in x.op.axes[2:]
 
     def _of_folded(self, x: Tensor) -> Kind | None:
         if isinstance(x.op, p.Reshape):
@@ -146,23 +144,5 @@ class _Analysis:
         return Kind.STEPS if self._leads(x) is Kind.STEPS and self._is_stepwise(x) else None
 
     def _is_stepwise(self, x: Tensor) -> bool:
-        timed = [y for y in x.inputs if self.kinds[y] is Kind.STEPS]
-        if self._varies(*x.op.sizes()):
-            return False
-        match x.op:
-            case p.Elementwise():
-                return all(y.rank == x.rank for y in timed)
-            case p.View(start, axes, steps):
-                moved = {axis for axis, size in zip(axes[2:], x.shape[2:], strict=True) if size != 1}
-                return (start[:2], axes[:2], steps[:2]) == ((0, 0), (0, 1), (1, 1)) and not {0, 1} & moved
-            case p.Gather(axis):
-                return axis > 1 or x.inputs[0] not in timed
-            case p.MatMul():
-                return x.rank > 3 or (x.rank == 3 and x.inputs[1] not in timed)
-            case p.Conv(strides, _, _):
-                return strides[0] == 1 and x.inputs[1] not in timed
-            case p.Softmax() | p.Standardize() | p.Argsort() | p.CumSum():
-                return x.rank > 2
-        return isinstance(
-            x.op, p.Reduce | p.Concat | p.Pad | p.SearchSorted
-        )  # they have kept the axis as it was
+        timed = [y.shape if self.kinds[y] is Kind.STEPS else None for y in x.inputs]
+        return not self._varies(*x.op.sizes()) and all(x.op.keeps_axis(i, x.shape, timed) for i in (0, 1))

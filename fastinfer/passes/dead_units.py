@@ -61,7 +61,7 @@ def _unflattened(reader: Tensor) -> Tensor:
 
 
 def _channel_axis(x: Tensor) -> int | None:
-    """Where a view has all of its operand's last axis, and nothing else of it."""
+    """The axis at which a view has all of its operand's last axis, if it has nothing else of that."""
     assert isinstance(x.op, p.View)
     source = x.inputs[0]
     axes = [i for i, axis in enumerate(x.op.axes) if axis == source.rank - 1]
@@ -71,7 +71,7 @@ def _channel_axis(x: Tensor) -> int | None:
 
 
 def _steps_before(last: Tensor) -> list[Tensor]:
-    """From the makers to `last`, in order. Empty if something else comes between."""
+    """The tensors from the products that make the channels to `last`. Empty if another kind comes between."""
     steps = [x for x in toposort([last], lambda x: not (is_linear(x) or x.is_static)) if not x.is_static]
     return steps if steps and all(_keeps_channels(x, last, steps) for x in steps) else []
 
@@ -127,7 +127,7 @@ def _may_saturate(steps: list[Tensor]) -> bool:
 
 
 def _constants(steps: list[Tensor], channels: int) -> tuple[Tensor, Tensor]:
-    """For each channel of the last step: whether it is the same everywhere, and if so its value."""
+    """Whether each channel of the last step is the same everywhere, and if so its value."""
     known: dict[Tensor, tuple[Tensor, Tensor]] = {}
     for x in steps:
         if is_linear(x):

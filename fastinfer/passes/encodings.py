@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 import operator
-from dataclasses import replace
 from functools import reduce
 
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
-from fastinfer.graph.graph import Graph, toposort
+from fastinfer.graph.graph import Graph, substituted
 from fastinfer.graph.tensor import Tensor
 from fastinfer.passes.bags import PAIRWISE, Bag, Segment, find_bags, sole_bag, width
 from fastinfer.passes.fold import is_linear
@@ -25,7 +24,7 @@ _LARGEST_SHIFT = 32  # it cancels only after the sum, which loses log2(shift) bi
 
 
 def gather_encodings(graph: Graph, guards: Guards) -> Graph:
-    """encoding(ids) W = the sum of the rows `ids` of W. For other readers, the ids are counted."""
+    """Turns encoding(ids) W into the sum of the rows `ids` of W. For other readers, it counts the ids."""
     found = find_bags(graph)
     if not found:
         return graph
@@ -38,19 +37,11 @@ def gather_encodings(graph: Graph, guards: Guards) -> Graph:
             new = None if new is None else sum(y.inputs[2:], start=new)
         elif isinstance(y.op, p.Reduce) and (bag := sole_bag(found.get(original))):
             new = _counted(bag, y.dtype)
-        rebuilt[original] = y if new is None else _on_rebuilt(new, rebuilt)
+        # Bags are made of the old graph's tensors, some of which have been replaced since.
+        rebuilt[original] = y if new is None else substituted(new, rebuilt)
         return rebuilt[original]
 
     return lift_requirements(graph.rebuild(rule))
-
-
-def _on_rebuilt(root: Tensor, rebuilt: dict[Tensor, Tensor]) -> Tensor:
-    """Bags are made of the original graph's tensors, some of which have been replaced since."""
-    for x in toposort([root], lambda x: x not in rebuilt):
-        if x not in rebuilt:
-            inputs = tuple(rebuilt[y] for y in x.inputs)
-            rebuilt[x] = x if inputs == x.inputs else replace(x, inputs=inputs)
-    return rebuilt[root]
 
 
 def _product(segments: list[Segment], matrix: Tensor, guards: Guards) -> Tensor | None:
@@ -104,7 +95,7 @@ def _is_cheaper(bags: list[Bag], units: int) -> bool:
 
 
 def _sum_of_rows(bags: list[Bag], table: Tensor) -> Tensor:
-    """`table` has the rows of each bag in turn."""
+    """The weighted sum of the rows that the bags pick from `table`, which has the rows of each in turn."""
     ids, factors, start = [], [], 0
     for bag in bags:
         ids.append(ops.clip(bag.ids, 0, bag.depth - 1) + start)
@@ -128,7 +119,7 @@ def _counted(bag: Bag, dtype: str) -> Tensor | None:
 
 
 def _counted_by_digits(bag: Bag) -> Tensor:
-    """With ids as two digits, counts[high, low] is the product of two one-hot encodings of √depth each."""
+    """The count of each id [high, low], as the product of one-hot encodings of its two digits."""
     bits = bag.depth.bit_length() // 2
     base, highs = 1 << bits, dims.ceil_div(bag.depth, 1 << bits)
     high, low = ops.elementwise("shift_right", bag.ids, bits), bag.ids & base - 1
@@ -141,7 +132,7 @@ def _counted_by_digits(bag: Bag) -> Tensor:
 
 
 def _added_in_turn(bag: Bag, dtype: str) -> Tensor:
-    """For weights that may not be finite, which a product would spread to other ids."""
+    """The encoding, summed in a loop: a product would spread a weight that is not finite to other ids."""
     assert bag.weights is not None
 
     def step(current: list[Tensor], totals: list[Tensor]) -> list[Tensor]:

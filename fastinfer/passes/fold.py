@@ -5,13 +5,14 @@ That is how biases, BatchNormalization, Normalization and Rescaling come to cost
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from fastinfer.graph import ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.graph import Graph, layers_of
 from fastinfer.graph.tensor import Tensor
 from fastinfer.passes.guards import Guards
+from fastinfer.util.record import Record
 
 # Folded before a matmul, x * scale and shift cancel only after the sum, which loses log2(shift) bits of
 # a normalised input. Inputs such as timestamps, whose mean is thousands of deviations, would lose most.
@@ -19,8 +20,7 @@ _LARGEST_SHIFT = 8
 _LARGEST_SCALE = 2.0**80  # beyond it, or below its inverse, a scaled weight could leave float32's range
 
 
-@dataclass(frozen=True)
-class _Affine:
+class _Affine(Record):
     """x * scale + shift, where each is static with one value for each channel or for all, or absent."""
 
     x: Tensor
@@ -33,7 +33,7 @@ class _Affine:
 
 
 def fold_affine_after(graph: Graph, guards: Guards) -> Graph:
-    """(x W + b) s + t = x (W s) + (b s + t), if nothing else reads x W + b."""
+    """Rewrites (x W + b) s + t as x (W s) + (b s + t), if nothing else reads x W + b."""
     users = graph.users()
 
     def rule(y: Tensor, original: Tensor) -> Tensor | None:
@@ -52,7 +52,7 @@ def fold_affine_after(graph: Graph, guards: Guards) -> Graph:
 
 
 def fold_affine_before(graph: Graph, guards: Guards) -> Graph:
-    """(x s + t) W + b = x (s W) + (t W + b), if t is small and only such products read x s + t."""
+    """Rewrites (x s + t) W + b as x (s W) + (t W + b), if t is small and only products read x s + t."""
     users = graph.users()
 
     def takes_fold(y: Tensor | None) -> bool:

@@ -6,29 +6,16 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from fastinfer.graph import primitives as p
+from fastinfer.graph.dims import Shape
 from fastinfer.graph.formula import Formula, Term
 from fastinfer.graph.graph import Graph, layers_of
 from fastinfer.graph.tensor import Tensor
 from fastinfer.passes.guards import Guards
 from fastinfer.passes.simplify import scalar_value
 
-_CORES = (
-    p.MatMul
-    | p.Conv
-    | p.Reduce
-    | p.Softmax
-    | p.Standardize
-    | p.Gather
-    | p.Argsort
-    | p.CumSum
-    | p.SearchSorted
-    | p.Arange
-    | p.UserKernel
-)
-
 
 def fuse(graph: Graph, guards: Guards) -> Graph:
-    """A kernel is at most one core, such as a matmul, and the elementwise work that follows it.
+    """Groups tensors into kernels: at most one core, such as a matmul, and the elementwise work after it.
 
     Going backwards, a tensor joins a group if only that group's elementwise members read it, and it has
     the group's shape. So nothing is ever computed twice, and each group has one result.
@@ -39,9 +26,9 @@ def fuse(graph: Graph, guards: Guards) -> Graph:
     has_core: set[Tensor] = set()
     for x in filter(_computes, reversed(graph.tensors())):
         root, *other_roots = {root_of.get(user) for user in users[x]}
-        is_core = isinstance(x.op, _CORES)
+        is_core = isinstance(x.op, p.Core)
         fits = root is not None and (root.shape, root.loop) == (x.shape, x.loop)
-        fits = fits and not isinstance(x.op, p.Argsort | p.UserKernel)  # they work within their result
+        fits = fits and (not isinstance(x.op, p.Core) or x.op.takes_epilogue)
         if root is None or other_roots or not fits or (is_core and root in has_core):
             root = x
         members[root].append(x)
@@ -60,21 +47,27 @@ def fuse(graph: Graph, guards: Guards) -> Graph:
 
 
 def one_kernel_each(graph: Graph) -> Graph:
-    """Make a kernel of every operation that is in none yet."""
+    """Makes a kernel of every operation that is in none yet."""
     return graph.rebuild(lambda x, _: _kernel([x], {}) if _computes(x) else None)
+
+
+def kernel_of(core: p.Core | None, operands: Sequence[Tensor], shape: Shape) -> Tensor:
+    """A kernel with no epilogue, in the dtype of its first operand."""
+    op = p.Fused(core, len(operands) if core else 0, Formula.identity(operands[0].dtype))
+    return Tensor(op, tuple(operands), shape, operands[0].dtype)
 
 
 def copy(x: Tensor) -> Tensor:
     """A kernel that lays `x` out afresh."""
-    return Tensor(p.Fused(None, 0, Formula.identity(x.dtype)), (x,), x.shape, x.dtype)
+    return kernel_of(None, [x], x.shape)
 
 
 def _computes(x: Tensor) -> bool:
-    return isinstance(x.op, p.Elementwise | _CORES) and not x.is_static
+    return isinstance(x.op, p.Elementwise | p.Core) and not x.is_static
 
 
 def _kernel(members: Sequence[Tensor], rebuilt: Mapping[Tensor, Tensor]) -> Tensor:
-    core = next((x for x in members if isinstance(x.op, _CORES)), None)
+    core = next((x for x in members if isinstance(x.op, p.Core)), None)
     operands: list[Tensor] = []  # of the formula
     terms: list[Term] = []
     line: dict[Tensor, int] = {}
@@ -97,9 +90,9 @@ def _kernel(members: Sequence[Tensor], rebuilt: Mapping[Tensor, Tensor]) -> Tens
     for x in members:
         if isinstance(x.op, p.Elementwise):
             add(x, Term(x.op.function, x.dtype, tuple(map(read, x.inputs))))
-    inputs = operands if core is None else [*core.inputs, *operands[1:]]
-    op = p.Fused(
-        None if core is None else core.op, 0 if core is None else len(core.inputs), Formula(tuple(terms))
-    )
+    if core is not None and isinstance(core.op, p.Core):
+        op, inputs = p.Fused(core.op, len(core.inputs), Formula(tuple(terms))), [*core.inputs, *operands[1:]]
+    else:
+        op, inputs = p.Fused(None, 0, Formula(tuple(terms))), operands
     last = members[-1]
     return Tensor(op, tuple(rebuilt.get(x, x) for x in inputs), last.shape, last.dtype, layers_of(*members))

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field
 from functools import cached_property
 
 import numpy as np
 
-from fastinfer.graph.graph import toposort
+from fastinfer.graph.graph import substituted
 from fastinfer.graph.oracle import Array, Oracle
 from fastinfer.graph.tensor import Tensor, constant
+from fastinfer.util.record import Record
 
 
-@dataclass
-class Guards:
-    """Compiled code serves any other weights for which the same facts hold."""
+class Guards(Record, eq=False):
+    """The facts that passes have assumed. Compiled code serves any weights for which they hold."""
 
     weights: Sequence[Array]
     facts: list[Tensor] = field(default_factory=list)
-    _remembered: dict[Tensor, Tensor] = field(default_factory=dict, init=False)  # as constants
+    _remembered: dict[Tensor, Tensor] = field(default_factory=dict)  # as constants
 
     def assume(self, fact: Tensor) -> bool:
         """Whether a static boolean tensor is true throughout. If so, it is recorded as relied on."""
@@ -29,21 +29,18 @@ class Guards:
         return holds
 
     def value_of(self, x: Tensor) -> Array:
-        """Of a static tensor. Whatever the code then takes from it must also be assumed."""
-        if self._remembered:
-            known: dict[Tensor, Tensor] = {}
-            for y in toposort([x], lambda y: y not in self._remembered):
-                is_new = y not in self._remembered
-                known[y] = (
-                    replace(y, inputs=tuple(known[z] for z in y.inputs)) if is_new else self._remembered[y]
-                )
-            x = known[x]
+        """The value of a static tensor. Whatever the code then takes from it must also be assumed."""
+        x = substituted(x, dict(self._remembered)) if self._remembered else x
         return next(Oracle(self.weights).values([x]))
 
     def remember(self, x: Tensor) -> Tensor:
         """`x`, whose value is kept: for a small but costly static tensor that later facts build on."""
         self._remembered[x] = constant(self.value_of(x), x.dtype)
         return x
+
+    @cached_property
+    def weight_count(self) -> int:
+        return sum(x.size for x in self.weights)
 
     @cached_property
     def has_zeros(self) -> bool:

@@ -16,7 +16,7 @@ _NARROW = 8  # wider heads fill most of a vector by themselves, and joining them
 
 
 def join_heads(graph: Graph, guards: Guards) -> Graph:
-    """f(x A), f(x B) are two slices of f(x [A B]), which fills the lanes of a vector better."""
+    """Makes f(x A) and f(x B) two slices of f(x [A B]), which fills the lanes of a vector better."""
     families: dict[Hashable, list[Tensor]] = defaultdict(list)
     for head in filter(_is_narrow_head, graph.tensors()):
         families[head.op, head.inputs[0]].append(head)

@@ -9,7 +9,6 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import reduce
 from operator import mul, truediv
-from typing import NamedTuple
 
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
@@ -17,6 +16,7 @@ from fastinfer.graph.graph import Graph
 from fastinfer.graph.tensor import Tensor
 from fastinfer.passes.guards import Guards
 from fastinfer.passes.simplify import lift_requirements, permutation, scalar_value, share_equal
+from fastinfer.util.record import Record
 
 _DEEPEST_PRODUCT = 3  # levels of multiplications in which a normalization is looked for
 
@@ -81,8 +81,8 @@ def _transposed_product(y: Tensor) -> Tensor | None:
 # Softmax and normalization
 
 
-class _Spread(NamedTuple):
-    """A statistic is the mean square of `x`, or of its deviation from the mean if it is `centred`."""
+class _Spread(Record):
+    """A statistic: the mean square of `x`, or of its deviation from the mean if it is `centred`."""
 
     x: Tensor
     axes: list[int]
@@ -90,7 +90,7 @@ class _Spread(NamedTuple):
 
 
 def _softmax(y: Tensor) -> Tensor | None:
-    """e / sum(e), where e = exp(x - max(x))"""
+    """Finds e / sum(e), where e = exp(x - max(x))."""
     powers, total = _operands(y, "divide") or (None, None)
     if powers is None or total is None or not (exponent := _operands(powers, "exp")):
         return None
@@ -102,7 +102,7 @@ def _softmax(y: Tensor) -> Tensor | None:
 
 
 def _normalization(y: Tensor) -> Tensor | None:
-    """(x - mean) / sqrt(variance + epsilon) or x / sqrt(mean square + epsilon), among any other factors."""
+    """Finds (x - mean) / sqrt(variance + epsilon) or x / sqrt(mean square + epsilon), among any factors."""
     if not (_operands(y, "multiply") or _operands(y, "divide")):
         return None
     for root, is_divisor in _factors(y):
@@ -110,7 +110,12 @@ def _normalization(y: Tensor) -> Tensor | None:
         terms = None if radicand is None else _operands(_unreshaped(radicand), "add")
         for square, small in (terms, terms[::-1]) if terms else ():
             epsilon, spread = _number(small), _spread(square)
-            if epsilon is None or epsilon < 0 or not spread or root.shape != _kept_shape(*spread[:2]):
+            if (
+                epsilon is None
+                or epsilon < 0
+                or not spread
+                or root.shape != _kept_shape(spread.x, spread.axes)
+            ):
                 continue
             factors = _factors(y, [spread.x])
             value = next((x for x, divides in factors if not divides and _is_scaled(x, spread)), None)
@@ -144,7 +149,7 @@ def _expanded_normalization(y: Tensor) -> Tensor | None:
 
 
 def _factors(y: Tensor, whole: Collection[Tensor] = (), depth: int = 0) -> list[tuple[Tensor, bool]]:
-    """Each with whether it divides. Those that are `whole` or static are not taken apart."""
+    """The factors of `y`, and whether each divides. Those that are `whole` or static are not taken apart."""
     quotient = _operands(y, "divide")
     pair = quotient or _operands(y, "multiply")
     if not pair or y in whole or y.is_static or depth == _DEEPEST_PRODUCT:
@@ -197,7 +202,7 @@ def _squared(y: Tensor) -> Tensor | None:
 
 
 def _mean_of(y: Tensor) -> tuple[Tensor, list[int]] | None:
-    """What `y` is the mean of, and over which axes."""
+    """The tensor that `y` is the mean of, and the axes of that mean."""
     total, _ = _operands(_unreshaped(y), "divide") or (y, y)
     if not isinstance((total := _unreshaped(total)).op, p.Reduce):
         return None

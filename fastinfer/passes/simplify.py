@@ -15,7 +15,7 @@ from fastinfer.passes.guards import Guards
 
 
 def lift_requirements(graph: Graph) -> Graph:
-    """Move each `Require` to the graph's conditions, where it stands in the way of no other rewrite."""
+    """Moves each `Require` to the graph's conditions, where it stands in the way of no other pass."""
     conditions = {each.requirement: each for each in graph.conditions}
 
     def rule(x: Tensor, _: Tensor) -> Tensor | None:
@@ -39,7 +39,7 @@ def simplify(graph: Graph, guards: Guards) -> Graph:
 
 
 def share_equal(graph: Graph, guards: Guards) -> Graph:
-    """Compute equal tensors once."""
+    """Computes equal tensors once: common subexpression elimination."""
     seen: dict[Hashable, Tensor] = {}
 
     def rule(x: Tensor, _: Tensor) -> Tensor:

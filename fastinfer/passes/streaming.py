@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
@@ -11,10 +11,10 @@ from fastinfer.graph.ops.layout import view
 from fastinfer.graph.tensor import Tensor
 from fastinfer.passes.causality import Kind, kinds_of, refusal
 from fastinfer.passes.simplify import lift_requirements
+from fastinfer.util.record import Record
 
 
-@dataclass(frozen=True)
-class Streamed:
+class Streamed(Record):
     graph: Graph  # its inputs and its outputs are the model's, and then the states
     initial: tuple[Tensor, ...]  # of each state. They depend on nothing but weights and the batch size
     has_steps: tuple[bool, ...]  # for each of the model's outputs: whether it has a time axis
@@ -39,7 +39,7 @@ def streamed(graph: Graph) -> Streamed:
         if isinstance(x.op, p.Carry):
             return replace(x, inputs=(new_state(original, x.inputs[0]),))
         if isinstance(x.op, p.Scan):
-            for index, carry in enumerate(original.inputs[: len(x.inputs) // 2]):
+            for index, (carry, _) in enumerate(original.carries()):
                 following[carry] = Tensor(p.Final(index), (x,), carry.shape, carry.dtype, x.layers)
         if isinstance(x.op, p.Pad) and kinds.get(original) is Kind.EXTENDED:
             (source,), (_, kept, *before) = x.inputs, x.op.before

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from numpy.typing import NDArray
+
+from fastinfer.util.record import Record
 
 Array: TypeAlias = NDArray[Any]
 
@@ -24,13 +26,13 @@ def evaluate(size: Size, symbols: Mapping[str, int]) -> int:
     return size if isinstance(size, int) else size.at(symbols)
 
 
-class Spec(NamedTuple):
+class Spec(Record):
     dtype: str
     shape: tuple[Size, ...]
 
 
-class SizeCheck(NamedTuple):
-    """What the sizes of a call must satisfy."""
+class SizeCheck(Record):
+    """A condition that the sizes of a call must satisfy."""
 
     left: Size
     relation: Literal["==", ">="]
@@ -43,8 +45,8 @@ class SizeCheck(NamedTuple):
         return None if holds else f"{self.message} (needs {left} {self.relation} {right})"
 
 
-class Signature(NamedTuple):
-    """What a compiled model takes and gives, on any device."""
+class Signature(Record):
+    """The arrays that a compiled model takes and gives, on any device."""
 
     inputs: list[Spec]
     outputs: list[Spec]
@@ -59,7 +61,7 @@ class Code(Protocol):
     def address(self, function: str) -> int: ...
 
 
-class Compiled(NamedTuple):
+class Compiled(Record):
     signature: Signature
     code: Code
     weights: Array  # bytes, laid out as the code reads them

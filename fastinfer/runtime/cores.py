@@ -1,4 +1,4 @@
-"""How many threads this process can really keep busy."""
+"""The number of threads that this process can really keep busy."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ class CpuEngine(Engine):
         state: State | None,
         ticks: Array | None = None,
     ) -> None:
-        """`ticks` takes the counters of code that was compiled to time itself."""
+        """Prepares the calls. `ticks` takes the counters of code that was compiled to time itself."""
         super().__init__(compiled.signature, state)
         self.compiled, self._threads, symbols = compiled, threads, compiled.symbols
         inputs = [

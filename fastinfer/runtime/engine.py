@@ -21,16 +21,16 @@ class Engine(ABC):
     executable: Executable | None = None  # if the native shortcut can call it
 
     def __init__(self, signature: Signature, state: State | None) -> None:
-        """`state` is that of another engine of the same model, if this one is to go on from it."""
+        """Starts from zeros, or goes on from the `state` of another engine of the same model."""
         self.signature, self.state = signature, state or State(signature.states)
 
     @abstractmethod
     def _run_independent(self, arrays: Sequence[Array], advance: Advance) -> list[Array]:
-        """Any number of rows, in bounded memory."""
+        """Runs any number of independent rows, in bounded memory."""
 
     @abstractmethod
     def _run_batch(self, arrays: Sequence[Array], advance: Advance) -> list[Array]:
-        """Rows that must stay together."""
+        """Runs rows that must stay together."""
 
     def adopt(self, name: str, dtype: str, item: Any) -> Any:
         """Gives a caller's input as `run` takes it if it lies on this engine's device, and else None."""
@@ -62,7 +62,7 @@ class Engine(ABC):
         return symbols
 
     def _empty_results(self, arrays: Sequence[Array]) -> list[Array]:
-        """Where there are no rows, nothing tests the other sizes, which may then come out negative."""
+        """Allocates the results. With no rows the sizes go untested, so any that comes out negative is 0."""
         symbols, outputs = self._sizes_for(arrays), self.signature.outputs
         shapes = [[max(evaluate(size, symbols), 0) for size in y.shape] for y in outputs]
         if not arrays[0].shape[0]:

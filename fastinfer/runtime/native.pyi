@@ -1,18 +1,20 @@
 from collections.abc import Callable
-from typing import Any, Protocol, final
+from typing import Any, final
 
 from numpy.typing import NDArray
 
-class _Library(Protocol):
-    def address(self, function: str) -> int: ...
+from fastinfer.runtime.compiled import Code
 
 EMBEDDED_ADDRESS: int
+
+def cpuid(leaf: int, subleaf: int) -> list[int]: ...
+def saved_registers() -> int: ...
 
 @final
 class Executable:
     def __init__(
         self,
-        library: _Library,
+        library: Code,
         inputs: list[tuple[str, list[int]]],
         outputs: list[tuple[str, list[int]]],
         symbol_count: int,

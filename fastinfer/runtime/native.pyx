@@ -56,6 +56,10 @@ cdef extern from "fastinfer.h" nogil:
     int64_t fi_workspace_bytes(const fi_call *)
     int32_t fi_run_embedded(fi_run, const void *, void **, void **, const int64_t *, int64_t)
 
+cdef extern from "cpu_features.h":
+    void fi_cpuid(unsigned, unsigned, unsigned *)
+    unsigned fi_saved_registers()
+
 EMBEDDED_ADDRESS = <uintptr_t>&fi_run_embedded
 
 cdef enum:
@@ -81,6 +85,16 @@ cdef void change_salt() noexcept nogil:
 
 
 pthread_atfork(NULL, NULL, change_salt)  # unlike Python's hook, it also sees a server that forks in C
+
+
+def cpuid(unsigned leaf, unsigned subleaf):
+    cdef unsigned[4] words
+    fi_cpuid(leaf, subleaf, words)
+    return words
+
+
+def saved_registers():
+    return fi_saved_registers()
 
 
 cdef struct Port:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import operator
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from fastinfer.errors import DeviceError, InputError, UnsupportedError
+from fastinfer.util.record import Record
 
 PRECISIONS = ("float32", "bfloat16", "int8")
 
 
-@dataclass(frozen=True)
-class Options:
-    """As the caller gave them, so that a None is settled anew on each machine that a pickle reaches."""
+class Options(Record):
+    """The options as the caller gave them, so that a None is settled anew wherever a pickle is opened."""
 
     device: str = "cpu"
     backend: str = "auto"

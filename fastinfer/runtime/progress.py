@@ -17,7 +17,7 @@ def unwatched(count: int) -> None:
 
 
 class Progress:
-    """Appears on a terminal once the work has lasted a while, and leaves nothing behind."""
+    """A bar that appears on a terminal once the work has lasted a while, and leaves nothing behind."""
 
     def __init__(self, total: int | None, unit: str, verbose: object = True) -> None:
         self._total, self._unit, self._done = total, unit, 0

@@ -1,4 +1,4 @@
-"""What `model(x)` returns."""
+"""The array that `model(x)` returns."""
 
 from __future__ import annotations
 
@@ -21,5 +21,5 @@ class Result(np.ndarray[Any, Any]):
         return repr(self.numpy())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """As a plain array, so that stored results need no fastinfer."""
+        """Pickles as a plain array, so that stored results need no fastinfer."""
         return np.asarray(self).__reduce_ex__(protocol)

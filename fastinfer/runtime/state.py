@@ -16,7 +16,7 @@ ALIGNMENT = 64  # bytes: a cache line, and the widest vector
 
 
 class State:
-    """They lie in one buffer, each aligned. Engines of one model share it, and take turns."""
+    """The states of a model, aligned in one buffer. Its engines share it, and take turns."""
 
     def __init__(self, specs: Sequence[Spec]) -> None:
         self.specs, self._lock = specs, threading.Lock()

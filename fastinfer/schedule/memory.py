@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate
 
@@ -16,12 +15,12 @@ from fastinfer.graph.tensor import Tensor
 from fastinfer.runtime.state import ALIGNMENT
 from fastinfer.schedule.places import Buffer
 from fastinfer.schedule.program import ForLoop, Program
+from fastinfer.util.record import Record
 
 _TYPICAL_SIZE = 64  # stands in for run-time sizes when slots are compared
 
 
-@dataclass(frozen=True)
-class MemoryPlan:
+class MemoryPlan(Record):
     slots: dict[Buffer, int]
     slot_bytes: list[Dim]  # each the largest of its buffers
 

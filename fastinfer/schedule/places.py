@@ -1,9 +1,9 @@
-"""Where a tensor's elements are in memory."""
+"""Layouts and places, which say where a tensor's elements are in memory."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -11,12 +11,14 @@ import numpy as np
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim, Shape
+from fastinfer.util.record import Record
 
 Space = Literal["inputs", "outputs", "weights", "state", "scratch"]
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(Record):
+    """The dtype, shape and strides of an array, without its address."""
+
     dtype: str
     shape: Shape
     strides: Shape  # in elements; 0 along an axis of one element, so that equal layouts compare equal
@@ -84,15 +86,15 @@ def merge_axes(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shap
     return tuple(sizes), [tuple(step[i] for step in steps) for i in range(len(strides))]
 
 
-@dataclass(frozen=True)
-class Buffer:
+class Buffer(Record):
     space: Space
     index: int
     nbytes: Dim
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(Record):
+    """An array within a buffer."""
+
     buffer: Buffer
     offset: Dim  # in elements
     layout: Layout

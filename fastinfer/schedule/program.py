@@ -1,10 +1,10 @@
-"""What a back end is asked to run: kernel launches, in order, on places in memory."""
+"""The program that a back end runs: kernel launches, in order, on places in memory."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 
 from fastinfer.graph import dims
@@ -12,11 +12,11 @@ from fastinfer.graph import primitives as p
 from fastinfer.graph.graph import Graph
 from fastinfer.graph.tensor import Tensor
 from fastinfer.schedule.places import Layout, Place
+from fastinfer.util.record import Record
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """All that decides a kernel's code. Launches with equal kernels share it."""
+class Kernel(Record):
+    """The description that decides a kernel's code. Launches with equal kernels share it."""
 
     op: p.Fused
     operands: tuple[Layout, ...]  # those of the formula are broadcast to the result's shape
@@ -25,26 +25,23 @@ class Kernel:
     @cached_property
     def symbols(self) -> list[str]:
         sizes = [dim for each in (*self.operands, self.result) for dim in (*each.shape, *each.strides)]
-        return sorted(dims.symbols_in(*sizes, *(self.op.core.sizes() if self.op.core else ())))
+        return sorted(dims.symbols_in(*sizes, *self.op.sizes()))
 
     @property
     def depth(self) -> dims.Dim:
-        """Of a plain matmul or convolution: the multiply-adds for each element of the result. Otherwise 0."""
-        if isinstance(self.op.core, p.Conv):
-            return dims.size(self.operands[1].shape[:-1])
-        return self.operands[1].shape[-2] if isinstance(self.op.core, p.MatMul) else 0
+        """The multiply-adds for each element of the result."""
+        return self.op.depth(self.result.shape, [x.shape for x in self.operands])
 
     @cached_property
     def name(self) -> str:
-        """For profiles and assembly listings, such as "matmul_maximum_nx64"."""
+        """A name for profiles and assembly listings, such as "matmul_maximum_nx64"."""
         core = [type(self.op.core).__name__.lower()] if self.op.core else []
         steps = list(dict.fromkeys(term.function for term in self.op.formula.terms if term.arguments))
         shape = "x".join(str(dim) if re.fullmatch(r"\w+", str(dim)) else "var" for dim in self.result.shape)
         return "_".join([*(core + steps[:4] or ["copy" if self.operands else "fill"]), shape])
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(Record):
     kernel: Kernel
     places: tuple[Place, ...]  # of the operands, and last of the result
     layers: tuple[str, ...] = field(repr=False)  # `repr` keys the compile cache, and names change no code
@@ -54,16 +51,14 @@ class Launch:
         return f"{result} = {self.kernel.name}({', '.join(map(str, operands))})  # {', '.join(self.layers)}"
 
 
-@dataclass(frozen=True)
-class Assert:
-    """Stops the run if any of the flags is true."""
+class Assert(Record):
+    """A step that stops the run if any of the flags is true."""
 
     places: tuple[Place]
     message: str = field(repr=False)
 
 
-@dataclass(frozen=True)
-class ForLoop:
+class ForLoop(Record):
     loop: p.Loop
     steps: tuple[Launch | Assert, ...]
 
@@ -74,11 +69,10 @@ class ForLoop:
 Step = Launch | Assert | ForLoop
 
 
-@dataclass(frozen=True)
-class Program:
+class Program(Record):
     graph: Graph
     steps: tuple[Step, ...]
-    constants: tuple[Tensor, ...]  # static tensors: the recipe for each buffer of the "weights" space
+    constants: tuple[Tensor, ...]  # static tensors: the content of each buffer of the "weights" space
 
     def leaves(self) -> Iterator[Launch | Assert]:
         for step in self.steps:

@@ -19,6 +19,7 @@ from fastinfer.graph.tensor import Tensor
 from fastinfer.passes.simplify import permutation, scalar_value
 from fastinfer.schedule.places import Layout, Place, Space
 from fastinfer.schedule.program import Assert, ForLoop, Kernel, Launch, Program, Step
+from fastinfer.util import debug
 
 
 def schedule(graph: Graph) -> Program:
@@ -33,7 +34,9 @@ def schedule(graph: Graph) -> Program:
         scheduler.emit(x)
     for x, place in outputs + updates:  # the state last, when nothing reads it and no test can fail
         scheduler.copy_to(x, place, x.layers, None)
-    return Program(graph, tuple(scheduler.steps), tuple(scheduler.constants))
+    program = Program(graph, tuple(scheduler.steps), tuple(scheduler.constants))
+    debug.dump("schedule", "launches", program)
+    return program
 
 
 def _whole(space: Space, tensors: tuple[Tensor, ...]) -> list[tuple[Tensor, Place]]:
@@ -65,7 +68,7 @@ class _Scheduler:
             case p.History(index):
                 self._recorded.add(x.inputs[0].inputs[index].op)
             case p.Scan(loop):
-                for carry, following in _carries(x):
+                for carry, following in x.carries():
                     kept = loop.count + 1 if carry.op in self._recorded else 2
                     shape = (carry.shape[0], kept, *carry.shape[1:])
                     self._histories[carry.op] = self._scratch(carry.dtype, shape)
@@ -81,13 +84,13 @@ class _Scheduler:
                 self.request(x.inputs[0], self._requested[x], x.loop)
 
     def _destination(self, x: Tensor) -> Place:
-        """Where `x` goes if it has to be written."""
+        """The place where `x` goes if it has to be written."""
         if x not in self._requested:
             self._requested[x] = self._scratch(x.dtype, x.shape)
         return self._requested[x]
 
     def _after(self, steps: Dim, carry: Tensor) -> Place:
-        """Where `carry` is after so many steps. One that is not recorded has two places, used in turn."""
+        """The place of `carry` after so many steps. One that is not recorded has two, used in turn."""
         return self._histories[carry.op].at_step(steps if carry.op in self._recorded else steps % 2)
 
     def _scratch(self, dtype: str, shape: Shape) -> Place:
@@ -105,7 +108,7 @@ class _Scheduler:
     def emit(self, x: Tensor) -> None:
         if isinstance(x.op, p.Scan):
             loop = x.op.loop
-            for carry, following in _carries(x):
+            for carry, following in x.carries():
                 self.copy_to(carry.inputs[0], self._after(0, carry), x.layers, None)
                 self.copy_to(following, self._after(loop.step + 1, carry), x.layers, loop)
             self.steps.append(ForLoop(loop, tuple(self._bodies.pop(loop, ()))))
@@ -153,7 +156,7 @@ class _Scheduler:
         return self._placed[x]
 
     def copy_to(self, x: Tensor, place: Place, layers: tuple[str, ...], loop: p.Loop | None) -> None:
-        """Copy `x` to `place`, unless it is there already."""
+        """Copies `x` to `place`, unless it is there already."""
         if (value := scalar_value(x)) is not None:
             self._fill(place, value, layers, loop)
         elif self._place(x) != place:
@@ -198,13 +201,7 @@ class _Scheduler:
             self._bodies[loop].append(step)
 
 
-def _carries(scan: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each carry with its next value."""
-    half = len(scan.inputs) // 2
-    return zip(scan.inputs[:half], scan.inputs[half:], strict=True)
-
-
 def _is_merging_transposition(reshape: Tensor) -> bool:
-    """As when attention merges its heads. Written in the final order from the start, it needs no copy."""
+    """Whether it merges transposed axes, as of attention's heads. Written in that order, it needs no copy."""
     order = permutation(reshape.inputs[0])
-    return bool(order) and order is not None and order[-1] == len(order) - 1
+    return order is not None and order[-1:] == [len(order) - 1]

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Literal
 
-Stage = Literal["graph", "rewrites", "schedule", "ir", "asm"]
+Stage = Literal["graph", "rewrites", "schedule", "ir", "asm", "verify"]
 
 
 def wants(stage: Stage) -> bool:

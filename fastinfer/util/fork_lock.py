@@ -7,18 +7,14 @@ enters one meanwhile.
 
 from __future__ import annotations
 
-# A fork takes these modules' locks too, in the reverse order of import. Ours has to come first, since
-# the threads that it waits for may need theirs.
-import logging  # noqa: F401
+import logging  # noqa: F401  # for its fork hook: see `register_hooks`
 import os
 import threading
 from collections import Counter
 
-import h5py  # noqa: F401
-
 
 class _Gate:
-    """A readers-writer lock, whose writer is the fork."""
+    """A readers-writer lock, whose writer is the fork. Both sides may take it more than once."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -51,8 +47,19 @@ class _Gate:
 
 
 unforked = _Gate()
-os.register_at_fork(
-    before=unforked.before_fork,
-    after_in_parent=unforked.after_fork_in_parent,
-    after_in_child=unforked.after_fork_in_child,
-)
+
+
+def register_hooks() -> None:
+    """Has a fork wait for `unforked` before it takes the locks of the modules that are imported so far.
+
+    Hooks run in the reverse order of their registration. Ours must run first, since the threads that it
+    waits for may need those locks. So call this again after importing a module with a hook of its own.
+    """
+    os.register_at_fork(
+        before=unforked.before_fork,
+        after_in_parent=unforked.after_fork_in_parent,
+        after_in_child=unforked.after_fork_in_child,
+    )
+
+
+register_hooks()

@@ -5,9 +5,8 @@ import pytest
 from native import Fenced, Sketch, as_bfloat16, assert_equal_within, every_isa, planned
 
 from fastinfer.cpu.codegen import object_code
-from fastinfer.cpu.plan import Precision
+from fastinfer.cpu.primitives import Tiled
 from fastinfer.cpu.target import TARGETS, Target, host_target, runnable_targets, targets_for
-from fastinfer.cpu.tuned.matmul import Tiled
 from fastinfer.cpu.vector import bfloat16
 from fastinfer.graph import ops, oracle
 from fastinfer.passes import Guards
@@ -26,7 +25,7 @@ def spelled_out(monkeypatch):
 
 
 def built(s, graph, target):
-    return planned(graph, Guards(s.weights), target, precision=Precision("bfloat16"))
+    return planned(graph, Guards(s.weights), target, precision="bfloat16")
 
 
 def products(s):

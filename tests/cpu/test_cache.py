@@ -1,5 +1,11 @@
 """The compile cache saves time when it is sound, and costs nothing else when it is not."""
 
+import subprocess
+import sys
+from pathlib import Path
+
+import llvmlite
+import numba
 import numpy as np
 import pytest
 from native import Sketch
@@ -47,6 +53,33 @@ def test_a_new_version_of_the_compiler_compiles_again(folder, compilations, monk
     monkeypatch.setattr(cache, "_code_version", lambda: b"next")
     check_model()
     assert len(compilations) == 2
+
+
+def test_the_key_covers_all_source_that_makes_code():
+    program = "import sys, fastinfer.cpu.emit, fastinfer.cpu.plain, fastinfer.cpu.codegen\n"
+    program += (
+        "print(*(x.__file__ for name, x in sys.modules.items() if name.startswith('fastinfer.')), sep='\\n')"
+    )
+    used = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
+    missing = {Path(x).name for x in set(used) - set(cache._source_files()) if x.endswith(".py")}
+    assert missing == {"errors.py"}
+
+
+def test_the_key_covers_the_versions_of_numba_and_llvmlite(tmp_path, monkeypatch):
+    for package, file in zip((numba, llvmlite), cache._version_files(), strict=True):
+        assert package.__version__ in Path(file).read_text()
+    version, keys = tmp_path / "_version.py", set()
+    monkeypatch.setattr(cache, "_version_files", lambda: [version])
+    for text in ("0.63", "0.64"):
+        version.write_text(text)
+        keys.add(cache._code_version.__wrapped__())
+    assert len(keys) == 2
+
+
+def test_the_key_covers_numbas_settings(folder, monkeypatch):
+    cache.cached("a", lambda: b"old")
+    monkeypatch.setenv("NUMBA_LOOP_VECTORIZE", "0")
+    assert cache.cached("a", lambda: b"new") == b"new"
 
 
 @pytest.mark.parametrize(

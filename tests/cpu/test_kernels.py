@@ -13,7 +13,7 @@ ROWS = [{"n": n} for n in (1, 2, 3, 5, 7, 13, 17, 63, 401)]
 @pytest.fixture(autouse=True)
 def share_every_kernel(monkeypatch):
     """Small kernels too are then cut into parts, so that small tests cover the cutting."""
-    monkeypatch.setattr(work, "WORTH_SHARING", 0)
+    monkeypatch.setattr(work, "PARALLEL_THRESHOLD", 0)
     monkeypatch.setenv("FASTINFER_CACHE_DIR", "")
 
 

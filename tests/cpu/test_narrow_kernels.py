@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 from native import Fenced, Sketch, assert_equal_within, every_backend, every_isa, planned
 
+from fastinfer.compiler import optimize
 from fastinfer.cpu.codegen import object_code
+from fastinfer.cpu.primitives import Sparse
 from fastinfer.cpu.target import TARGETS, Target, host_target, runnable_targets, targets_for
-from fastinfer.cpu.tuned.sparse import Sparse
 from fastinfer.cpu.vector import bytes as byte_products
 from fastinfer.graph import dims, ops
-from fastinfer.passes import Guards, optimize
+from fastinfer.passes import Guards
 from fastinfer.passes.guards import all_hold
 
 
@@ -115,7 +116,7 @@ def test_sparse_rows_in_windows(depth, columns):
     outputs = [
         ops.matmul(row, pruned(s, depth, columns, density=0.02 if depth > 99 else 0.004)) for row in rows
     ]
-    assert cores(s.compile("avx512", *outputs)).count(Sparse(in_windows=True)) == 2
+    assert cores(s.compile("avx512", *outputs).plan).count(Sparse(in_windows=True)) == 2
     s.check("avx512", outputs, {"n": 1}, {"n": 5}, {"n": 70})
 
 
@@ -125,7 +126,7 @@ def test_a_pruned_weight_makes_nan_of_an_infinity_or_nan(backend):
     y = ops.matmul(s.input(256), pruned(s, 256, 250))
     x = s.random_inputs(n=67)[0]
     x[0::4, 100], x[1::4, 255], x[2::4, 7:9] = np.inf, np.nan, -np.inf
-    assert any(isinstance(core, Sparse) for core in cores(s.compile(backend, y)))
+    assert any(isinstance(core, Sparse) for core in cores(s.compile(backend, y).plan))
     s.check(backend, [y], [x], [x[:1]], [x[1:2]])
 
 
@@ -142,7 +143,7 @@ def test_inputs_are_gathered_where_windows_would_be_mostly_empty():
     s = Sketch()
     lopsided = s.rng.normal(size=(512, 512)) * (np.arange(512) % 16 == 0)
     assert Sparse(in_windows=False) in cores(
-        s.compile(host_target().isa, ops.matmul(s.input(512), s.weight(512, 512, value=lopsided)))
+        s.compile(host_target().isa, ops.matmul(s.input(512), s.weight(512, 512, value=lopsided))).plan
     )
 
 

@@ -9,7 +9,6 @@ import pytest
 from native import Sketch, as_bfloat16, assert_equal_within, planned
 
 from fastinfer.cpu.codegen import object_code
-from fastinfer.cpu.plan import Precision
 from fastinfer.cpu.target import TARGETS, targets_for
 from fastinfer.graph import dims, ops, oracle
 from fastinfer.passes import Guards
@@ -103,6 +102,6 @@ def test_the_dot_product_of_bfloat16(tmp_path):
     s = Sketch()
     graph = s.graph(ops.matmul(ops.maximum(s.input(131), 0), s.weight(131, 150)) + s.weight(150))
     target = targets_for(TARGETS["neon"].triple, {"bf16"}, "neoverse-v1")["neon"]
-    plan = planned(graph, Guards(s.weights), target, precision=Precision("bfloat16"))
+    plan = planned(graph, Guards(s.weights), target, precision="bfloat16")
     rounded = [as_bfloat16(s.weights[0]), s.weights[1]]
     assert_agrees(s, plan, "bfdot", lambda x: oracle.run(graph, rounded, [as_bfloat16(x)]), tmp_path)

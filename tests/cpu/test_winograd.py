@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from native import Sketch, assert_equal_within, every_isa
 
-from fastinfer.cpu.tuned.winograd import OutputTransform
+from fastinfer.cpu.primitives import OutputTransform
 from fastinfer.graph import ops, oracle
 
 LOWEST = float(np.finfo("float32").min)

@@ -5,9 +5,8 @@ import pytest
 from native import Fenced, Sketch, every_isa, planned
 
 from fastinfer.cpu import work
-from fastinfer.cpu.plan import Precision
+from fastinfer.cpu.primitives import Tiled
 from fastinfer.cpu.target import runnable_targets
-from fastinfer.cpu.tuned.matmul import Tiled
 from fastinfer.graph import dims, ops
 from fastinfer.passes import Guards
 
@@ -16,7 +15,7 @@ needs_avx2 = pytest.mark.skipif("avx2" not in runnable_targets(), reason="only A
 
 @pytest.fixture(autouse=True)
 def share_every_kernel(monkeypatch):
-    monkeypatch.setattr(work, "WORTH_SHARING", 0)
+    monkeypatch.setattr(work, "PARALLEL_THRESHOLD", 0)
     monkeypatch.setenv("FASTINFER_CACHE_DIR", "")
     monkeypatch.setenv("FASTINFER_SKIP_REWRITES", "across_rows,winograd")
 
@@ -28,7 +27,7 @@ def products(plan):
 def assert_skipping_changes_no_bit(s, outputs, cases, monkeypatch, precision="float32"):
     def compiled():
         graph, target = s.graph(*outputs), runnable_targets()["avx2"]
-        return Fenced(planned(graph, Guards(s.weights), target, True, Precision(precision)), s.weights)
+        return Fenced(planned(graph, Guards(s.weights), target, True, precision), s.weights)
 
     skipping = compiled()
     assert all(product.many_rows_skip_zeros for product in products(skipping.plan))

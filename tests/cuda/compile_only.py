@@ -16,7 +16,6 @@ from native import Sketch
 from fastinfer.cuda import arrays, tuning
 from fastinfer.cuda.driver import cuda
 from fastinfer.cuda.plan import Plan
-from fastinfer.passes import Guards
 
 PTXAS = next(file.locate() for file in metadata.files("nvidia-cuda-nvcc") if file.name == "ptxas")
 
@@ -27,7 +26,7 @@ def kernels(names):
         if sketch.__name__ in names or not names:
             s = Sketch()
             outputs, _ = sketch(s, 17)
-            for stage in Plan.of(s.graph(*outputs), Guards(s.weights), tuning.DEFAULT).stages:
+            for stage in Plan.of(s.optimized(*outputs), tuning.DEFAULT).stages:
                 yield f"{sketch.__name__} {stage.name}", stage.kernel, stage.signature
 
 

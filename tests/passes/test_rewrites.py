@@ -3,9 +3,10 @@
 import pytest
 from native import Sketch, assert_equal_within
 
+from fastinfer.compiler import optimize
 from fastinfer.graph import dims, ops, oracle
 from fastinfer.graph.rows import rows_are_independent
-from fastinfer.passes import Guards, optimize
+from fastinfer.passes import Guards
 from fastinfer.passes.guards import all_hold
 from fastinfer.schedule.memory import plan_memory
 from fastinfer.schedule.scheduler import schedule

@@ -1,16 +1,18 @@
-"""A second form of a narrow dense network, for batches: each lane of a vector holds another row.
+"""A variant of a narrow dense network, for batches: each lane of a vector holds another row.
 
 Vectors along a layer of 10 units waste 6 lanes in 16, and a softmax has to add across lanes. With every
 tensor transposed to [feature, row], no lane is idle at any width. It costs one transposition of each input
-and output. The form takes exactly `ROWS` rows; the ordinary one takes what is left of a batch.
+and output. The variant takes exactly `ROWS` rows; the ordinary one takes what is left of a batch.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 
+from fastinfer.cpu.options import CpuOptions
+from fastinfer.cpu.primitives import Tiled
 from fastinfer.cpu.target import Target
-from fastinfer.cpu.tuned.matmul import Tiled, choose_tile
+from fastinfer.cpu.tiling import choose_tile
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.graph import Graph, label
@@ -18,7 +20,6 @@ from fastinfer.graph.ops.layout import view
 from fastinfer.graph.tensor import Tensor
 from fastinfer.passes import Guards
 from fastinfer.passes.fuse import copy, fuse
-from fastinfer.util import debug
 
 ROWS = 64
 _WIDEST = 128  # features, so that a layer's input stays in the level-1 cache
@@ -26,14 +27,14 @@ _WIDEST = 128  # features, so that a layer's input stays in the level-1 cache
 _TRANSPOSITION_COST, _TERM_COST, _SOFTMAX_COST = 5, 8, 40
 
 
-def across_rows(graph: Graph, guards: Guards, target: Target) -> Graph | None:
-    """The transposed graph, packed, if this fused graph with independent rows has one that is faster."""
-    tensors = [x for x in graph.tensors() if not x.is_static]
-    if debug.skips("across_rows") or not (
-        all(map(_can_transpose, tensors)) and _pays(graph, tensors, target)
-    ):
+def across_rows(graph: Graph, guards: Guards, cpu: CpuOptions) -> Graph | None:
+    """The transposed graph, packed, if it is faster than this fused one."""
+    tensors, target = [x for x in graph.tensors() if not x.is_static], cpu.target
+    if not (all(map(_can_transpose, tensors)) and _pays(graph, tensors, target)):
         return None
     transposed: dict[Tensor, Tensor] = {}
+
+    inputs = {x.op: replace(x, shape=(ROWS, *x.shape[1:])) for x in graph.inputs}
 
     def operand(x: Tensor) -> Tensor:
         return ops.reshape(x, (-1, 1)) if x.is_static else transposed[x]
@@ -42,7 +43,7 @@ def across_rows(graph: Graph, guards: Guards, target: Target) -> Graph | None:
         shape = (x.shape[1], ROWS)
         match x.op:
             case p.Input():
-                y = copy(ops.transpose(replace(x, shape=shape[::-1]), (1, 0)))
+                y = copy(ops.transpose(inputs[x.op], (1, 0)))
             case p.View(start, _, steps):
                 y = view(operand(x.inputs[0]), (start[1], 0), [(0, steps[1], shape[0]), (1, 1, ROWS)])
             case p.Fused(core, arity, formula):
@@ -64,7 +65,7 @@ def across_rows(graph: Graph, guards: Guards, target: Target) -> Graph | None:
         label([y], x.layers)
         transposed[x] = y
     outputs = tuple(ops.transpose(transposed[y], (1, 0)) for y in graph.outputs)
-    return fuse(Graph((), outputs), guards)
+    return fuse(Graph(tuple(inputs.values()), outputs), guards)
 
 
 def _can_transpose(x: Tensor) -> bool:
@@ -105,8 +106,8 @@ def _pays(graph: Graph, tensors: list[Tensor], target: Target) -> bool:
 
 def _product(
     x: Tensor, weights: Tensor, bias: tuple[Tensor, ...], target: Target
-) -> tuple[Tiled, tuple[Tensor, ...]]:
-    """(x W)' = W' x': now the weights are the left operand, and the rows make the panels."""
+) -> tuple[p.Core, tuple[Tensor, ...]]:
+    """The product (x W)' = W' x': the weights are the left operand, and the rows make the panels."""
     tile = choose_tile(target, x.dtype, weights.shape[1], ROWS, whole_panels=True)
     panels = view(x, (0, 0), [(1, tile.width, ROWS // tile.width), (0, 1, x.shape[0]), (1, 1, tile.width)])
     return Tiled(tile, 0, 1, biased=False), (ops.transpose(weights, (1, 0)), panels, *bias)

@@ -1,58 +1,56 @@
-"""Finds the pairs of a widening convolution and a depthwise one that can run as one kernel."""
+"""Makes one kernel of a convolution that widens the channels and the depthwise one after it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import replace
 
-from fastinfer.cpu.target import Target
-from fastinfer.cpu.tuned.depthwise import UNROLLED_TAPS
-from fastinfer.cpu.tuned.matmul import Tile, choose_tile
+from fastinfer.cpu.options import CpuOptions
+from fastinfer.cpu.passes.pack import Packer, with_core
+from fastinfer.cpu.primitives import UNROLLED_TAPS, ExpandDepthwise
+from fastinfer.cpu.tiling import choose_tile
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
-from fastinfer.graph.graph import Graph
+from fastinfer.graph.graph import Graph, layers_of
 from fastinfer.graph.tensor import Tensor
-from fastinfer.util import debug
+from fastinfer.passes import Guards
 
 _MAX_RING_BYTES = 64 << 10  # it is on the stack
 
 
-@dataclass(frozen=True)
-class Chain:
-    tile: Tile
-    padding: tuple[int, int]
-    padded_width: int
+def expand_depthwise(graph: Graph, guards: Guards, cpu: CpuOptions) -> Graph:
+    users, target, packer = graph.users(), cpu.target, Packer(guards, cpu.target)
 
-
-def find_chains(graph: Graph, target: Target) -> dict[Tensor, tuple[Tensor, Chain]]:
-    """For each such depthwise convolution, the convolution before it."""
-    users, chains = graph.users(), {}
-    for y in () if debug.skips("expand_depthwise") else graph.tensors():
+    def rule(y: Tensor, original: Tensor) -> Tensor | None:
         if not (conv := _image_conv(y)) or conv.groups != y.shape[-1] or conv.dilations != (1, 1):
-            continue
-        padded, (*window, channels, _) = y.inputs[0], map(dims.fixed, y.inputs[1].shape)
-        is_padded = isinstance(padded.op, p.Pad) and padded.op.value == 0
-        wide = padded.inputs[0] if is_padded else padded
-        if (
-            not (first := _image_conv(wide))
-            or first.groups > 1
-            or len(users[wide]) > 1
-            or len(users[padded]) > 1
-        ):
-            continue
-        is_bare = isinstance(wide.op, p.Fused) and wide.op.arity == len(wide.inputs)
+            return None
+        if any(len(users[x]) > 1 for x in (original.inputs[0], _unpadded(original.inputs[0]))):
+            return None
+        assert isinstance(y.op, p.Fused)
+        padded, kernel, *bias = y.inputs[: y.op.arity]
+        wide, (*window, channels) = _unpadded(padded), map(dims.fixed, kernel.shape[:-1])
+        if not (first := _image_conv(wide)) or first.groups > 1 or window[0] < conv.strides[0]:
+            return None
+        assert isinstance(wide.op, p.Fused)
         keeps_channels = channels == 1 and (wide.shape[0], wide.shape[-1]) == (y.shape[0], y.shape[-1])
-        if (
-            not (is_bare and keeps_channels)
-            or y.shape[-1] % target.lanes(y.dtype)
-            or window[0] < conv.strides[0]
-        ):
-            continue
+        if wide.op.arity < len(wide.inputs) or not keeps_channels or y.shape[-1] % target.lanes(y.dtype):
+            return None
         tile = choose_tile(target, y.dtype, wide.shape[2], y.shape[-1], whole_panels=True, widest=3)
         top, left = map(dims.fixed, padded.op.before[1:3]) if isinstance(padded.op, p.Pad) else (0, 0)
         width = dims.fixed(padded.shape[2])
-        if window[0] * width * tile.width * 4 <= _MAX_RING_BYTES and window[1] <= UNROLLED_TAPS:
-            chains[y] = wide, Chain(tile, (top, left), width)
-    return chains
+        if window[0] * width * tile.width * 4 > _MAX_RING_BYTES or window[1] > UNROLLED_TAPS:
+            return None
+        x, weights, *first_bias = wide.inputs
+        product, operands = packer.conv(first, x, weights, first_bias, wide.shape, tile)
+        depthwise, (_, taps) = packer.depthwise(conv, padded, kernel, bias)
+        product = replace(product, streams_weights=False)
+        core = ExpandDepthwise(product, wide.op.formula, (top, left), width, depthwise)
+        return replace(with_core(y, core, (*operands, taps)), layers=layers_of(wide, y))
+
+    return graph.rebuild(rule)
+
+
+def _unpadded(x: Tensor) -> Tensor:
+    return x.inputs[0] if isinstance(x.op, p.Pad) and x.op.value == 0 else x
 
 
 def _image_conv(y: Tensor) -> p.Conv | None:

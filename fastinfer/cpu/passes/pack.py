@@ -1,122 +1,100 @@
-"""Puts products and convolutions into the forms that the tuned kernels take.
+"""Puts products and convolutions into the layouts that the tuned kernels take.
 
-Packing is written as graph operations. On weights they are static, and so part of the load-time recipe.
+Packing is written as graph operations. On weights they are static, and so computed at load time.
 On an operand that is computed, such as attention's keys, the same operations become a copy.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
-import numpy as np
-
-from fastinfer.cpu.passes.expand_depthwise import Chain, find_chains
-from fastinfer.cpu.passes.quantize import SMALL_MATRIX, may_be_rounded
-from fastinfer.cpu.passes.skip_zeros import with_zero_skipping
-from fastinfer.cpu.passes.sparse import try_sparse
-from fastinfer.cpu.passes.winograd import choose_tile_sizes
+from fastinfer.cpu.options import CpuOptions
 from fastinfer.cpu.passes.words import bfloat16_words, byte_words, offset_correction
+from fastinfer.cpu.primitives import (
+    Depthwise,
+    Tiled,
+)
 from fastinfer.cpu.target import Target
-from fastinfer.cpu.tuned.depthwise import Depthwise
-from fastinfer.cpu.tuned.expand_depthwise import ExpandDepthwise
-from fastinfer.cpu.tuned.matmul import Tile, Tiled, choose_tile
-from fastinfer.cpu.tuned.winograd import InputTransform, OutputTransform, filter_transform
-from fastinfer.cpu.tuned.winograd_guard import Energies, weighting
-from fastinfer.cpu.vector.bytes import moves_signs, spare_registers, wants_unsigned
+from fastinfer.cpu.tiling import Tile, choose_tile
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim, Shape
 from fastinfer.graph.formula import Formula, Term
-from fastinfer.graph.graph import Graph, layers_of
+from fastinfer.graph.graph import Graph, toposort
 from fastinfer.graph.ops.layout import view
 from fastinfer.graph.tensor import Tensor, precompute
 from fastinfer.passes import Guards
 from fastinfer.passes.fuse import copy
+from fastinfer.util.record import Record
 
+SMALL_MATRIX = 128 * 128  # up to this many weights stay float32: they are in cache, and converting costs more
 _CACHED_WEIGHTS = 1 << 18  # elements: the weights of a larger model come from beyond the level-2 cache
 _MIN_PAIRED = 32  # channels and columns; with fewer, rounding the input costs what pairs would save
 
-Packed = tuple[p.Primitive, tuple[Tensor, ...]]  # a core and its operands
+Operands = tuple[Tensor, ...]
 
 
-def pack(graph: Graph, guards: Guards, target: Target, in_bfloat16: bool = False) -> Graph:
-    is_large = sum(weight.size for weight in guards.weights) > _CACHED_WEIGHTS
-    winograd_sizes = choose_tile_sizes(graph)
-    chains = find_chains(graph, target)
-    chained = {wide for wide, _ in chains.values()}
-    rebuilt: dict[Tensor, Tensor] = {}  # before packing
+def pack(graph: Graph, guards: Guards, cpu: CpuOptions) -> Graph:
+    """Makes a `Tiled` or a `Depthwise` of each product and convolution that is left."""
 
-    def rule(y: Tensor, original: Tensor) -> Tensor | None:
-        rebuilt[original] = y
-        op, layers = y.op, y.layers
+    def rule(y: Tensor, _: Tensor) -> Tensor | None:
+        op = y.op
         if not (isinstance(op, p.Fused) and isinstance(op.core, p.MatMul | p.Conv)):
             return None
         x, weights, *bias = y.inputs[: op.arity]
-        packer = _Packer(guards, target, is_large, in_bfloat16 and may_be_rounded(weights))
+        packer = Packer(guards, cpu.target, cpu.precision == "bfloat16" and may_be_rounded(weights))
         if weights.dtype == "int8" and op.formula.terms[0].dtype == "int32":
-            core, operands = packer.bytes(op.core, x, weights, y.shape)
-        elif original not in chained and (found := packer.sparse(op.core, x, weights, bias, y.shape)):
-            core, operands = found
-        elif isinstance(op.core, p.MatMul):
-            core, operands = packer.matmul(x, weights, bias, y.shape)
-        elif weights.shape[-2] == 1 and op.core.groups > 1:
-            core, operands = packer.depthwise(op.core, x, weights, bias)
-            if original in chains:
-                wide, chain = chains[original]
-                core, operands = packer.chain(rebuilt[wide], chain, core, operands[1])
-                layers = layers_of(wide, y)
-        elif size := winograd_sizes.get(original):
-            core, operands = packer.winograd(size, x, weights, bias, y.shape)
-        else:
-            core, operands = packer.conv(op.core, x, weights, bias, y.shape)
-        packed = p.Fused(core, len(operands), op.formula)
-        return Tensor(packed, (*operands, *y.inputs[op.arity :]), y.shape, y.dtype, layers)
+            return with_core(y, *packer.bytes(op.core, x, weights, y.shape))
+        if isinstance(op.core, p.MatMul):
+            return with_core(y, *packer.matmul(x, weights, bias, y.shape))
+        if weights.shape[-2] == 1 and op.core.groups > 1:
+            return with_core(y, *packer.depthwise(op.core, x, weights, bias))
+        return with_core(y, *packer.conv(op.core, x, weights, bias, y.shape))
 
     return graph.rebuild(rule)
 
 
-@dataclass(frozen=True)
-class _Packer:
+def with_core(y: Tensor, core: p.Core, operands: Sequence[Tensor]) -> Tensor:
+    """The kernel `y` with another core, and the same epilogue."""
+    assert isinstance(y.op, p.Fused)
+    op = p.Fused(core, len(operands), y.op.formula)
+    return replace(y, op=op, inputs=(*operands, *y.inputs[y.op.arity :]))
+
+
+class Packer(Record):
+    """Lays out the operands of a product. Each method returns a core and its operands."""
+
     guards: Guards
     target: Target
-    is_large_model: bool
-    in_bfloat16: bool
+    in_bfloat16: bool = False
 
-    def matmul(self, a: Tensor, b: Tensor, bias: list[Tensor], shape: Shape) -> Packed:
+    def matmul(self, a: Tensor, b: Tensor, bias: list[Tensor], shape: Shape) -> tuple[Tiled, Operands]:
         left, right = self._for_pairs(a, b) if b.rank == 2 else (a, b)
-        core, panels = self._tiled(_with_bias(right, bias), shape[b.rank - 2 : -1], 1, bool(bias))
-        core = with_zero_skipping(core, left, right, self.guards, self.target)
+        core, panels = self.tiled(_with_bias(right, bias), shape[b.rank - 2 : -1], 1, bool(bias))
         if a.loop and b.is_static:
-            core = replace(core, turn=a.loop.step, streams_weights=False)
+            core = replace(core, loop_step=a.loop.step, streams_weights=False)
         return core, (left, panels)
 
-    def sparse(
-        self, op: p.MatMul | p.Conv, x: Tensor, weights: Tensor, bias: list[Tensor], shape: Shape
-    ) -> Packed | None:
-        if isinstance(op, p.Conv):
-            if op.groups > 1 or set(weights.shape[:-2]) != {1}:
-                return None
-            x = view(x, [0] * x.rank, [*_positions(op, shape), (x.rank - 1, 1, x.shape[-1])])
-            weights = ops.reshape(weights, weights.shape[-2:])
-        return try_sparse(x, weights, bias, self.guards, self.target)
-
-    def bytes(self, op: p.MatMul | p.Conv, x: Tensor, weights: Tensor, shape: Shape) -> Packed:
+    def bytes(
+        self, op: p.MatMul | p.Conv, x: Tensor, weights: Tensor, shape: Shape
+    ) -> tuple[Tiled, Operands]:
         *window, channels, columns = map(dims.fixed, weights.shape)
         words = dims.ceil_div(channels, 4)
-        x = _extended(x if _has_dense_rows(x) else copy(x), (*x.shape[:-1], 4 * words))
-        matrix = ops.reshape(_extended(weights, (*window, 4 * words, columns)), (-1, columns))
+        x = extended(x if _has_dense_rows(x) else copy(x), (*x.shape[:-1], 4 * words))
+        matrix = ops.reshape(extended(weights, (*window, 4 * words, columns)), (-1, columns))
         bias = []
-        if x.dtype == "int8" and wants_unsigned(self.target):
+        if x.dtype == "int8" and self.target.reads_bytes_unsigned:
             x, bias = _plus_128(x), [precompute(offset_correction, [matrix], (columns,), "int32")]
         matrix = _with_bias(precompute(byte_words, [matrix], (matrix.shape[0] // 4, columns), "int32"), bias)
         if isinstance(op, p.Conv):
-            moves = [*_positions(op, shape), *_taps(op, window)]
+            moves = [*positions(op, shape), *_taps(op, window)]
         else:
             moves = [(axis, 1, size) for axis, size in enumerate(x.shape[:-1])]
-        registers = self.target.registers - spare_registers(self.target, x.dtype == "int8")
+        registers = self.target.registers_for_bytes(x.dtype == "int8")
         tile = choose_tile(replace(self.target, registers=registers), "int32", dims.size(shape[:-1]), columns)
-        core, panels = self._tiled(matrix, shape[:-1], len(window) + 1, bool(bias), tile)
-        can_negate = moves_signs(self.target, x.dtype == "int8") and self.guards.assume(weights > -128)
+        core, panels = self.tiled(matrix, shape[:-1], len(window) + 1, bool(bias), tile)
+        can_negate = x.dtype == "int8" and self.target.moves_byte_signs and self.guards.assume(weights > -128)
         core = replace(core, words="bytes", can_negate=can_negate)
         return core, (view(x, [0] * x.rank, [*moves, (x.rank - 1, 4, words)]), panels)
 
@@ -128,22 +106,22 @@ class _Packer:
         bias: list[Tensor],
         shape: Shape,
         tile: Tile | None = None,
-    ) -> Packed:
+    ) -> tuple[Tiled, Operands]:
         if op.groups == 1 and tile is None:
             x, kernel = self._for_pairs(x, kernel)
         *window, channels, filters = map(dims.fixed, kernel.shape)
         groups = [(x.rank - 1, channels, op.groups)] * (op.groups > 1)
-        moves = [*groups, *_positions(op, shape), *_taps(op, window), (x.rank - 1, 1, channels)]
+        moves = [*groups, *positions(op, shape), *_taps(op, window), (x.rank - 1, 1, channels)]
         windows = view(x, [0] * x.rank, moves)
         matrix = _with_bias(ops.reshape(kernel, (-1, filters)), bias)
         if groups:
             matrix = ops.transpose(ops.reshape(matrix, (-1, op.groups, filters // op.groups)), (1, 0, 2))
-        core, panels = self._tiled(matrix, shape[:-1], len(window) + 1, bool(bias), tile)
-        if tile is None:
-            core = with_zero_skipping(core, x, kernel, self.guards, self.target)
+        core, panels = self.tiled(matrix, shape[:-1], len(window) + 1, bool(bias), tile)
         return replace(core, groups=op.groups), (windows, panels)
 
-    def depthwise(self, op: p.Conv, x: Tensor, kernel: Tensor, bias: list[Tensor]) -> Packed:
+    def depthwise(
+        self, op: p.Conv, x: Tensor, kernel: Tensor, bias: list[Tensor]
+    ) -> tuple[Depthwise, Operands]:
         *window, _, filters = map(dims.fixed, kernel.shape)
         if filters != op.groups:  # several filters for each channel: give each its own copy
             whole = [(axis, 1, size) for axis, size in enumerate(x.shape)]
@@ -153,38 +131,8 @@ class _Packer:
         panels = _panels(matrix, self.target.lanes(x.dtype, filters))
         return Depthwise(tuple(window), op.strides, op.dilations), (x, panels)
 
-    def chain(self, wide: Tensor, chain: Chain, depthwise: p.Primitive, taps: Tensor) -> Packed:
-        assert isinstance(wide.op, p.Fused) and isinstance(wide.op.core, p.Conv)
-        x, kernel, *bias = wide.inputs
-        product, operands = self.conv(wide.op.core, x, kernel, bias, wide.shape, chain.tile)
-        assert isinstance(product, Tiled) and isinstance(depthwise, Depthwise)
-        product = replace(product, streams_weights=False)
-        core = ExpandDepthwise(product, wide.op.formula, chain.padding, chain.padded_width, depthwise)
-        return core, (*operands, taps)
-
-    def winograd(self, size: int, x: Tensor, kernel: Tensor, bias: list[Tensor], shape: Shape) -> Packed:
-        (batch, height, width, filters), channels, side = shape, x.shape[-1], size + 2
-        where = (batch, dims.ceil_div(height, size), dims.ceil_div(width, size))
-        x = _extended(x, (batch, where[1] * size + 2, where[2] * size + 2, channels))
-        moves = [
-            (0, 1, batch),
-            (1, size, where[1]),
-            (2, size, where[2]),
-            (1, 1, side),
-            (2, 1, side),
-            (3, 1, channels),
-        ]
-        points = _kernel(InputTransform(size), [view(x, [0] * 4, moves)], (side * side, *where, channels))
-        both_ways = ops.constant(np.kron(filter_transform(size), filter_transform(size)), x.dtype)
-        matrices = ops.reshape(ops.matmul(both_ways, ops.reshape(kernel, (9, -1))), (-1, channels, filters))
-        core, panels = self._tiled(matrices, where, 1, False)
-        products = _kernel(core, [points, panels], (side * side, *where, filters))
-        weights = precompute(weighting, [kernel, *(y for y in bias if y.is_static)], (channels + 1,), x.dtype)
-        energies = _kernel(Energies(), [x, weights, points], x.shape[:-1])
-        return OutputTransform(size), (energies, products, x, weights, kernel, *bias)
-
     def _for_pairs(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Where the CPU is to multiply pairs of bfloat16, `x` in those, and both with an even depth.
+        """The operands, with `x` in bfloat16 and an even depth, if the CPU is to multiply pairs of those.
 
         A loop's state stays float32, or its rounding would build up from step to step.
         """
@@ -194,16 +142,16 @@ class _Packer:
         if channels < _MIN_PAIRED or columns < _MIN_PAIRED:
             return x, weights
         even = dims.round_up(channels, 2)
-        return _extended(_in_bfloat16(x), (*x.shape[:-1], even)), _extended(weights, (*window, even, columns))
+        return extended(_in_bfloat16(x), (*x.shape[:-1], even)), extended(weights, (*window, even, columns))
 
-    def _tiled(
+    def tiled(
         self, matrix: Tensor, rows: Shape, depth_axes: int, biased: bool, tile: Tile | None = None
     ) -> tuple[Tiled, Tensor]:
         halves = self.in_bfloat16 and not tile and matrix.rank == 2 and _is_worth_halving(matrix, biased)
         tile = tile or choose_tile(
             self.target, matrix.dtype, dims.size(rows), matrix.shape[-1], in_pairs=halves
         )
-        streams = self.is_large_model and matrix.is_static
+        streams = self.guards.weight_count > _CACHED_WEIGHTS and matrix.is_static
         core = Tiled(tile, matrix.rank - 2, depth_axes, biased, streams_weights=streams)
         panels = _panels(matrix, tile.width)
         if not halves:
@@ -214,12 +162,19 @@ class _Packer:
         )
 
 
-def _positions(op: p.Conv, shape: Shape) -> list[tuple[int, int, Dim]]:
+def positions(op: p.Conv, shape: Shape) -> list[tuple[int, int, Dim]]:
     return [(axis, step, shape[axis]) for axis, step in enumerate((1, *op.strides))]
 
 
 def _taps(op: p.Conv, window: list[int]) -> list[tuple[int, int, Dim]]:
     return [(axis + 1, step, window[axis]) for axis, step in enumerate(op.dilations)]
+
+
+def may_be_rounded(weights: Tensor) -> bool:
+    """Whether these are no fixed table or filters of a raw signal, whose weak bins rounding would lose."""
+    if not weights.is_static or (weights.rank > 2 and weights.shape[-2] == 1):
+        return False
+    return any(isinstance(x.op, p.Weight) for x in toposort([weights]))
 
 
 def _is_worth_halving(weights: Tensor, biased: bool = False) -> bool:
@@ -238,16 +193,11 @@ def _plus_128(x: Tensor) -> Tensor:
     return Tensor(p.Fused(None, 0, Formula((*terms, Term("xor", "uint8", (1, 2))))), (x,), x.shape, "uint8")
 
 
-def _kernel(core: p.Primitive, operands: list[Tensor], shape: Shape) -> Tensor:
-    dtype = operands[0].dtype
-    return Tensor(p.Fused(core, len(operands), Formula.identity(dtype)), tuple(operands), shape, dtype)
-
-
 def _with_bias(matrix: Tensor, bias: list[Tensor]) -> Tensor:
     return ops.concat([ops.expand_dims(bias[0], 0), matrix], 0) if bias else matrix
 
 
-def _extended(x: Tensor, shape: Shape) -> Tensor:
+def extended(x: Tensor, shape: Shape) -> Tensor:
     """`x` with zeros after it, up to `shape`."""
     if x.shape == shape:
         return x
@@ -260,7 +210,7 @@ def _panels(matrix: Tensor, width: int) -> Tensor:
     """matrix[..., k, column] as [..., panel, k, column within it], the last panel filled up with zeros."""
     *leading, depth, columns = matrix.shape
     count, last = dims.ceil_div(columns, width), matrix.rank - 1
-    matrix = _extended(matrix, (*leading, depth, count * width))
+    matrix = extended(matrix, (*leading, depth, count * width))
     if not (matrix.is_static or _has_dense_rows(matrix)):
         matrix = copy(matrix)
     batch = [(axis, 1, size) for axis, size in enumerate(leading)]

@@ -1,4 +1,4 @@
-"""The rewrite of `precision="int8"`: products that gain from it are done on bytes.
+"""The pass of `precision="int8"`: products that gain from it are done on bytes.
 
     x W + b  ≈  (round(x 127 / X) round(W 127 / V)) X V / 127² + b
 
@@ -14,28 +14,29 @@ from functools import cache
 
 import numpy as np
 
+from fastinfer.cpu.options import CpuOptions
+from fastinfer.cpu.passes.pack import SMALL_MATRIX, may_be_rounded
 from fastinfer.cpu.passes.sparse import is_very_sparse
 from fastinfer.cpu.passes.winograd import suits_winograd
 from fastinfer.cpu.target import Target
 from fastinfer.errors import InputError
 from fastinfer.graph import dims, ops, oracle
 from fastinfer.graph import primitives as p
-from fastinfer.graph.graph import Graph, toposort
+from fastinfer.graph.graph import Graph
 from fastinfer.graph.oracle import Array
 from fastinfer.graph.tensor import Tensor
 from fastinfer.passes import Guards
 from fastinfer.passes.fold import is_linear
 from fastinfer.passes.simplify import scalar_value
 
-SMALL_MATRIX = 128 * 128  # up to this many weights stay float32: they are in cache, and converting costs more
 _MIN_CHANNELS, _MIN_COLUMNS = 16, 32
 _DEPTHS = range(64, 1 << 16)  # beyond it, a sum could overflow
 _TINY = 1e-30  # stands in for the largest magnitude of nothing but zeros
 _SAMPLE_ELEMENTS = 1 << 22  # of the largest tensor, for the samples that are calibrated on at a time
 
 
-def quantize(graph: Graph, guards: Guards, target: Target, samples: Sequence[Array] | None) -> Graph:
-    users = graph.users()
+def quantize(graph: Graph, guards: Guards, cpu: CpuOptions) -> Graph:
+    users, target, samples = graph.users(), cpu.target, cpu.samples
     chosen = [
         y for y in graph.tensors() if _gains(y, target) and not any(_needs_floats(x, users) for x in users[y])
     ]
@@ -68,13 +69,6 @@ def quantize(graph: Graph, guards: Guards, target: Target, samples: Sequence[Arr
     return graph.rebuild(rule)
 
 
-def may_be_rounded(weights: Tensor) -> bool:
-    """Not a fixed table or the filters of a raw signal: a spectrogram's weak bins would be lost."""
-    if not weights.is_static or (weights.rank > 2 and weights.shape[-2] == 1):
-        return False
-    return any(isinstance(x.op, p.Weight) for x in toposort([weights]))
-
-
 def _gains(y: Tensor, target: Target) -> bool:
     if not is_linear(y) or y.dtype != "float32" or y.loop or (isinstance(y.op, p.Conv) and y.op.groups > 1):
         return False
@@ -88,7 +82,7 @@ def _gains(y: Tensor, target: Target) -> bool:
 
 
 def _needs_floats(user: Tensor | None, users: dict[Tensor, list[Tensor | None]]) -> bool:
-    """Recurrent and depthwise layers have faster forms that take in the float32 product before them."""
+    """Whether a recurrent or depthwise layer follows. Those have faster kernels for a float32 product."""
     while user is not None and isinstance(user.op, p.Elementwise | p.Pad | p.View) and not user.loop:
         user = users[user][0]
     return user is not None and (bool(user.loop) or (isinstance(user.op, p.Conv) and user.op.groups > 1))
@@ -140,7 +134,7 @@ def _calibrate(
 
 
 def _batches(graph: Graph, samples: Sequence[Array]) -> list[slice]:
-    """Small enough to need little memory, unless the model takes only a certain number of rows."""
+    """Slices of the samples that need little memory, or that have the number of rows that the model takes."""
     sizes = {str(dims.DRAW): 1}
     for declared, x in zip(graph.inputs, samples, strict=True):
         sizes |= dict(zip(map(str, declared.shape), x.shape, strict=True))

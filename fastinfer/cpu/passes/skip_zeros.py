@@ -1,18 +1,19 @@
-"""Which products look for zeros in their input, to skip the weights that those would multiply."""
+"""Has products look for zeros in their input, and skip the weights that those would multiply."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
 
+from fastinfer.cpu.options import CpuOptions
+from fastinfer.cpu.primitives import Tiled
 from fastinfer.cpu.target import Target
-from fastinfer.cpu.tuned.matmul import Tiled
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 from fastinfer.graph.formula import Formula
+from fastinfer.graph.graph import Graph
 from fastinfer.graph.tensor import Tensor
 from fastinfer.passes import Guards
-from fastinfer.util import debug
 
 _MIN_CHANNELS = 32
 _DEEPEST_LIST = 16384  # one row lists its positions on the stack
@@ -21,11 +22,20 @@ _MIN_COLUMNS_FOR_MANY = 64  # with fewer, each step of a row waits for the one b
 _LARGE = 1 << 16  # weights; with fewer, it does not pay to look for zeros in the model's inputs
 
 
-def with_zero_skipping(core: Tiled, x: Tensor, weights: Tensor, guards: Guards, target: Target) -> Tiled:
-    """`core` multiplies `x` by these weights of a dense layer or a convolution."""
-    if debug.skips("skip_zeros") or core.batch_axes or not (weights.is_static and weights.is_float):
+def skip_zeros(graph: Graph, guards: Guards, cpu: CpuOptions) -> Graph:
+    def rule(y: Tensor, _: Tensor) -> Tensor | None:
+        if not (isinstance(y.op, p.Fused) and isinstance(y.op.core, Tiled)):
+            return None
+        return replace(y, op=replace(y.op, core=_skipping(y, y.op.core, guards, cpu.target)))
+
+    return graph.rebuild(rule)
+
+
+def _skipping(y: Tensor, core: Tiled, guards: Guards, target: Target) -> Tiled:
+    x, panels = y.inputs[:2]
+    if core.batch_axes or not panels.is_static or not (panels.is_float or core.words == "bfloat16"):
         return core
-    *window, channels, columns = map(dims.fixed, weights.shape)
+    *window, channels, columns = map(dims.fixed, (*x.shape[-core.depth_axes :], y.shape[-1]))
     source = _origin(x).op
     is_rectified = isinstance(source, p.Fused) and _rectifies(source.formula)
     is_large_input = isinstance(source, p.Input) and math.prod(window) * channels * columns >= _LARGE
@@ -35,13 +45,21 @@ def with_zero_skipping(core: Tiled, x: Tensor, weights: Tensor, guards: Guards, 
     # The blocks fit AVX2's vectors to a cache of 32 KB. With AVX-512's, tiles are as quick.
     in_many = target.isa == "avx2" and x.dtype == "float32" and columns >= _MIN_COLUMNS_FOR_MANY
     # Zero times infinity is NaN, so only finite weights may be skipped.
-    if not ((in_one or in_many) and guards.assume(abs(weights) < math.inf)):
+    if not ((in_one or in_many) and all(guards.assume(abs(w) < math.inf) for w in _sources(panels))):
         return core
     return replace(core, one_row_skips_zeros=in_one, many_rows_skip_zeros=in_many)
 
 
+def _sources(x: Tensor) -> list[Tensor]:
+    """The arrays that packing has rearranged into `x`. They are quicker to test than to pack."""
+    is_rearranged = isinstance(x.op, p.View | p.Reshape | p.Concat) or not x.is_float  # bfloat16 is in words
+    if is_rearranged or (isinstance(x.op, p.Pad) and x.op.value == 0):
+        return [source for y in x.inputs for source in _sources(y)]
+    return [x]
+
+
 def _origin(x: Tensor) -> Tensor:
-    """What `x` is made of, ahead of layouts, rounding and max-pooling, which keep many of its zeros."""
+    """The tensor behind `x`, ahead of layouts, rounding and max-pooling, which keep many of its zeros."""
     while True:
         match x.op:
             case p.Fused(p.Reduce("max"), _, formula) if formula.is_identity:

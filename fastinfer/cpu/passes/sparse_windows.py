@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fastinfer.cpu.tuned.sparse import STEPS_AT_ONCE, STRIP, WINDOW
+from fastinfer.cpu.primitives import STEPS_AT_ONCE, STRIP, WINDOW
 from fastinfer.graph import dims
 from fastinfer.graph.oracle import Array
 from fastinfer.graph.tensor import Tensor, precompute
@@ -57,7 +57,7 @@ def _ks(matrix: Array, starts: Array, steps: int) -> Array:
 
 
 def _firsts(ks: Array, depth: int) -> Array:
-    """A window that would pass the end of the row moves back."""
+    """The first k of each step's window. One that would pass the end of the row moves back."""
     firsts: Array = np.minimum(ks.min(1), depth - WINDOW)
     return firsts
 

@@ -1,4 +1,4 @@
-"""A second form of a recurrent network, for batches: each step projects its own input.
+"""A variant of a recurrent network, for batches: each step projects its own input.
 
 For one row, the input's product is best done for all steps at once, ahead of the loop. A batch has enough
 rows in every step, and its projections for all steps would not fit in the cache.
@@ -8,18 +8,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fastinfer.cpu.target import Target
-from fastinfer.cpu.tuned.matmul import Tiled
-from fastinfer.cpu.tuned.matmul.tiling import ROW_MULTIPLE, with_height_for
+from fastinfer.cpu.options import CpuOptions
+from fastinfer.cpu.primitives import Tiled
+from fastinfer.cpu.tiling import ROW_MULTIPLE, with_height_for
 from fastinfer.graph import primitives as p
 from fastinfer.graph.graph import Graph
 from fastinfer.graph.tensor import Tensor
-from fastinfer.util import debug
+from fastinfer.passes import Guards
 
 MIN_ROWS = ROW_MULTIPLE // 2
 
 
-def stepwise(graph: Graph, target: Target) -> Graph | None:
+def stepwise(graph: Graph, guards: Guards, cpu: CpuOptions) -> Graph | None:
     """This packed graph with such products inside their loops, if it has any. It has the same weights."""
     users, moved = graph.users(), []
 
@@ -37,12 +37,12 @@ def stepwise(graph: Graph, target: Target) -> Graph | None:
         if picked is not None:
             x = replace(picked, inputs=(x,), shape=(*picked.shape[:2], features), dtype=x.dtype)
         now = replace(current, inputs=(x,), shape=(batch, features), dtype=x.dtype)
-        tile = with_height_for(target, op.core.tile, ROW_MULTIPLE)
+        tile = with_height_for(cpu.target, op.core.tile, ROW_MULTIPLE)
         product = replace(op, core=replace(op.core, tile=tile, streams_weights=False))
         moved.append(Tensor(product, (now, *weights), current.shape, current.dtype, sequence.layers))
         return moved[-1]
 
-    rewritten = graph if debug.skips("stepwise") else graph.rebuild(rule)
+    rewritten = graph.rebuild(rule)
     return rewritten if moved else None
 
 

@@ -1,23 +1,55 @@
-"""Which convolutions run by Winograd's method, and with which tiles.
+"""Runs 3x3 convolutions by Winograd's method, with the tiles that a cost model picks.
 
 Larger tiles need fewer products but more weights: 16/9 as many for tiles of two, and 4 times for four.
 """
 
 from __future__ import annotations
 
+import numpy as np
+
+from fastinfer.cpu.options import CpuOptions
+from fastinfer.cpu.passes.pack import Packer, extended, with_core
+from fastinfer.cpu.primitives import Energies, InputTransform, OutputTransform
+from fastinfer.cpu.winograd_weights import filter_transform, weighting
+from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.graph import Graph
-from fastinfer.graph.tensor import Tensor
-from fastinfer.util import debug
+from fastinfer.graph.ops.layout import view
+from fastinfer.graph.tensor import Tensor, precompute
+from fastinfer.passes import Guards
+from fastinfer.passes.fuse import kernel_of
 
 _MAX_EXTRA_WEIGHTS = 6 << 20  # in a whole model: 24 MB
 _TRANSFORM_COST = 10  # of one element, in multiply-adds
 _OPEN_SIZE = 32  # stands in for a height or width that is not known
 
 
-def choose_tile_sizes(graph: Graph) -> dict[Tensor, int]:
+def winograd(graph: Graph, guards: Guards, cpu: CpuOptions) -> Graph:
+    sizes, packer = _choose_tile_sizes(graph), Packer(guards, cpu.target)
+    return graph.rebuild(lambda y, old: _transformed(y, sizes[old], packer) if sizes.get(old) else None)
+
+
+def _transformed(y: Tensor, size: int, packer: Packer) -> Tensor:
+    assert isinstance(y.op, p.Fused)
+    x, kernel, *bias = y.inputs[: y.op.arity]
+    (batch, height, width, filters), channels, side = y.shape, x.shape[-1], size + 2
+    where = (batch, dims.ceil_div(height, size), dims.ceil_div(width, size))
+    x = extended(x, (batch, where[1] * size + 2, where[2] * size + 2, channels))
+    corners = [(0, 1, batch), (1, size, where[1]), (2, size, where[2])]
+    tiles = view(x, [0] * 4, [*corners, (1, 1, side), (2, 1, side), (3, 1, channels)])
+    points = kernel_of(InputTransform(size), [tiles], (side * side, *where, channels))
+    both_ways = ops.constant(np.kron(filter_transform(size), filter_transform(size)), x.dtype)
+    matrices = ops.reshape(ops.matmul(both_ways, ops.reshape(kernel, (9, -1))), (-1, channels, filters))
+    core, panels = packer.tiled(matrices, where, 1, False)
+    products = kernel_of(core, [points, panels], (side * side, *where, filters))
+    weights = precompute(weighting, [kernel, *(b for b in bias if b.is_static)], (channels + 1,), x.dtype)
+    energies = kernel_of(Energies(), [x, weights, points], x.shape[:-1])
+    return with_core(y, OutputTransform(size), (energies, products, x, weights, kernel, *bias))
+
+
+def _choose_tile_sizes(graph: Graph) -> dict[Tensor, int]:
     """The fastest choice that fits the allowance for memory. A size of 0 means a direct convolution."""
-    candidates = [] if debug.skips("winograd") else list(filter(_is_plain_3x3, graph.tensors()))
+    candidates = list(filter(_is_plain_3x3, graph.tensors()))
     price = 4.0  # of a weight, in multiply-adds: at first only the time to load it
     while True:
         sizes = {y: min((0, 2, 4), key=lambda size: _cost(y, size, price)) for y in candidates}

@@ -30,6 +30,6 @@ def bfloat16_words(panels: Array, biased: bool, lanes: int) -> Array:
 
 
 def bfloat16_bits(bits: Array) -> Array:
-    """Of the nearest one, and the even one in a tie. NaN stays NaN."""
+    """The bits of the nearest bfloat16, and of the even one in a tie. NaN stays NaN."""
     rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
     return np.where(bits & 0x7FFFFFFF > 0x7F800000, np.uint32(0x7FC0), rounded)

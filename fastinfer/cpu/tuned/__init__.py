@@ -5,16 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from fastinfer.cpu.primitives import (
+    CountNonFinite,
+    Depthwise,
+    Energies,
+    ExpandDepthwise,
+    InputTransform,
+    OutputTransform,
+    Sparse,
+    Tiled,
+    ToTiles,
+)
 from fastinfer.cpu.tuned.context import KernelContext
-from fastinfer.cpu.tuned.depthwise import Depthwise, depthwise
+from fastinfer.cpu.tuned.depthwise import depthwise
 from fastinfer.cpu.tuned.elementwise import arange, elementwise, gather
-from fastinfer.cpu.tuned.expand_depthwise import ExpandDepthwise, expand_depthwise
-from fastinfer.cpu.tuned.matmul import Tiled, tiled
+from fastinfer.cpu.tuned.expand_depthwise import expand_depthwise
+from fastinfer.cpu.tuned.matmul import tiled
 from fastinfer.cpu.tuned.reduce import reduce
 from fastinfer.cpu.tuned.rowwise import softmax, standardize
-from fastinfer.cpu.tuned.sparse import CountNonFinite, Sparse, ToTiles, count_non_finite, sparse, to_tiles
-from fastinfer.cpu.tuned.winograd import InputTransform, OutputTransform, input_transform, output_transform
-from fastinfer.cpu.tuned.winograd_guard import Energies, energies
+from fastinfer.cpu.tuned.sparse import count_non_finite, sparse, to_tiles
+from fastinfer.cpu.tuned.winograd import input_transform, output_transform
+from fastinfer.cpu.tuned.winograd_repair import energies
 from fastinfer.graph import primitives as p
 
 # By the type of the kernel's core. Any other runs as its plain Numba kernel.

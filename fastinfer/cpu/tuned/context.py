@@ -1,9 +1,9 @@
-"""What every tuned kernel starts from: its arrays, its share of the work, and its fused epilogue."""
+"""The start of every tuned kernel: its arrays, its share of the work, and its fused epilogue."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from fastinfer.cpu.vector import Builder, Index, Pointer, Value
 from fastinfer.cpu.vector.math import evaluate
@@ -12,12 +12,12 @@ from fastinfer.graph.dims import Dim, Shape
 from fastinfer.graph.formula import Formula
 from fastinfer.schedule.places import Layout, merge_axes
 from fastinfer.schedule.program import Kernel
+from fastinfer.util.record import Record
 
 FRACTION_BITS = 16  # a thread's share of a kernel runs from one fraction to another, in units of 2⁻¹⁶
 
 
-@dataclass(frozen=True)
-class Array:
+class Array(Record):
     pointer: Pointer
     layout: Layout
 
@@ -33,8 +33,7 @@ class Array:
         return Row(self.pointer + offset, self.strides[-1] if self.strides else 0)
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(Record):
     """The last axis of an array."""
 
     start: Pointer
@@ -48,10 +47,12 @@ class Row:
 
 
 class KernelContext:
+    """The arrays and the formula of the kernel that is being emitted."""
+
     def __init__(
         self, code: Builder, formula: Formula, operands: list[Array], epilogue: list[Array], is_parallel: bool
     ) -> None:
-        """`operands` are the core's. `epilogue` has the formula's own operands, and last the result."""
+        # `operands` are the core's. `epilogue` has the formula's own operands, and last the result.
         self.code, self.formula, self.operands, self._is_parallel = code, formula, operands, is_parallel
         self.shape = epilogue[-1].shape or (1,)
         self.epilogue = [replace(x, layout=x.layout.broadcast_to(self.shape)) for x in epilogue]
@@ -59,7 +60,7 @@ class KernelContext:
 
     @staticmethod
     def of(code: Builder, kernel: Kernel, is_parallel: bool) -> KernelContext:
-        """For the function `void kernel(int64 *arguments, int64 from, int64 to)`.
+        """The context of the function `void kernel(int64 *arguments, int64 from, int64 to)`.
 
         The arguments are a pointer for each operand and for the result, and then the kernel's symbols.
         """
@@ -84,7 +85,7 @@ class KernelContext:
     def store(
         self, core: Value | None, rows: Sequence[Row], column: Index, count: Index, lanes: int = 0
     ) -> None:
-        """Apply the formula to a vector of the core's results, and store it. `rows` are of `epilogue`."""
+        """Applies the formula to a vector of the core's results, and stores it. `rows` are of `epilogue`."""
         lanes = lanes if core is None else core.lanes
         *extras, result = rows
         operands = [row.load(column, lanes, count) for row in extras]
@@ -127,7 +128,7 @@ class LoopNest:
         ]
 
     def between(self, begin: Index, end: Index) -> Iterator[list[Index]]:
-        """A loop that divides only when the innermost axis wraps."""
+        """Loops over the positions from `begin` to `end`. It divides only when the innermost axis wraps."""
         if len(self.sizes) <= 1:
             yield from map(self.offsets, self.code.loop(begin, end))
             return
@@ -140,7 +141,7 @@ class LoopNest:
             position.value = first + run
 
     def numbered(self, begin: Index, end: Index) -> Iterator[tuple[Value, list[Index]]]:
-        """Like `enumerate(self.between(begin, end))`."""
+        """Loops like `enumerate(self.between(begin, end))`."""
         number = self.code.variable(self.code.constant(0))
         for offsets in self.between(begin, end):
             yield number.value, offsets
@@ -159,7 +160,7 @@ class LoopNest:
 
 
 def strip_mine(code: Builder, length: Index, width: int) -> Iterator[tuple[Index, Index]]:
-    """Loops over (start, count) for the whole pieces of `length`, and then for a partial one."""
+    """Loops over (start, count) for the whole strips of `length`, and then for a partial one."""
     rest = length % width if isinstance(length, int) else code.value(length).divmod(width)[1]
     for start in code.loop(0, length - rest, width):
         yield start, width

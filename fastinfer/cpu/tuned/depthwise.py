@@ -3,29 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
+from fastinfer.cpu.primitives import UNROLLED_TAPS, Depthwise
 from fastinfer.cpu.tuned.context import KernelContext, LoopNest, strip_mine
 from fastinfer.cpu.vector import Index, Pointer, Value, math
 from fastinfer.graph import dims
-from fastinfer.graph import primitives as p
 from fastinfer.schedule.places import Layout
-
-UNROLLED_TAPS = 7  # along the last spatial axis; neighbouring pixels then share their loads
-
-
-@dataclass(frozen=True)
-class Depthwise(p.Primitive):
-    """Like `Conv` with one filter for each channel. The weights are [vector of channels, 1 + tap, lane],
-    where the first row of each is the bias."""
-
-    window: tuple[int, ...]
-    strides: tuple[int, ...]
-    dilations: tuple[int, ...]
 
 
 def depthwise(ctx: KernelContext, op: Depthwise) -> None:
-    """
+    """Emits these loops:
+
     for line of the image:
         for run of pixels:
             for vector of channels:
@@ -79,7 +67,7 @@ def window_sums(
     lanes: int,
     count: Index,
 ) -> list[Value]:
-    """One vector of channels for a run of pixels. `strides` are the input's, of pixels and of channels.
+    """One vector of channels' sums for a run of pixels. `strides` are of the input's pixels and channels.
 
     `lines` loops over the start and number of each line of the window, or of each tap if lines are long.
     """

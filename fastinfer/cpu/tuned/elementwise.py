@@ -12,7 +12,7 @@ from fastinfer.schedule.places import Layout, merge_axes
 
 
 def elementwise(ctx: KernelContext) -> None:
-    """for row: for vector of row: result = formula(operands)"""
+    """Emits `for row: for vector of row: result = formula(operands)`."""
     shape, strides = merge_axes(ctx.shape, [x.strides for x in ctx.epilogue])
     if strides[-1][-1:] != (1,):  # the result's rows are single elements
         shape, strides = (*shape, 1), [(*each, 0) for each in strides]
@@ -70,7 +70,7 @@ def arange(ctx: KernelContext, op: p.Arange) -> None:
 
 
 def gather(ctx: KernelContext, op: p.Gather) -> None:
-    """Where a whole row has one index, as in an embedding, it is read with plain vector loads."""
+    """Emits a lookup. Where a whole row has one index, as in an embedding, it uses plain vector loads."""
     code, lanes = ctx.code, ctx.lanes_for(ctx.shape[-1])
     table, indices = ctx.operands
     last, step = table.shape[op.axis] - 1, table.strides[op.axis]

@@ -11,27 +11,13 @@ that a window covers exist at a time, for one panel of channels, so they never l
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from fastinfer.cpu.primitives import ExpandDepthwise
 from fastinfer.cpu.tuned.context import Array, KernelContext
-from fastinfer.cpu.tuned.depthwise import Depthwise, runs, window_sums
-from fastinfer.cpu.tuned.matmul import Tiled, tiled
+from fastinfer.cpu.tuned.depthwise import runs, window_sums
+from fastinfer.cpu.tuned.matmul import tiled
 from fastinfer.cpu.vector import Index, Pointer, Value
 from fastinfer.graph import dims
-from fastinfer.graph import primitives as p
-from fastinfer.graph.formula import Formula
 from fastinfer.schedule.places import Layout
-
-
-@dataclass(frozen=True)
-class ExpandDepthwise(p.Primitive):
-    """The operands are those of `product`, on [batch, line, pixel, ...], and then the depthwise weights."""
-
-    product: Tiled  # its panels are all whole
-    activation: Formula
-    padding: tuple[int, int]  # lines of zeros above the wide image, and pixels to its left
-    padded_width: int
-    depthwise: Depthwise
 
 
 def expand_depthwise(ctx: KernelContext, op: ExpandDepthwise) -> None:

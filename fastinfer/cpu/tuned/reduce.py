@@ -26,7 +26,7 @@ _INTERLEAVED = 4  # vectors of results in flight, to hide the latency of combini
 
 
 def reduce(ctx: KernelContext, op: p.Reduce) -> None:
-    """Lanes run along whichever is dense: the results (the channels, in pooling) or the reduced axis."""
+    """Emits a reduction. Lanes run along whichever is dense: the results (in pooling) or the reduced axis."""
     code, (x,) = ctx.code, ctx.operands
     if len(x.shape) == op.count:
         x = Array(x.pointer, x.layout.broadcast_to((1, *x.shape)))
@@ -59,7 +59,7 @@ def reduce(ctx: KernelContext, op: p.Reduce) -> None:
 def _fold(
     code: Builder, op: p.Reduce, axes: Layout, start: Row, lanes: int, counts: Sequence[Index] | None
 ) -> list[Value]:
-    """Reduce `axes` for vectors of `counts` results; or, for None, with the lanes along the last axis.
+    """Reduces `axes` for vectors of `counts` results; or, for None, with the lanes along the last axis.
 
     Each axis has its own running totals, which keeps a sum over a large image accurate.
     """

@@ -17,39 +17,20 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import reduce
 
+from fastinfer.cpu.primitives import (
+    GROUP,
+    STEPS_AT_ONCE,
+    STRIP,
+    TILE_VECTORS,
+    CountNonFinite,
+    Sparse,
+    ToTiles,
+)
 from fastinfer.cpu.tuned.context import KernelContext, LoopNest, Row, strip_mine
 from fastinfer.cpu.vector import Index, Pointer, Value, transposed
 from fastinfer.graph import dims
-from fastinfer.graph import primitives as p
-
-GROUP = 8  # columns go in such groups, and each has a multiple of this many weights
-TILE_VECTORS = 4
-STRIP, WINDOW = 16, 32  # columns and inputs
-STEPS_AT_ONCE = 2  # a strip has a multiple of these
-
-
-@dataclass(frozen=True)
-class ToTiles(p.Primitive):
-    """x[*rows, k] as [tile, k, row within it]. The last row fills up the last tile."""
-
-
-@dataclass(frozen=True)
-class CountNonFinite(p.Primitive):
-    """From x[*rows, k] to result[*rows, 1]."""
-
-
-@dataclass(frozen=True)
-class Sparse(p.Primitive):
-    """The operands: x; its tiles; where each column starts; each weight's k; the weights; the bias; and
-    `CountNonFinite` of x.
-
-    `in_windows` adds: where each strip starts; and of each step, its window's first k, its picks and weights.
-    """
-
-    in_windows: bool = False
 
 
 def to_tiles(ctx: KernelContext, op: ToTiles) -> None:

@@ -8,50 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import reduce
 from operator import add
 
 import numpy as np
 
+from fastinfer.cpu.primitives import InputTransform, OutputTransform
 from fastinfer.cpu.tuned.context import KernelContext, LoopNest, strip_mine
-from fastinfer.cpu.tuned.winograd_guard import Repairer
+from fastinfer.cpu.tuned.winograd_repair import Repairer
 from fastinfer.cpu.vector import Value
+from fastinfer.cpu.winograd_weights import POINTS, finite_points
 from fastinfer.graph import dims
-from fastinfer.graph import primitives as p
-from fastinfer.graph.oracle import Array
-
-# The polynomials are evaluated at 0, at plus and minus each of these, and at infinity. The usual 1 and 2
-# for tiles of four would lose about twice as much to rounding.
-_POINTS = {2: (1.0,), 4: (0.625, 1.5)}
-
-
-@dataclass(frozen=True)
-class InputTransform(p.Primitive):
-    """From tiles[*where, row, column, channel] to result[point, *where, channel]."""
-
-    size: int  # m
-
-
-@dataclass(frozen=True)
-class OutputTransform(p.Primitive):
-    """From points[point, batch, tile row, tile column, channel] to the image.
-
-    The operands are the `Energies`, the points, the input, its `weighting`, the filters, and a bias if any.
-    """
-
-    size: int
-
-
-def filter_transform(size: int) -> Array:
-    """G, which takes a filter's three taps to the points."""
-    points = _finite_points(size)
-    rows = [x ** np.arange(3) / np.prod([x - other for other in points if other != x]) for x in points]
-    return np.array([*rows, [0, 0, 1]])
-
-
-def _finite_points(size: int) -> list[float]:
-    return [0.0, *(sign * x for x in _POINTS[size] for sign in (1, -1))]
 
 
 def _with_roots(roots: Sequence[float]) -> list[float]:
@@ -71,11 +38,11 @@ def _combination(values: Sequence[Value], factors: Sequence[float]) -> Value:
 
 
 def _to_points(d: Sequence[Value]) -> list[Value]:
-    """B' d. The rows for x and -x share their even and odd parts."""
+    """The product B' d. The rows for x and -x share their even and odd parts."""
     size = len(d) - 2
-    points = _finite_points(size)
+    points = finite_points(size)
     found = [_combination(d, _with_roots(points[1:]))]
-    for x in _POINTS[size]:
+    for x in POINTS[size]:
         others = _with_roots([other for other in points if abs(other) != x])  # times (t ± x)
         even, odd = _combination(d[1:], others), _combination(d, others)
         found += [_combination([even, odd], [1, x]), _combination([even, odd], [1, -x])]
@@ -83,13 +50,13 @@ def _to_points(d: Sequence[Value]) -> list[Value]:
 
 
 def _from_points(values: Sequence[Value]) -> list[Value]:
-    """A' values"""
+    """The product A' values."""
     size, (at_zero, *paired, at_infinity) = len(values) - 2, values
     sums = [a + b for a, b in zip(paired[::2], paired[1::2], strict=True)]
     differences = [a - b for a, b in zip(paired[::2], paired[1::2], strict=True)]
     found = [reduce(add, sums, at_zero)]
     for power in range(1, size):
-        factors = [*(x**power for x in _POINTS[size]), float(power == size - 1)]
+        factors = [*(x**power for x in POINTS[size]), float(power == size - 1)]
         found.append(_combination([*(differences if power % 2 else sums), at_infinity], factors))
     return found
 

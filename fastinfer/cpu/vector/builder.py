@@ -27,7 +27,7 @@ class Module:
     def function(
         self, name: str, parameters: Sequence[str], returns: str = "", private: bool = False
     ) -> Builder:
-        """`parameters` are dtypes, with "*" after those of pointers. A private one is not exported."""
+        """Starts a function. `parameters` are dtypes, with "*" after pointers. It is exported or private."""
         self.functions.append(Builder(self, name, parameters, returns, private))
         return self.functions[-1]
 
@@ -43,7 +43,7 @@ class Module:
 
 
 class Builder:
-    """One function, being written."""
+    """A writer of the instructions of one function."""
 
     def __init__(
         self, module: Module, name: str, parameters: Sequence[str], returns: str, private: bool
@@ -140,7 +140,7 @@ class Builder:
         self.emit(f"call void {callee}({', '.join(map(str, operands))})")
 
     def external(self, name: str, operands: Sequence[object], dtype: str, lanes: int = 0) -> Value:
-        """Call an intrinsic, or a function of the C library."""
+        """Calls an intrinsic, or a function of the C library."""
         self.module.declare(name, ir_type(dtype, lanes), operands)
         return self.result_of(name, operands, dtype, lanes)
 
@@ -150,7 +150,7 @@ class Builder:
 
     @contextmanager
     def denormals_flushed(self) -> Iterator[None]:
-        """What csrc/denormals.h does."""
+        """Treats denormal numbers as zero within the block, as csrc/denormals.h does."""
         if self.target.isa == "neon":
             mode = self.external("llvm.aarch64.get.fpcr", [], "int64")
             self.call("llvm.aarch64.set.fpcr", [mode | 1 << 24], declare=True)
@@ -167,7 +167,7 @@ class Builder:
     # Control flow
 
     def loop(self, start: Index, stop: Index, step: int = 1) -> Iterator[Index]:
-        """Like `range`. A loop that is known to run once or never is not emitted."""
+        """Emits a loop over a range. One that is known to run once or never is not emitted."""
         if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
             yield from range(start, stop, step)
             return
@@ -207,13 +207,13 @@ class Builder:
         self._jump(done, done)
 
     def ret(self, result: Value | None = None) -> None:
-        """Return early. At its end, a function returns 0 or nothing."""
+        """Returns early. At its end, a function returns 0 or nothing."""
         self.emit("ret void" if result is None else f"ret {result}")
         self.emit(f"{self._labels(1)[0]}:")
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
-        """Around code that may not run, whose results are therefore of no use after it."""
+        """Forgets the results of the code inside it, which may not have run."""
         known = len(self._computed)
         yield
         while len(self._computed) > known:
@@ -230,7 +230,7 @@ class Builder:
 
 
 class Variable:
-    """A value that changes from one turn of a loop to the next. LLVM keeps it in a register."""
+    """A value that changes from one iteration of a loop to the next. LLVM keeps it in a register."""
 
     def __init__(self, ref: str, like: Value) -> None:
         self._ref, self._like = ref, like

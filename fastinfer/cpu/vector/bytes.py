@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from fastinfer.cpu.target import Target
 from fastinfer.cpu.vector.values import Value, bits_of
 
 _X86_NAMES = {  # by the number of int32 lanes
@@ -13,32 +12,17 @@ _X86_NAMES = {  # by the number of int32 lanes
 }
 
 
-def wants_unsigned(target: Target) -> bool:
-    """Whether the left operand is read as 0 to 255. If not, an unsigned one must be below 128."""
-    return target.has_byte_dot and target.isa != "neon"
-
-
-def spare_registers(target: Target, is_signed: bool) -> int:
-    """What `add_products` needs beside the operands of a float's multiply-add."""
-    return 0 if target.has_byte_dot else 3 if is_signed or target.isa in ("sse", "neon") else 2
-
-
-def moves_signs(target: Target, is_signed: bool) -> bool:
-    """Whether it is quicker to move the left operand's signs to the weights, if none of those is -128."""
-    return is_signed and target.isa == "avx2" and not target.has_byte_dot
-
-
 def add_products(total: Value, a: Value, weights: Value, is_signed: bool, can_negate: bool) -> Value:
-    """The weights are always signed. `can_negate` says that none is -128."""
+    """Adds each lane's four products to `total`. The weights are signed; with `can_negate`, none is -128."""
     code, target, lanes = total.code, total.code.target, total.lanes
-    if wants_unsigned(target):
+    if target.reads_bytes_unsigned:
         assert not is_signed
         return _x86("dpbusd", [total, a, weights], "int32")
     if target.has_byte_dot:
         operands = [total, a.view("int8"), weights.view("int8")]
         return code.external("llvm.aarch64.neon.sdot.v4i32.v16i8", operands, "int32", lanes)
     if (not is_signed and target.isa in ("avx2", "avx512")) or (
-        can_negate and moves_signs(target, is_signed)
+        can_negate and is_signed and target.moves_byte_signs
     ):
         a, weights = a.view("int8"), weights.view("int8")
         if is_signed:

@@ -63,7 +63,7 @@ def _exp(x: Value) -> Value:
 
 
 def _sigmoid(x: Value) -> Value:
-    """exp(-x) = 2ⁿ / exp(r), and exp(r) is Padé's ratio of cubics, so that one division serves both."""
+    """The sigmoid in one division: exp(-x) = 2ⁿ / exp(r), and exp(r) is Padé's ratio of cubics."""
     x = x.at_least(-89).at_most(88)  # where 2ⁿ is infinite, and where it is 0
     rounded = x.fma(-1 / math.log(2), _ROUNDER + 127)
     n = rounded - (_ROUNDER + 127)
@@ -125,7 +125,7 @@ def minimum(a: Value, b: Value) -> Value:
 
 
 def exp_of_negative(x: Value) -> Value:
-    """For x that is not above zero. It is cheaper than `exp`."""
+    """A cheaper `exp`, for x that is not above zero."""
     if x.dtype != "float32":
         return apply("exp", x)
     rounded, fraction = _split_exp(x.at_least(-88))

@@ -40,7 +40,7 @@ class Pointer:
         return Pointer(self.code, self.ref, dtype)
 
     def in_register(self) -> Pointer:
-        """Keeps LLVM from folding its sum into each access, which makes an x86 instruction dearer."""
+        """This pointer, kept from being folded into each access, which makes an x86 instruction slower."""
         return Pointer(self.code, self.code.assign(f'call ptr asm "", "=r,0"({self})'), self.dtype)
 
     def address(self) -> Value:
@@ -78,7 +78,7 @@ class Pointer:
         return loaded.cast(self.dtype)
 
     def store(self, value: Value, count: Index | None = None) -> None:
-        """All of `value`, or its first `count` lanes."""
+        """Stores all of `value`, or its first `count` lanes."""
         value = value.cast(self._stored)
         if count is None or count == value.lanes:
             self.code.emit(f"store {value}, {self}, align {self._itemsize}")
@@ -95,5 +95,5 @@ class Pointer:
             self.code.call(name, [value, self, f"i32 {self._itemsize}", mask], declare=True)
 
     def prefetch(self, level: int = 1) -> None:
-        """Start loading this address's cache line into cache `level`. It never faults."""
+        """Starts loading this address's cache line into cache `level`. It never faults."""
         self.code.call("llvm.prefetch.p0", [self, "i32 0", f"i32 {4 - level}", "i32 1"], declare=True)

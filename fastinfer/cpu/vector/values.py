@@ -33,7 +33,7 @@ def ir_type(dtype: str, lanes: int = 0) -> str:
 
 @cache
 def ir_suffix(dtype: str, lanes: int) -> str:
-    """How an intrinsic's name spells a type."""
+    """The spelling of a type in an intrinsic's name."""
     return f"v{lanes}" * bool(lanes) + "if"[dtype.startswith("float")] + str(bits_of(dtype))
 
 
@@ -81,7 +81,7 @@ class Value:
         return [self.code.value(x, self.dtype, lanes) for x in (self, *others)]
 
     def _binary(self, other: Number, *opcodes: str, dtype: str | None = None) -> Value:
-        """`opcodes` are for floats, signed and unsigned integers; the last may serve for the rest."""
+        """Emits an instruction. `opcodes` are for floats, signed and unsigned; the last serves the rest."""
         a, b = self._alike(other)
         kind = 0 if self.is_float else 1 if self.is_signed else 2
         return a._emit(f"{opcodes[min(kind, len(opcodes) - 1)]} {a}, {b.ref}", dtype)
@@ -111,7 +111,7 @@ class Value:
         return self._alike(other)[1] / self
 
     def __floordiv__(self, other: Number) -> Value:
-        """The divisor must be positive."""
+        """Floor division by a positive divisor."""
         if self.is_float:
             return (self / other).intrinsic("floor")
         if self._is_identity(other, 1):
@@ -123,7 +123,7 @@ class Value:
         return self._alike(other)[1] // self
 
     def divmod(self, divisor: Number) -> tuple[Value, Value]:
-        """Cheaper than `//`, but only for integers that are not negative."""
+        """The quotient and remainder of integers that are not negative. It is cheaper than `//`."""
         quotient = self if self._is_identity(divisor, 1) else self._binary(divisor, "udiv")
         return quotient, self - quotient * divisor
 
@@ -181,7 +181,7 @@ class Value:
         return a._emit(f"select {self}, {a}, {b}")
 
     def at_least(self, bound: Number) -> Value:
-        """One instruction. NaN in this value stays; NaN in `bound` is passed over."""
+        """The maximum, in one instruction. NaN in this value stays; NaN in `bound` is passed over."""
         return (self < bound).select(bound, self)
 
     def at_most(self, bound: Number) -> Value:

@@ -22,6 +22,9 @@ from fastinfer.formats.diagnosis import DOWNLOAD_AGAIN
 from fastinfer.formats.files import File
 from fastinfer.formats.keras.hdf5_heaps import HeapCheckingStream
 from fastinfer.formats.stored import StoredArray
+from fastinfer.util import fork_lock
+
+fork_lock.register_hooks()  # h5py has a hook of its own
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # Any other filter would make the library search the disk for a plug-in and run it.

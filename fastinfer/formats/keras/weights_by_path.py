@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from fastinfer.errors import ModelFileError
 from fastinfer.formats.architecture import Layer, Needs, Network, WeightSpec
@@ -20,13 +20,13 @@ from fastinfer.formats.stored import (
 )
 from fastinfer.formats.weight_order import trainable_first
 from fastinfer.formats.writer import Writer
+from fastinfer.util.record import Record
 
 # Parts of a layer whose variables are no weights, or repeat the layer's own.
 _IGNORED_FOLDERS = {"seed_generator", "generator", "metrics", "lookup_layer"}
 
 
-@dataclass
-class Tree:
+class Tree(Record, frozen=False):
     """What the file, or all its shards, hold. Every path ends in "/", except the root's, which is empty."""
 
     groups: set[str] = field(default_factory=lambda: {""})

@@ -17,7 +17,7 @@ def normal_axis(axis: int, rank: int) -> int:
 
 
 def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
-    """One dimension may be -1."""
+    """`x` under another shape, of which one dimension may be -1."""
     if list(shape).count(-1) > 1 or any(isinstance(dim, int) and dim < -1 for dim in shape):
         raise ShapeError(f"{list(shape)} is not a shape")
     total = dims.size(x.shape)
@@ -125,7 +125,7 @@ def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def pad(x: Tensor, widths: Sequence[tuple[Dim, Dim]], value: float = 0) -> Tensor:
-    """`widths` holds (before, after) for every axis."""
+    """`x` with `value` around it. `widths` holds (before, after) for every axis."""
     if len(widths) != x.rank:
         raise ShapeError(f"cannot pad {x.rank} axes by {list(widths)}")
     for width in (width for pair in widths for width in pair):

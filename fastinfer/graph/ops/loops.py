@@ -17,7 +17,7 @@ def scan(
     sequences: Sequence[Tensor],
     initial: Sequence[Tensor],
 ) -> list[Tensor]:
-    """Run `carries = step([sequence[:, t], ...], carries)` for every t, starting from `initial`.
+    """Runs `carries = step([sequence[:, t], ...], carries)` for every t, starting from `initial`.
 
     Returns the history of each carry, [batch, steps + 1, ...]. So `[:, 1:]` is its value after each step,
     and `final` gives its last. `step` may use any tensor from outside, but may not scan again.

@@ -11,7 +11,7 @@ from fastinfer.graph.tensor import ShapeError, Tensor, cast, require
 
 
 def reduce(kind: p.ReduceKind, x: Tensor, axes: Iterable[int], keepdims: bool = False) -> Tensor:
-    """For booleans, "max" is any and "min" is all. argmax and argmin take one axis and give int64."""
+    """Reduces `axes`. Of booleans, "max" is any and "min" all. argmax and argmin take one axis."""
     if x.dtype == "bool":
         if kind in ("max", "min"):
             return cast(reduce(kind, cast(x, "uint8"), axes, keepdims), "bool")
@@ -68,7 +68,7 @@ def _split(x: Tensor, axes: Iterable[int]) -> tuple[list[int], list[int]]:
 
 
 def _along(x: Tensor, axes: Iterable[int], function: Callable[[Tensor], Tensor]) -> Tensor:
-    """Apply a function of the last axis to `axes` jointly."""
+    """Applies a function of the last axis to `axes` jointly."""
     chosen, others = _split(x, axes)
     order = others + chosen
     moved = transpose(x, order)

@@ -22,7 +22,7 @@ def conv(
     padding: str = "valid",
     groups: int = 1,
 ) -> Tensor:
-    """`kernel` is [*window, channels / groups, filters]. `padding` is "valid", "same" or "causal"."""
+    """Convolves by kernel[*window, channels / groups, filters]. `padding` is "valid", "same" or "causal"."""
     fits = groups >= 1 and kernel.rank == x.rank == len(dilations) + 2 and kernel.shape[-1] % groups == 0
     if not fits or not x.is_float or x.dtype != kernel.dtype or dims.symbols_in(*kernel.shape):
         raise ShapeError(f"cannot convolve {x} with {kernel} in {groups} groups")
@@ -36,7 +36,7 @@ def conv(
 def pool(
     kind: Literal["max", "mean"], x: Tensor, window: Sequence[int], strides: Sequence[int], padding: str
 ) -> Tensor:
-    """Padding never counts: neither as the largest element, nor in the divisor of a mean."""
+    """Pools windows. Padding never counts: neither as the largest element, nor in the divisor of a mean."""
 
     def over_windows(reduction: p.ReduceKind, x: Tensor, fill: float) -> Tensor:
         x, space = _padded(x, window, strides, [1] * len(window), padding, fill)

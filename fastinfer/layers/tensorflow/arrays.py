@@ -16,7 +16,7 @@ from fastinfer.layers.tensorflow.lists import TensorList
 from fastinfer.layers.tensorflow.scope import Scope
 from fastinfer.layers.tensorflow.values import Refusal, fill_value
 
-_NEUTRAL = {p.Elementwise("add"): 0, p.Elementwise("multiply"): 1}
+_NEUTRAL: dict[p.Primitive, int] = {p.Elementwise("add"): 0, p.Elementwise("multiply"): 1}
 
 
 @dataclass(frozen=True, eq=False)

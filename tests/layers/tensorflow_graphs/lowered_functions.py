@@ -7,6 +7,7 @@ import numpy as np
 from reference import assert_close
 
 import fastinfer
+from fastinfer.compiler import optimize
 from fastinfer.formats import Layer, Writer
 from fastinfer.formats.tensorflow.concrete import read_concrete
 from fastinfer.graph import ops, oracle
@@ -16,7 +17,7 @@ from fastinfer.layers.tensorflow import Table, Variable, lower_function
 from fastinfer.lowering.call import LayerCall
 from fastinfer.lowering.feeds import Port
 from fastinfer.lowering.walker import Walker
-from fastinfer.passes import Guards, optimize
+from fastinfer.passes import Guards
 from fastinfer.passes.recognize import recognize
 from fastinfer.passes.simplify import lift_requirements
 from fastinfer.runtime.cpu_engine import CpuEngine

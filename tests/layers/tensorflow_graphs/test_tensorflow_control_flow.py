@@ -11,13 +11,13 @@ from fastinfer.errors import InputError, UnsupportedError
 from fastinfer.formats.tensorflow.concrete import read_concrete
 from fastinfer.graph import ops
 from fastinfer.lowering.feeds import Port
-from fastinfer.schedule.program import Repeat
+from fastinfer.schedule.program import ForLoop
 
 tf = pytest.importorskip("tensorflow")
 
 
 def loops_of(compiled):
-    return [step for step in compiled.program.steps if isinstance(step, Repeat)]
+    return [step for step in compiled.program.steps if isinstance(step, ForLoop)]
 
 
 def kernels_per_step(compiled):

@@ -38,7 +38,7 @@ def test_a_subclassed_model_from_a_stream_of_bytes(keras, tmp_path):
     model, x = classes(keras).Tagger(), tf.constant([[3, 1, 0]]).numpy()
     model(x)
     path = save(randomize(model), tmp_path, "keras")
-    with pytest.raises(fastinfer.UnsupportedError, match="Pass the class.*'Tagger'"):
+    with pytest.raises(fastinfer.UnsupportedError, match=r"Pass the class.*'Tagger'"):
         fastinfer.load(path)
     fast = fastinfer.load(Unseekable(path.read_bytes()), custom_objects=vars(classes(keras)))
     assert_close(fast.predict(x), keras_result(model, x))
@@ -122,7 +122,7 @@ def test_a_file_makes_keras_import_and_run_nothing(keras, tmp_path, monkeypatch,
         document["config"]["layers"][2]["config"]["kernel_regularizer"] = planted
         for name in source.namelist():
             target.writestr(name, json.dumps(document) if name == "config.json" else source.read(name))
-    with pytest.raises(fastinfer.UnsupportedError, match="imports nothing|If you trust the file"):
+    with pytest.raises(fastinfer.UnsupportedError, match=r"imports nothing|If you trust the file"):
         fastinfer.load(copy, custom_objects=vars(classes(keras)))
     assert "never_imported" not in sys.modules
 

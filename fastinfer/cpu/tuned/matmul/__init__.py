@@ -6,16 +6,14 @@ several are summed over. Nothing is copied to make it.
 
 from __future__ import annotations
 
+from fastinfer.cpu.primitives import Tiled
 from fastinfer.cpu.tuned.context import KernelContext
 from fastinfer.cpu.tuned.matmul.many_rows import many_rows
 from fastinfer.cpu.tuned.matmul.one_row import one_row
 from fastinfer.cpu.tuned.matmul.pairs import ProductOfPairs
-from fastinfer.cpu.tuned.matmul.product import Product, Tiled
+from fastinfer.cpu.tuned.matmul.product import Product
 from fastinfer.cpu.tuned.matmul.skipping import skipping_zeros
-from fastinfer.cpu.tuned.matmul.tiling import Tile, choose_tile
 from fastinfer.graph import dims
-
-__all__ = ["Tile", "Tiled", "choose_tile", "tiled"]
 
 
 def tiled(ctx: KernelContext, op: Tiled) -> None:

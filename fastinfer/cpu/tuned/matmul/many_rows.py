@@ -13,9 +13,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import gcd
 
+from fastinfer.cpu.tiling import IN_FLIGHT
 from fastinfer.cpu.tuned.context import LoopNest
 from fastinfer.cpu.tuned.matmul.product import CACHE_LINE, Panel, Product
-from fastinfer.cpu.tuned.matmul.tiling import IN_FLIGHT
 from fastinfer.cpu.vector import Index, Value, math
 from fastinfer.graph import dims
 
@@ -34,7 +34,7 @@ def many_rows(product: Product) -> None:
 
 
 def tiles(product: Product, batch: Index, number: Index, begin: Value, end: Value) -> None:
-    """One panel, for the rows from `begin`, which is a multiple of the tile's height."""
+    """Computes one panel for the rows from `begin`, which is a multiple of the tile's height."""
     code, rows = product.code, product.rows.count
     for panel in product.panel(batch, number):
         row = code.variable(begin)
@@ -105,7 +105,7 @@ def _unroll(product: Product, sums: int) -> int:
 
 
 def _prefetch_epilogue(product: Product, panel: Panel, first: Index, height: int) -> None:
-    """A tile touches short pieces of a large result and residual, which the CPU's own prefetcher misses."""
+    """Prefetches a tile's short pieces of a large result and residual, which the CPU would not foresee."""
     result = product.ctx.epilogue[-1].layout
     size = dims.substitute(dims.size(result.shape), dims.BATCH, 1) * result.itemsize
     if product.panel_count == 1 or dims.surely_at_least(_CACHED_BYTES // 2, size):

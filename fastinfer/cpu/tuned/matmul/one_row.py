@@ -11,9 +11,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from math import gcd
 
+from fastinfer.cpu.tiling import IN_FLIGHT, MAX_DENSITY
 from fastinfer.cpu.tuned.context import strip_mine
 from fastinfer.cpu.tuned.matmul.product import CACHE_LINE, Panel, Product, unrolled
-from fastinfer.cpu.tuned.matmul.tiling import IN_FLIGHT, MAX_DENSITY
 from fastinfer.cpu.vector import Index, Pointer, Value
 from fastinfer.graph import dims
 
@@ -41,14 +41,14 @@ def _multiply(product: Product, nonzero: tuple[Pointer, Value] | None) -> None:
             )
             sets = [product.start_sums(panel, 0, with_bias=i == 0) for i in range(count)]
             steps = _each_nonzero(product, panel, *nonzero, count) if nonzero else product.each_step(count)
-            for turn, in_a, in_panel in steps:
-                product.accumulate(sets[turn], panel.a + in_a, product.weights_at(panel, in_panel))
+            for unrolled_step, in_a, in_panel in steps:
+                product.accumulate(sets[unrolled_step], panel.a + in_a, product.weights_at(panel, in_panel))
             sums = [_pairwise_sum([total.value for total in column]) for column in zip(*sets, strict=True)]
             product.finish_row(sums, panel, product.rows.offsets(0))
 
 
 def _panels_at_once(product: Product) -> int:
-    """Panels are as narrow as a tall tile needs, but one row has registers for several.
+    """How many panels to join. They are as narrow as a tall tile needs, but one row has registers for more.
 
     They then share the work of each step, and their weights arrive from memory side by side.
     """
@@ -59,7 +59,7 @@ def _panels_at_once(product: Product) -> int:
 
 
 def _has_enough_zeros(product: Product) -> Value:
-    """Counting is much quicker than listing."""
+    """Whether skipping pays for this row. Counting its zeros is much quicker than listing the rest."""
     code, lanes, depth = product.code, product.ctx.lanes, dims.fixed(product.depth.count)
     found = code.variable(code.constant(0))
     for first, count in strip_mine(code, depth, lanes):
@@ -107,14 +107,14 @@ def _each_nonzero(
     panels = product.panels
     is_large = dims.fixed(dims.size(panels.shape)) * panels.layout.itemsize > _LEVEL_1_BYTES
     prefetches = is_large and product.code.target.vector_bytes < CACHE_LINE
-    for turn, i in unrolled(product, count, unroll):
+    for unrolled_step, i in unrolled(product, count, unroll):
         if prefetches:
             later = (positions + i + _AHEAD).load().cast("int64") * product.row_stride
             for start in product.joined_starts(panel, product.first_step + later):
                 for line in range(0, product.row_bytes, CACHE_LINE):
                     (start + line).prefetch()
         k = (positions + i).load().cast("int64")
-        yield turn, k * product.a.strides[-1], k * product.row_stride
+        yield unrolled_step, k * product.a.strides[-1], k * product.row_stride
 
 
 def _pairwise_sum(values: Sequence[Value]) -> Value:

@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from copy import copy
 
+from fastinfer.cpu.primitives import Tiled
 from fastinfer.cpu.tuned.context import Array, KernelContext
-from fastinfer.cpu.tuned.matmul.product import Panel, Product, Tiled
+from fastinfer.cpu.tuned.matmul.product import Panel, Product
 from fastinfer.cpu.vector import Index, Pointer, Value, Variable, bfloat16
 from fastinfer.schedule.places import Layout
 

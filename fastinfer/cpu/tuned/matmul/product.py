@@ -3,49 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
 
+from fastinfer.cpu.primitives import Tiled
 from fastinfer.cpu.tuned.context import KernelContext, LoopNest, Row, strip_mine
-from fastinfer.cpu.tuned.matmul.tiling import Tile
 from fastinfer.cpu.vector import Index, Pointer, Value, Variable, bfloat16, join, math
 from fastinfer.cpu.vector.bytes import add_products
 from fastinfer.graph import dims
-from fastinfer.graph import primitives as p
-from fastinfer.graph.dims import Dim, Shape
 from fastinfer.schedule.places import Layout
+from fastinfer.util.record import Record
 
 CACHE_LINE = 64  # bytes of a cache line
 
 
-@dataclass(frozen=True)
-class Tiled(p.Primitive):
-    """a[*batch, *rows, *depth] times panels[*batch, panel, 1 if biased + k, column].
-
-    A third operand, if there is one, is a bias for each row. The panels' int32 words can also be
-      - "bytes": four int8 weights along k. `a` then shows every fourth byte, and the sums are int32.
-      - "bfloat16": the weights of one lane in two neighbouring vectors. The bias stays float32, in two rows.
-        `a` is float32; or, for the CPU's dot product, an even number of bfloat16 held as uint16.
-    """
-
-    tile: Tile
-    batch_axes: int
-    depth_axes: int
-    biased: bool  # row 0 of each panel is the bias
-    words: Literal["bytes", "bfloat16"] | None = None
-    can_negate: bool = False  # no byte among the weights is -128
-    groups: int = 1  # if more, they are the only batch axis, which the result has within its last
-    streams_weights: bool = False  # the panels follow one another in memory, and are likely not in cache
-    one_row_skips_zeros: bool = False  # many elements of `a` may be zero, and all weights are finite
-    many_rows_skip_zeros: bool = False  # likewise
-    turn: Dim = 0  # in a loop, its step: odd ones take the panels backwards, as the last are still in cache
-
-    def sizes(self) -> Shape:
-        return (self.turn,)
-
-
-@dataclass(frozen=True)
-class Panel:
+class Panel(Record):
     """One task's operands: a panel of columns, within one entry of the batch."""
 
     a: Pointer
@@ -72,19 +43,19 @@ class Product:
         self.a_rows = LoopNest(self.code, shape[batch:], [a.strides[batch:summed]])
         self.rows = LoopNest(self.code, shape[batch:], [x.strides[batch:-1] for x in ctx.epilogue])
         self.panel_count, self.row_stride = panels.shape[-3], panels.strides[-2]
-        self._to_a_word = 2 if op.words == "bfloat16" else 1  # weights
-        self.first_step = self.row_stride * op.biased * self._to_a_word  # its offset in a panel
+        self.per_word = 2 if op.words == "bfloat16" else 1  # weights
+        self.first_step = self.row_stride * op.biased * self.per_word  # its offset in a panel
         in_panel = tuple(self.row_stride * stride for stride in Layout.dense("", a.shape[summed:]).strides)
         self.depth = LoopNest(self.code, a.shape[summed:], [a.strides[summed:], in_panel])
 
     def panel(self, batch: Index, number: Index, joined: int = 1) -> Iterator[Panel]:
-        """Yields once, or in two branches if the last panel is narrower than the others.
+        """Yields a task's operands: once, or in two branches if the last panel is narrower than the others.
 
         Each `joined` neighbours count as one panel.
         """
-        if self.op.turn != 0:
+        if self.op.loop_step != 0:
             last_number = dims.ceil_div(self.panel_count, joined) - 1
-            number = (self.code.value(self.op.turn) & 1).equals(0).select(number, last_number - number)
+            number = (self.code.value(self.op.loop_step) & 1).equals(0).select(number, last_number - number)
         in_a, in_panels, *outer = self.batches.offsets(batch)
         width = self.op.tile.width * joined
         weights = self.panels.pointer + in_panels + number * joined * self.panels.strides[-3]
@@ -104,10 +75,10 @@ class Product:
         ):
             yield narrow if is_last else panel
 
-    def vectors(self, panel: Panel, start: Pointer, to_a_word: int = 1) -> list[Value]:
-        """One row of the panel. With several vectors `to_a_word`, they repeat."""
+    def vectors(self, panel: Panel, start: Pointer, per_word: int = 1) -> list[Value]:
+        """One row of the panel. With several vectors `per_word`, they repeat."""
         places = (divmod(i, self.op.tile.vectors) for i in range(len(panel.counts)))
-        offsets = (n * self.panels.strides[-3] + i // to_a_word * self.lanes for n, i in places)
+        offsets = (n * self.panels.strides[-3] + i // per_word * self.lanes for n, i in places)
         return [(start + offset).load(self.lanes) for offset in offsets]
 
     def joined_starts(self, panel: Panel, offset: Index) -> list[Pointer]:
@@ -116,7 +87,7 @@ class Product:
         return [(panel.weights + offset + i * between).to("uint8") for i in range(count)]
 
     def weights_at(self, panel: Panel, offset: Index) -> list[Value]:
-        found = self.vectors(panel, panel.weights + self.first_step + offset, self._to_a_word)
+        found = self.vectors(panel, panel.weights + self.first_step + offset, self.per_word)
         if self.op.words == "bfloat16":
             return [bfloat16.widened(words, i % 2) for i, words in enumerate(found)]
         return found
@@ -143,7 +114,7 @@ class Product:
                 total.value = factor.fma(weight, total.value)
 
     def each_step(self, unroll: int) -> Iterator[tuple[int, Index, Index]]:
-        """Loops over the depth: the step's number within its turn, and its offsets in `a` and the panel."""
+        """Loops over the depth: each step's number when unrolled, and its offsets in `a` and the panel."""
         sizes = self.depth.sizes or (1,)
         a_stride, panel_stride = (each[-1] if each else 0 for each in self.depth.strides)
         for in_a, in_panel in self.depth.nested(len(sizes) - 1):
@@ -167,7 +138,7 @@ class Product:
 
 
 def unrolled(product: Product, length: Index, unroll: int) -> Iterator[tuple[int, Index]]:
-    """Loops over `range(length)`, `unroll` steps to a turn, with each step's number within its turn."""
+    """Loops over `range(length)`, `unroll` steps to an iteration, with each step's number within that."""
     for first, count in strip_mine(product.code, length, unroll):
         if isinstance(count, int):
             yield from ((i, first + i) for i in range(count))

@@ -18,9 +18,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from fastinfer.cpu.tiling import MAX_DENSITY
 from fastinfer.cpu.tuned.matmul.many_rows import tiles
 from fastinfer.cpu.tuned.matmul.product import CACHE_LINE, Panel, Product
-from fastinfer.cpu.tuned.matmul.tiling import MAX_DENSITY
 from fastinfer.cpu.vector import Index, Pointer, Value, Variable, join
 from fastinfer.graph import dims
 
@@ -80,7 +80,7 @@ class _Blocks:
         self.count = dims.fixed(product.depth.count) // self._run * self._in_run
 
     def locate(self, number: Index) -> tuple[Index, Index, Value]:
-        """Its offsets in `a` and in a panel, and a bit for each step that the block before has not taken."""
+        """A block's offsets in `a` and a panel, and a bit for each step that no earlier block has taken."""
         run, within = self._code.value(number).divmod(self._in_run)
         first = within * self.length
         moved = first.at_most(self._run - self.length) if self._run % self.length else first
@@ -113,7 +113,7 @@ class _Blocks:
 def _row_by_row(
     product: Product, panel: Panel, blocks: _Blocks, spilled: Pointer, begin: Value, end: Value
 ) -> None:
-    """Between blocks, the sums of each row are `spilled`."""
+    """Multiplies the rows by one block of the depth after another. In between, their sums are `spilled`."""
     code, lanes = product.code, product.lanes
     pace = code.value(blocks.length * product.row_bytes).divmod(end - begin)[0].at_most(2 * CACHE_LINE)
     words = code.local_array("int64", _MAX_ROWS)
@@ -147,7 +147,7 @@ def _row_by_row(
 def _add_steps(
     product: Product, panel: Panel, sums: Sequence[Variable], a: Pointer, stride: Index, steps: Value
 ) -> None:
-    """`steps` has a bit for each that is to be taken."""
+    """Adds up the steps of the depth that have a bit in `steps`."""
     left = product.code.variable(steps)
     for _ in product.code.loop(0, steps.intrinsic("ctpop")):
         k = left.value.lowest_bit()

@@ -11,40 +11,18 @@ it. A result is computed again if its window has far less energy than the averag
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 from operator import add, or_
 
 import numpy as np
 
+from fastinfer.cpu.primitives import Energies
 from fastinfer.cpu.tuned.context import Array, KernelContext, LoopNest, strip_mine
 from fastinfer.cpu.vector import Index, Value
-from fastinfer.graph import oracle
-from fastinfer.graph import primitives as p
+from fastinfer.util.record import Record
 
 _WIDEST_RATIO = 512  # of energies. Up to there, a window's error stays near 1e-5 of its own results
-_UNIT = 2.0**30  # so that energies neither overflow nor vanish, for pixels from 1e-27 to 1e8
-_LEAST_WEIGHT = 1e-12  # a value that would overflow a transform does so to its energy, in any channel
 _SMALLEST, _LARGEST = float(np.finfo("float32").tiny), float(np.finfo("float32").max)
-
-
-@dataclass(frozen=True)
-class Energies(p.Primitive):
-    """From image[batch, row, column, channel] and its `weighting` to result[batch, row, column].
-
-    A third operand, the points, is not read. Coming after them, this small result leaves them the large
-    slot of scratch memory that was freed last, and is still in cache.
-    """
-
-
-def weighting(kernel: oracle.Array, bias: oracle.Array | None = None) -> oracle.Array:
-    """A weight for each channel, and last the energy of a typical bias, which every window has as well."""
-    squares = np.einsum("ijcf,ijcf->cf", kernel, kernel).astype("float64")
-    totals = squares.sum(0)
-    is_live = totals != 0
-    shares = (squares[:, is_live] / totals[is_live]).sum(1) / (9 * max(is_live.sum(), 1))
-    floor = np.median(bias[is_live] ** 2 / totals[is_live]) if bias is not None and is_live.any() else 0
-    return np.append(np.sqrt(shares) * _UNIT + _LEAST_WEIGHT, floor * _UNIT**2)
 
 
 def energies(ctx: KernelContext, op: Energies) -> None:
@@ -63,7 +41,7 @@ def energies(ctx: KernelContext, op: Energies) -> None:
 
 
 def _totals(vectors: list[Value]) -> Value:
-    """Lane i is the sum of all lanes of vector i."""
+    """A vector whose lane i is the sum of all lanes of vector i."""
     evens, odds = (range(first, 2 * len(vectors), 2) for first in (0, 1))
     while len(vectors) > 1:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
@@ -71,8 +49,7 @@ def _totals(vectors: list[Value]) -> Value:
     return vectors[0]
 
 
-@dataclass(frozen=True)
-class Repairer:
+class Repairer(Record):
     """Writes over the results that the transforms have spoiled."""
 
     ctx: KernelContext
@@ -84,7 +61,7 @@ class Repairer:
     bias: Sequence[Array]  # one or none
 
     def repair(self, corner: Sequence[Value]) -> None:
-        """The tile that begins at this sample, row and column."""
+        """Tests the tile that begins at this sample, row and column, and recomputes what is spoiled."""
         code, size = self.ctx.code, self.size
         windows = self._windows(corner)
         total, floor = (
@@ -108,7 +85,7 @@ class Repairer:
         return [reduce(add, lines[i : i + 3]) for i in range(self.size)]
 
     def _rewrite(self, corner: Sequence[Value], unspoiled: Value, black: Value) -> None:
-        """Both have a bit for each of the tile's results. A black window, of zeros, needs no products."""
+        """Recomputes a tile. Masks have a bit for each result. `black` windows, of zeros, need no sums."""
         ctx, code, lanes, size = self.ctx, self.ctx.code, self.ctx.lanes, self.size
         (sample, top, left), (_, height, width, filters) = corner, ctx.shape
         sums = code.local_array("float32", size * size * lanes)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from fastinfer.cpu.target import Target
 from fastinfer.graph import dims
 from fastinfer.graph.dims import BATCH, Dim
+from fastinfer.util.record import Record
 
 IN_FLIGHT = 8  # independent sums that keep two multiply-add units with a latency of four busy
 MAX_DENSITY = 0.65  # with a larger share of its input not zero, a product gains nothing by skipping the rest
@@ -14,8 +15,7 @@ _MAX_HEIGHT = 14
 ROW_MULTIPLE = 12  # blocks of rows come in these, so tiles for an unknown number of rows should divide it
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(Record):
     height: int  # rows
     vectors: int
     lanes: int
@@ -57,7 +57,7 @@ def choose_tile(
 
 
 def _step_cost(height: int, vectors: int) -> float:
-    """In multiply-adds. A CPU does as many loads as those in a cycle, and the two mostly overlap."""
+    """The cost of a tile's step, in multiply-adds. A CPU does as many loads, and the two mostly overlap."""
     return max(height * vectors, height + vectors, IN_FLIGHT) + (height + 2 * vectors) / 4
 
 
@@ -68,5 +68,5 @@ def with_height_for(target: Target, tile: Tile, rows: int) -> Tile:
 
 
 def _tallest(target: Target, vectors: int) -> int:
-    """Registers hold the sums, one row of the panel, and one element of the left operand."""
+    """The most rows whose sums fit in registers, beside a panel's row and an element of the left operand."""
     return min((target.registers - vectors - 1) // vectors, _MAX_HEIGHT)
