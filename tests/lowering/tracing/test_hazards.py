@@ -41,7 +41,8 @@ def branching_if_known(self, x):
 def guarded(self, x):
     if x.shape[1] is not None and x.shape[1] > 7:
         raise ValueError("too long")
-    assert x.shape[0] == (y := x + 1).shape[0]
+    y = x + 1
+    assert x.shape[0] == y.shape[0]
     return tf.reshape(y, (-1, x.shape[1] or tf.shape(x)[1], 3))
 
 

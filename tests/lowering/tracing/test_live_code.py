@@ -54,7 +54,8 @@ def test_a_pickle_is_data_and_opens_without_tensorflow(keras3, tmp_path):
     assert named == {"numpy", "fastinfer.pickling.restore"}
     script = (
         "import pickle, sys; sys.modules.update(tensorflow=None, keras=None); "
-        "model, x = pickle.load(sys.stdin.buffer); pickle.dump(pickle.loads(model).predict(x), sys.stdout.buffer)"
+        "model, x = pickle.load(sys.stdin.buffer); "
+        "pickle.dump(pickle.loads(model).predict(x), sys.stdout.buffer)"
     )
     output = subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps((pickled, IDS)))
     assert_close(pickle.loads(output), keras_result(model, IDS))
