@@ -19,7 +19,7 @@ This page lists what fastinfer runs and what it refuses. `python docs/generate_l
 
 A layer means what it meant in the version of Keras that saved the file. A class, activation or setting that
 is not implemented raises `UnsupportedError` at load time, naming the layer. So does every custom class that
-has no [function in its place](custom-code.md), and every layer that Keras
+you have not [passed or replaced](custom-code.md), and every layer that Keras
 quantized to another type than int8.
 
 ## Supported
@@ -147,7 +147,11 @@ def page():
         supported=table(
             "Classes",
             "Limits and remarks",
-            {name: x.note for name, x in registry.LAYERS.items() if name != registry.REPLACED},
+            {
+                name: x.note
+                for name, x in registry.LAYERS.items()
+                if name not in (registry.REPLACED, registry.TRACED)
+            },
         ),
         refused=table("Classes", "Why", registry.REFUSED),
         activations=paragraph(ACTIVATIONS),

@@ -140,6 +140,12 @@ def test_the_layer_in_the_architecture_is_the_real_one():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_source_files_that_a_page_names_exist(page):
+    for path in re.findall(r"`(\w+(?:/\w+)+\.(?:py|pyx|c|h))`", page.read_text()):
+        assert (ROOT / path).exists() or (ROOT / "fastinfer" / path).exists(), path
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)(?:#([^)]*))?\)", page.read_text()):
         target = page.parent / path if path else page

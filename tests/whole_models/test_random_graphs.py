@@ -70,9 +70,11 @@ def test_every_family_of_layers_is_drawn():
     as_parts = ["Embedding", "LSTMCell"]  # of inputs, and of RNN
     left_to_their_own_tests = {
         "applications",
-        "feature_columns",
+        "custom",
+        "dense_features",
         "lambda_layer",
         "pruning",
         "text_vectorization",
+        "traces",
     }
     assert families(LAYERS) - families(drawn + as_parts) == left_to_their_own_tests
