@@ -1,4 +1,4 @@
-"""These tests run on a GPU, or under NUMBA_ENABLE_CUDASIM=1. They need no Keras."""
+"""These tests run on a GPU, or under NUMBA_ENABLE_CUDASIM=1. Only one of them needs Keras."""
 
 import os
 import sys

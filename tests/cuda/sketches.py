@@ -3,9 +3,11 @@
 `scale` is 1 for the simulator's small tiles, and larger for a GPU's.
 """
 
+import numpy as np
+
 from fastinfer.graph import dims, ops
+from fastinfer.graph import primitives as p
 from fastinfer.graph.formula import COMPARISONS, FUNCTIONS
-from fastinfer.graph.primitives import Elementwise
 from fastinfer.graph.tensor import Tensor
 
 
@@ -81,6 +83,13 @@ def recurrence(s, scale):
     return [hidden, ops.final(totals)], [{"n": 1, "t": 1}, {"n": 3, "t": 4}]
 
 
+def checks_and_padding(s, scale):
+    x, kernel = s.input("t", 3), s.weight(3, 3)
+    x = ops.check(ops.require(x, x.shape[1], ">=", 2, "too short"), x > 100, "too large")
+    inverse = Tensor(p.Precompute(np.linalg.inv), (kernel,), kernel.shape, kernel.dtype)
+    return [ops.matmul(ops.pad(x, [(0, 0), (1, 2), (0, 0)]), inverse)], [{"n": 2, "t": 3}]
+
+
 TRIGONOMETRY = ["sin", "cos", "tan"]
 
 
@@ -101,7 +110,7 @@ def scalar_functions(s, scale, names=None):
         )
         operands = operands or (unit, x)[:arity]
         dtype = "bool" if name in COMPARISONS else operands[0].dtype
-        return ops.cast(Tensor(Elementwise(name), operands, x.shape, dtype), "float32")
+        return ops.cast(Tensor(p.Elementwise(name), operands, x.shape, dtype), "float32")
 
     total = sum(applied(name) * (1 + i / 7) for i, name in enumerate(names))
     return [ops.where(x > 0, total, -total)], [{"n": 2, "t": 9}]
@@ -120,6 +129,7 @@ SKETCHES = [
     long_rows,
     reductions_and_indices,
     recurrence,
+    checks_and_padding,
     scalar_functions,
     trigonometry,
     doubles,

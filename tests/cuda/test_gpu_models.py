@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from reference import assert_close
+from reference import assert_close, keras_result, normal
 
 import fastinfer
 from bench.gpu import write_network
@@ -42,7 +42,7 @@ def test_an_array_on_the_gpu_gives_a_result_there(name, cuda):
     for given, want in zip((cuda.to_device(x.astype(model.inputs[0].dtype)), awkward), wanted, strict=True):
         assert_close(model.predict(given).copy_to_host(), want)
     with pytest.raises(fastinfer.InputError, match="expected shape"):
-        model.predict(cuda.to_device(x[:, :2].copy()))
+        model.predict(cuda.to_device(np.stack([x, x], -1)))
 
 
 def test_a_tensor_of_pytorch_is_read_in_place(scale):
@@ -51,6 +51,20 @@ def test_a_tensor_of_pytorch_is_read_in_place(scale):
     model, x, (want, _) = case("dense")
     result = model(torch.tensor(x, device="cuda", requires_grad=True))
     assert_close(torch.as_tensor(result, device="cuda").cpu().numpy(), want)
+
+
+def test_a_traced_layer(keras3):
+    import tensorflow as tf
+
+    class Mixer(keras3.layers.Layer):
+        def build(self, shape):
+            self.kernel = self.add_weight(shape=(shape[-1], 3))
+
+        def call(self, x):
+            return tf.cumsum(tf.nn.softmax(x @ self.kernel), 1) * tf.cast(tf.shape(x)[1], x.dtype)
+
+    model, x = keras3.Sequential([keras3.Input((None, 2)), Mixer(), keras3.layers.Dense(2)]), normal(2, 3, 2)
+    assert_close(fastinfer.from_keras(model, device="cuda").predict(x), keras_result(model, x))
 
 
 def test_a_bad_id_is_an_error_that_leaves_the_state_alone():
