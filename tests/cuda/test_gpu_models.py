@@ -42,7 +42,7 @@ def test_an_array_on_the_gpu_gives_a_result_there(name, cuda):
     for given, want in zip((cuda.to_device(x.astype(model.inputs[0].dtype)), awkward), wanted, strict=True):
         assert_close(model.predict(given).copy_to_host(), want)
     with pytest.raises(fastinfer.InputError, match="expected shape"):
-        model.predict(cuda.to_device(np.stack([x, x], -1)))
+        model.predict(cuda.to_device(x[:, :, None, None].copy()))
 
 
 def test_a_tensor_of_pytorch_is_read_in_place(scale):
