@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import os
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from fastinfer.api.model import Model
-from fastinfer.errors import InputError, UnsupportedError
+from fastinfer.errors import FastInferError, InputError, ModelFileError, UnsupportedError
 from fastinfer.formats import FileSource, ModelFile, open_model
 from fastinfer.formats.files import rereadable
 from fastinfer.formats.keras.aliases import apply_aliases
-from fastinfer.formats.keras.containers import Edit
+from fastinfer.formats.keras.containers import Contents, Edit, open_contents
+from fastinfer.formats.tensorflow.paths import find_saved_model
 from fastinfer.lowering.replacements import in_use
 from fastinfer.runtime.options import Options
 from fastinfer.util.fork_lock import unforked
@@ -24,6 +27,7 @@ def load(
     path: FileSource,
     *,
     weights: FileSource | None = None,
+    signature: str | None = None,
     outputs: Sequence[str] | None = None,
     custom_objects: Mapping[str, Any] | None = None,
     device: str = "cpu",
@@ -37,9 +41,11 @@ def load(
 ) -> Model:
     """Read a Keras model file and compile it. The file itself never makes anything be imported or run.
 
-    path: a .keras, .h5 or architecture JSON file, as a path, bytes or a binary file.
-    weights: the weights file of an architecture JSON.
-    outputs: names of layers to return instead of the model's outputs.
+    path: a .keras, .h5 or architecture JSON file, as a path, bytes or a binary file. Or the path of a
+        SavedModel's folder, or of the model.json of TensorFlow.js.
+    weights: the weights file or the TensorFlow checkpoint of an architecture JSON.
+    signature: the signature of a SavedModel to run. Inputs and outputs then go by its names.
+    outputs: names of layers to return instead of the model's outputs; or some outputs of a signature.
     custom_objects: by name, the classes and functions that Keras would need; or functions in their place.
     device: "cpu", or "cuda" or "cuda:1" for an NVIDIA GPU.
     backend: "auto" for the tuned kernels, or "numba" for the plain ones alone.
@@ -51,9 +57,25 @@ def load(
     """
     options = Options.checked(device, backend, threads, precision, seed, calibration)
     path, weights = rereadable(path), weights and rereadable(weights)
-    with unforked:
+    with unforked, ExitStack() as closer:
+        outputs, edits = _names(outputs), _aliasing(custom_objects)
+        folder = find_saved_model(Path(path)) if isinstance(path, str | os.PathLike) else None
+        if folder is not None and weights is None:
+            from fastinfer.api.readings import readings_of_folder
+
+            readings = readings_of_folder(folder, signature, outputs, custom_objects or {}, edits, closer)
+            return _first_that_runs(readings, outputs, custom_objects, options)
+        contents = open_contents(path, closer)
+        if contents.graph is not None and weights is None:
+            from fastinfer.api.readings import readings_of_graph
+
+            return _first_that_runs(readings_of_graph(contents, signature, outputs), outputs, None, options)
+        if signature is not None:
+            raise InputError(
+                "signature= is for a SavedModel or a graph of TensorFlow.js, with its own weights"
+            )
         try:
-            return _from_file(path, weights, outputs, custom_objects, options)
+            return _from_file(contents, weights, outputs, custom_objects, options)
         except UnsupportedError as error:
             if not (sys.modules.get("keras") or sys.modules.get("tf_keras")):  # so there are no classes
                 raise
@@ -61,7 +83,9 @@ def load(
 
             known = registered_objects() | dict(custom_objects or {})
             refusal = error
-        if (live := revive(path, weights, known)) is not None:
+        if isinstance(weights, str | os.PathLike):  # Keras knows a checkpoint only by its prefix
+            weights = open_contents(weights, closer).path or weights
+        if not contents.is_tensorflow and (live := revive(path, weights, known)) is not None:
             return _from_live(live, outputs, custom_objects, options)
         if known.keys() - (custom_objects or {}).keys():  # a registered function may be all that is missing
             with suppress(UnsupportedError):
@@ -87,8 +111,31 @@ def from_keras(
         return _from_live(keras_model, outputs, custom_objects, options)
 
 
+def _first_that_runs(
+    readings: Iterable[Callable[[], ModelFile]],
+    outputs: list[str] | None,
+    custom_objects: Mapping[str, Any] | None,
+    options: Options,
+) -> Model:
+    from fastinfer.formats.tensorflow.keras_folder import StaleMetadataError
+
+    errors: dict[str, FastInferError] = {}
+    for read in readings:
+        try:
+            with read() as saved:
+                return _model(saved, None if saved.code.whole else outputs, custom_objects, options)
+        except StaleMetadataError:
+            raise
+        except (ModelFileError, UnsupportedError) as error:
+            errors.setdefault(str(error), error)
+    first, *others = errors.values()
+    if others:
+        raise type(first)(f"{first}\nRead in another way: {others[0]}") from first
+    raise first
+
+
 def _from_file(
-    path: FileSource,
+    path: FileSource | Contents,
     weights: FileSource | None,
     outputs: Any,
     custom_objects: Mapping[str, Any] | None,
@@ -130,15 +177,18 @@ def _aliasing(custom_objects: Any) -> list[Edit]:
     return [partial(apply_aliases, custom_objects or {})]
 
 
+def _names(outputs: Any) -> list[str] | None:
+    if outputs is None or isinstance(outputs, str):
+        return None if outputs is None else [outputs]
+    if not (isinstance(outputs, list | tuple) and outputs and all(isinstance(name, str) for name in outputs)):
+        raise InputError(f"outputs must be a list of layer names, not {outputs!r}")
+    return list(outputs)
+
+
 def _model(
     saved: ModelFile, outputs: Any, custom_objects: Mapping[str, Any] | None, options: Options
 ) -> Model:
-    if outputs is not None:
-        outputs = [outputs] if isinstance(outputs, str) else outputs
-        if not (
-            isinstance(outputs, list | tuple) and outputs and all(isinstance(name, str) for name in outputs)
-        ):
-            raise InputError(f"outputs must be a list of layer names, not {outputs!r}")
+    outputs = _names(outputs)
     if custom_objects and any(layer.class_name == "Lambda" for layer in saved.network.walk()):
         from fastinfer.layers.code.lambda_layer import refuse_other_globals
 

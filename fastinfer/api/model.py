@@ -101,7 +101,8 @@ class Model(Predictor, KerasOnly):
     def layers(self) -> list[LayerView]:
         network = self._built.saved.network  # Keras hides the input layer of a Sequential
         shown = (x for x in network.layers if not (network.is_sequential and x.class_name == "InputLayer"))
-        return [LayerView(self, layer) for layer in shown]
+        parts = network.layers[-1].inner["parts"] if self._built.saved.code.whole else None
+        return [LayerView(self, layer) for layer in parts or shown]
 
     def get_layer(self, name: str | None = None, index: int | None = None) -> LayerView:
         layers = self.layers

@@ -12,10 +12,12 @@ import numpy as np
 
 from fastinfer.api.arguments import arrays_for
 from fastinfer.api.foreign_arrays import as_array
+from fastinfer.api.signature_calls import layouts_for
 from fastinfer.api.variants import Variant, is_exact, other_dtypes, variants_for
 from fastinfer.compiler import Build
 from fastinfer.errors import InputError, ModelFileError, UnsupportedError
 from fastinfer.formats import Layer, ModelFile, WeightKey, without_weights
+from fastinfer.formats.traces import Whole
 from fastinfer.graph.oracle import Array
 from fastinfer.lowering.feeds import Port
 from fastinfer.lowering.lower import Lowered, Request, lower
@@ -51,9 +53,10 @@ class Pipeline:
             samples = lowered.prepare(options.calibration) if lowered.prepare else options.calibration
         used = [weights[positions[key]] for key in lowered.weights]
         build = Build.of(lowered.graph, used, options, samples)
-        return Pipeline(
-            lowered, without_weights(saved), request, weights, positions, build, build.engine(used)
-        )
+        engine = build.engine(used)
+        for index, value in lowered.first_states.items():
+            engine.state.views[index][...] = value
+        return Pipeline(lowered, without_weights(saved), request, weights, positions, build, engine)
 
     def with_weights(self, weights: list[Array]) -> Pipeline:
         variants = {key: each.with_weights(weights) for key, each in list(self.variants.items())}
@@ -78,12 +81,14 @@ class Pipeline:
 
     def weights_of(self, layer: Layer) -> list[Array]:
         layers = set(layer.walk())
-        return [
-            self.weights[i] for i in sorted({i for key, i in self.positions.items() if key.layer in layers})
-        ]
+        places = placed.places if (placed := self.saved.placed_weights) else {}
+        found = {i for key, i in self.positions.items() if key.layer in layers}
+        return [self.weights[i] for i in sorted(found.union(*(places.get(x, ()) for x in layers)))]
 
     def accept(self, x: Any, on_host: bool = False) -> tuple[Pipeline, list[Array]]:
         """The arrays of a call, with the pipeline that takes them: this one, or one of its variants."""
+        if (whole := self.saved.code.whole) and whole.is_signature and (taken := self._for_layout(whole, x)):
+            return taken[0].accept_as_is(taken[1], on_host)
         if self.saved.network.is_subclassed and (others := other_dtypes(self.lowered.inputs, x)):
             if (taker := self._for_dtypes(others)) is not self:
                 return taker.accept(x, on_host)
@@ -102,6 +107,20 @@ class Pipeline:
 
     def accept_as_is(self, x: Any, on_host: bool) -> tuple[Pipeline, list[Array]]:
         return self, self.host_arrays_for(x) if on_host else self.arrays_for(x)
+
+    def _for_layout(self, whole: Whole, x: Any) -> tuple[Pipeline, list[Any]] | None:
+        """The pipeline for a call of a signature, with the inputs to give it."""
+        refusal = None
+        for shapes, items in layouts_for(whole, self.lowered.inputs, x):
+            if shapes == [port.shape for port in flatten(self.lowered.inputs)]:
+                return self, items
+            try:
+                return self._variant(Variant(input_shapes=tuple(enumerate(shapes)))), items
+            except (ModelFileError, UnsupportedError) as error:
+                refusal = InputError(f"the signature cannot be run on inputs of these shapes: {error}")
+        if refusal:
+            raise refusal
+        return None
 
     def _for_dtypes(self, arrays: dict[int, Array]) -> Pipeline:
         """This pipeline itself if the model's code is not at hand, or does not take such arrays."""
@@ -151,6 +170,8 @@ class Pipeline:
         return self.lowered.prepare(arrays) if self.lowered.prepare else arrays
 
     def run(self, arrays: list[Array], batch_size: int | None, advance: Advance = unwatched) -> list[Array]:
+        if (whole := self.saved.code.whole) and whole.is_signature:  # one call, with as many rows as it takes
+            batch_size = flatten(self.lowered.inputs)[0].shape[0]
         if not self.lowered.prepare or len(arrays[0]) <= 1:
             results = self.engine.run(self.encode(arrays), batch_size, advance)
         elif self.rows_are_independent:

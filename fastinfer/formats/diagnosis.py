@@ -25,7 +25,7 @@ def _diagnose(head: bytes) -> str:
         return f"it is a TensorFlow Lite (.tflite) model. {_LOAD_THE_ORIGINAL}"
     # Both are protocol buffers that open with a version number. ONNX goes on with a name or its graph.
     if head.startswith(b"\x08\x01\x12"):
-        return f"it is the graph of a TensorFlow SavedModel. {_CONVERT_SAVED_MODEL}"
+        return "it is the graph of a SavedModel. Give the path of the folder in which it is saved_model.pb."
     if head.startswith(b"\x08") and head[2:3] in (b"\x12", b"\x1a", b"\x22", b"\x28", b"\x32", b"\x3a"):
         return f"it looks like an ONNX model. {_LOAD_THE_ORIGINAL}"
     if head.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
@@ -39,26 +39,23 @@ def _diagnose(head: bytes) -> str:
     )
 
 
-_CONVERT_SAVED_MODEL = (
-    "Convert it once where TensorFlow is installed: tf_keras.models.load_model(folder).save('model.keras')."
-)
-
-
 def not_an_archive(label: str, names: Iterable[str]) -> ModelFileError:
     """The error for a folder or zip file that holds `names`, but no config.json."""
     if any(name.endswith(("saved_model.pb", "saved_model.pbtxt")) for name in names):
-        return ModelFileError(f"Cannot load {label}: it is a TensorFlow SavedModel. {_CONVERT_SAVED_MODEL}")
+        return ModelFileError(f"Cannot load {label}: it holds a SavedModel. Unpack it, and load that folder.")
     return ModelFileError(
         f"Cannot load {label}: it holds no config.json, so it is not a .keras model. "
         "If the model is one of the files in it, load that file."
     )
 
 
-def weights_only(label: str) -> ModelFileError:
+def weights_only(label: str, path: str) -> ModelFileError:
     return ModelFileError(
         f"Cannot load {label}: it holds only weights, as model.save_weights() writes them, and no "
-        "architecture. Save the whole model with model.save(), or write model.to_json() to a file and use "
-        "load('model.json', weights=...)."
+        "architecture. If you have that from model.to_json(), use load('model.json', weights=...). "
+        "Or build the model in Keras, and then:\n"
+        f"    model.load_weights({path!r})\n"
+        "    fast = fastinfer.from_keras(model)"
     )
 
 

@@ -13,17 +13,17 @@ from numpy.typing import NDArray
 
 from fastinfer.errors import UnsupportedError
 from fastinfer.formats.architecture import Layer, Needs, WeightKey
-from fastinfer.formats.stored import Binding, Found, StoredArray
+from fastinfer.formats.stored import Binding, Found, StoredArray, WeightStore
 from fastinfer.formats.weight_order import WeightOrder
 from fastinfer.formats.writer import Writer
 
 
 @dataclass(frozen=True)
 class PlacedWeights:
-    """A `WeightStore`. `places` has the positions of `layer.weights`, for each layer that is not traced."""
+    """A `WeightStore`. `places` has the positions of each layer's `layer.weights`."""
 
     stored: list[StoredArray]
-    places: Mapping[Layer, list[int]]
+    places: dict[Layer, list[int]]
     writer: Writer
 
     def holding(self, weights: Sequence[NDArray[Any]]) -> PlacedWeights:
@@ -50,13 +50,38 @@ class PlacedWeights:
         }
         order = WeightOrder(needs, self.writer)
         for layer, places in self.places.items():
-            if not (slots := order.of_layer(layer)):
+            slots = order.of_layer(layer)
+            if all(spec.position is not None for _, spec in slots):  # it is traced, or was not lowered
                 continue
             needed, held = [spec.shape for _, spec in slots], [self.stored[i].shape for i in places]
             if needed != held:
                 raise UnsupportedError(f"{layer}: it should have weights of the shapes {needed}, not {held}")
             found |= {WeightKey.of(*slot): place for slot, place in zip(slots, places, strict=True)}
         return found
+
+
+@dataclass(frozen=True)
+class PlacedOnDemand(PlacedWeights):
+    """`store` finds the weights of `layers` among `stored`, once it is known what those need."""
+
+    store: WeightStore
+    layers: list[Layer]
+
+    def found_for(self, layer: Layer) -> list[Found]:
+        return self.store.found_for(layer)
+
+    def forget(self, layers: Collection[Layer]) -> None:
+        self.store.forget(layers)
+
+    def positions(self, needs: Mapping[Layer, Needs]) -> dict[WeightKey, int]:
+        order, numbers = WeightOrder(needs, self.writer), {x: i for i, x in enumerate(self.stored)}
+        bindings = self.store.bind(needs)
+        if any(binding.layout for binding in bindings):
+            raise UnsupportedError("a layer has its weights in the layout of cuDNN")
+        found = {spec: x for each in bindings for spec, x in zip(each.specs, each.arrays, strict=True)}
+        for layer in self.layers:
+            self.places[layer] = [numbers[found[spec]] for _, spec in order.of_layer(layer)]
+        return super().positions(needs)
 
 
 def in_memory(weights: Sequence[NDArray[Any]]) -> list[StoredArray]:

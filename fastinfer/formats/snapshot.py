@@ -24,7 +24,7 @@ from fastinfer.formats.placed_weights import PlacedWeights, in_memory
 from fastinfer.formats.stored import Binding, Found, StoredArray, WeightStore
 from fastinfer.formats.subclassed import inputs_of, network_around
 from fastinfer.formats.subnetwork import keep_only
-from fastinfer.formats.traces import Trace
+from fastinfer.formats.traces import Trace, Whole
 from fastinfer.formats.weight_order import WeightOrder
 from fastinfer.formats.writer import Writer
 
@@ -43,7 +43,8 @@ def describe(saved: ModelFile) -> dict[str, Any]:
         "vocabularies": by_key(_vocabularies(saved)),
         "custom_weights": by_key(_custom_weights(saved)),
         "kept_for": saved.kept_for,
-        "inputs": inputs_of(network) if network.is_subclassed else None,
+        "inputs": inputs_of(network) if network.is_subclassed or code.whole else None,
+        "whole": code.whole and (*code.whole,),
         "places": placed and by_key(placed.places),
         "traced_layers": [key for layer, key in keys.items() if layer in code.layers],
         "traces": by_key({layer: [x.to_plain() for x in each] for layer, each in code.traces.items()}),
@@ -55,6 +56,7 @@ def saved_from_snapshot(description: Mapping[str, Any], weights: Sequence[NDArra
     document = parse_json(text, "the pickled config")
     if inputs := description.get("inputs"):
         network = network_around(read_layer(document, writer), *inputs)
+        network.is_subclassed = not description.get("whole")
     else:
         network = read_network(document, writer)
     if kept_for := description.get("kept_for"):
@@ -71,6 +73,7 @@ def saved_from_snapshot(description: Mapping[str, Any], weights: Sequence[NDArra
     saved.kept_for = kept_for
     saved.code.layers = {layers[key] for key in description.get("traced_layers", ())}
     saved.code.traces = {layer: [*map(Trace.from_plain, each)] for layer, each in by_layer("traces").items()}
+    saved.code.whole = Whole(*whole) if (whole := description.get("whole")) else None
     return saved
 
 

@@ -13,6 +13,10 @@ from fastinfer.formats.tensorflow.graph import Edge, Function, Library, Node
 TENSOR, MASKED_TENSOR = "<tensor>", "<masked tensor>"
 # The operation of a node that stands for a call of `layer.inner["parts"][attributes["index"]]`.
 PART = "KerasLayer"
+# The role of a layer's function from a SavedModel. Its `arguments` are (name, value) pairs, the mask among them.
+SAVED = "saved"
+
+Shape = tuple[int | None, ...]
 
 
 class Spec(NamedTuple):
@@ -42,7 +46,7 @@ class Trace(NamedTuple):
     It returns the leaves of `results`, and then the masks of those at the positions `masked`.
     """
 
-    role: str  # "call", or the name of an activation
+    role: str  # "call", `SAVED`, or the name of an activation
     arguments: Any  # nested, with `TENSOR` and `MASKED_TENSOR` among Python values
     results: (
         Any  # nested dtypes: (those of the call, {name of a layer inside it: those of each call of that})
@@ -86,6 +90,30 @@ class Trace(NamedTuple):
         return Trace(role, arguments, results, masked, captured, function, {x.name: x for x in called})
 
 
+class Whole(NamedTuple):
+    """What is known of a model that is one saved function.
+
+    Models take batches. Inputs that make none, such as scalars, pass as one row of a batch.
+    """
+
+    output_names: list[str]
+    input_shapes: list[Shape | None] | None  # as a signature declares them, with None for an unknown rank
+
+    @property
+    def is_signature(self) -> bool:
+        return self.input_shapes is not None
+
+    def batched(self, shapes: Sequence[Shape], has_rows: bool = True) -> list[Shape]:
+        """The ports' shapes, for inputs of `shapes`. Without `has_rows`, their first sizes differ."""
+        is_batch = has_rows and all(shapes) and len({shape[0] for shape in shapes}) == 1
+        return [shape if is_batch else (1, *shape) for shape in shapes]
+
+    def takes_one_row(self, batched: Sequence[Shape]) -> bool:
+        """Whether `batched` has added an axis."""
+        pairs = zip(self.input_shapes or (), batched, strict=False)
+        return any(port[0] == 1 if shape is None else len(port) > len(shape) for shape, port in pairs)
+
+
 @dataclass
 class OwnCode:
     """The traces of one model. All copies of its `ModelFile` share them."""
@@ -93,6 +121,7 @@ class OwnCode:
     layers: set[Layer] = field(default_factory=set)  # those that run by their traces alone
     functions: set[str] = field(default_factory=set)  # the keys of `custom_objects` that do
     traces: dict[Layer, list[Trace]] = field(default_factory=dict)
+    whole: Whole | None = None
     # To make more traces. A pickle holds neither.
     live_model: Any = None
     live_layers: dict[Layer, Any] = field(default_factory=dict)

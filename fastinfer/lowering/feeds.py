@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastinfer.errors import InputError, UnsupportedError
-from fastinfer.graph import dims
+from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.tensor import DTYPES, Tensor
 from fastinfer.lowering.call import Masked
@@ -46,6 +46,7 @@ class Feeds(Record, frozen=False):
     readers: list[Reader] = field(default_factory=list)  # one for each tensor
     needs_python: bool = False
     pads_to_longest: bool = False  # of a batch, so that a row's result depends on its batch
+    first_states: dict[int, NDArray[Any]] = field(default_factory=dict)  # as in `Lowered`
 
     def connect(self, port: Port, position: int) -> Masked:
         """The value of the model's input number `position`."""
@@ -90,6 +91,14 @@ class Feeds(Record, frozen=False):
         self.tensors.append(Tensor(p.Input(len(self.tensors)), (), shape, dtype, (name,)))
         self.readers.append(read)
         return self.tensors[-1]
+
+
+def only_row(port: Port, x: Masked) -> Masked:
+    """The value of an input that is no batch, and has come as the one row of one."""
+    if not isinstance(x.value, Tensor):
+        raise UnsupportedError(f"input {port.name!r}: strings must come in a batch, as must the other inputs")
+    checked = ops.require(x.value, dims.BATCH, "==", 1, "its inputs are no batch, so they make one row")
+    return Masked(ops.reshape(checked, checked.shape[1:]), half=x.half)
 
 
 def _strings(port: Port, given: Any) -> NDArray[np.object_]:

@@ -15,7 +15,7 @@ from fastinfer.graph.graph import Graph
 from fastinfer.graph.tensor import ShapeError, Tensor, watching
 from fastinfer.lowering.budget import Budget
 from fastinfer.lowering.call import Masked
-from fastinfer.lowering.feeds import Port
+from fastinfer.lowering.feeds import Port, only_row
 from fastinfer.lowering.releases import lower_for_each_release
 from fastinfer.lowering.support import refuse_unsupported
 from fastinfer.lowering.walker import Walker
@@ -49,6 +49,7 @@ class Lowered:
     # For a model that reads text: from the flat list of its inputs to `graph.inputs`. Numbers pass unchecked.
     prepare: Callable[[Sequence[Any]], list[NDArray[Any]]] | None
     pads_to_longest: bool  # `prepare` has to see the batches that Keras would make
+    first_states: dict[int, NDArray[Any]]  # by the index of `State`, for those that do not start as zeros
 
 
 def lower(saved: ModelFile, request: Request = _AS_SAVED) -> Lowered:
@@ -64,7 +65,7 @@ def optional_inputs(network: Network, outputs: Sequence[str] | None) -> set[int]
 
 
 def _lower(saved: ModelFile, request: Request) -> Lowered:
-    network, outputs = saved.network, request.outputs
+    network, outputs, whole = saved.network, request.outputs, saved.code.whole
     walker = Walker(saved, request.custom_objects, request.streamed_lengths, outputs or ())
     layers = [source.call.layer for source in flatten(network.inputs)]
     given = {
@@ -79,6 +80,8 @@ def _lower(saved: ModelFile, request: Request) -> Lowered:
             fed = {
                 i: walker.feeds.connect(port, position) for position, (i, port) in enumerate(given.items())
             }
+            if whole and whole.takes_one_row([port.shape for port in given.values()]):
+                fed = {i: only_row(given[i], x) for i, x in fed.items()}
             walked = part_for(network, outputs) if outputs and request.absent else network
             returned = walker.walk(walked, [*map(fed.get, range(len(layers)))], training=False)
     except ShapeError as error:  # those within a layer have been given its name
@@ -86,6 +89,7 @@ def _lower(saved: ModelFile, request: Request) -> Lowered:
     if outputs is None:
         returned = map_dicts(dict, returned)  # callers get plain dicts, which go by their sorted keys
         names = _output_names(map_dicts(dict, network.outputs), len(flatten(returned)))
+        names = whole.output_names if whole else names
     else:
         names, returned = _chosen(walker, outputs)
     results = flatten(returned)
@@ -102,6 +106,7 @@ def _lower(saved: ModelFile, request: Request) -> Lowered:
         },
         walker.feeds.prepare(),
         walker.feeds.pads_to_longest,
+        walker.feeds.first_states,
     )
 
 

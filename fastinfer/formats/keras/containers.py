@@ -1,4 +1,4 @@
-"""Tells Keras's containers apart by their content, and takes the config and the weights out of each."""
+"""Tells the containers apart by their content, and takes the config and the weights out of each."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fastinfer.errors import ModelFileError
+from fastinfer.errors import ModelFileError, UnsupportedError
 from fastinfer.formats import diagnosis, limits
 from fastinfer.formats.architecture import Layer, Network
 from fastinfer.formats.files import File, FileSource, open_file, open_inside
@@ -23,8 +23,12 @@ from fastinfer.formats.keras.weights_by_path import WeightsByPath, index_tree
 from fastinfer.formats.keras.weights_by_position import WeightsByPosition, index_groups
 from fastinfer.formats.model_file import ModelFile
 from fastinfer.formats.stored import WeightStore
+from fastinfer.formats.tensorflow.paths import find_checkpoint, find_saved_model
 from fastinfer.formats.writer import Writer
 from fastinfer.util.nest import flatten
+
+if TYPE_CHECKING:
+    from fastinfer.formats.tensorflow.program import Program
 
 _HEAD_BYTES = 4096  # enough to recognise any container
 
@@ -42,19 +46,28 @@ class Contents:
     backend: Any = None
     archive: Archive | None = None
     hdf5: File | None = None
+    path: Path | None = None  # as Keras's `load_weights` takes it
+    # The formats of TensorFlow
+    is_tensorflow: bool = False
+    vocabularies: Callable[[Network], dict[Layer, bytes]] | None = None
+    graph: Callable[[], tuple[Any, Program]] | None = None  # of TensorFlow.js, with its document
 
 
 def open_model(
-    source: FileSource, weights: FileSource | None = None, edits: Sequence[Edit] = ()
+    source: FileSource | Contents, weights: FileSource | None = None, edits: Sequence[Edit] = ()
 ) -> ModelFile:
     """Opens a model for use in a `with` block.
 
     `weights` completes a JSON, or replaces a file's own. `edits` change the config before it is read.
     """
     with ExitStack() as closer:
-        model = open_contents(source, closer)
+        model = source if isinstance(source, Contents) else open_contents(source, closer)
+        if model.graph is not None or (model.config is None and model.vocabularies):
+            raise UnsupportedError(
+                f"{model.label} holds a graph and no Keras layers, so it takes no weights=."
+            )
         if model.config is None:
-            raise diagnosis.weights_only(model.label)
+            raise diagnosis.weights_only(model.label, str(model.path or "model.weights.h5"))
         trained = model if weights is None else open_contents(weights, closer)
         # Whether kernels are flipped depends on the backend that trained them, so the weights' comes first.
         backend = trained.backend or model.backend
@@ -70,18 +83,28 @@ def open_model(
         vocabularies = _vocabularies(trained.archive, lambda: store)
         if trained is not model and (own := model.weights):
             vocabularies = _vocabularies(model.archive, lambda: own(network, writer)) or vocabularies
+        if read := model.vocabularies or trained.vocabularies:
+            vocabularies = read(network) or vocabularies
         return ModelFile(config_text, network, writer, store, vocabularies, closer.pop_all())
 
 
 def open_contents(source: FileSource, closer: ExitStack) -> Contents:
-    if isinstance(source, str | os.PathLike) and os.path.isdir(source):  # noqa: PTH112 (Path's can raise)
-        return _from_archive(FolderArchive(Path(source), closer), closer)
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        if folder := find_saved_model(path):
+            return _from_saved_model(folder, closer)
+        if not os.path.lexists(path / "config.json"):
+            if prefix := find_checkpoint(path):
+                return _from_checkpoint(prefix, closer)
+            source = path / "model.json" if os.path.lexists(path / "model.json") else path  # TensorFlow.js
+        if os.path.isdir(source):  # noqa: PTH112 (Path's can raise)
+            return _from_archive(FolderArchive(path, closer), closer)
     file = open_file(source, closer)
     head = file.read(0, _HEAD_BYTES)
     if head.startswith(b"PK"):
         return _from_archive(ZipArchive(file, closer), closer)
     if is_hdf5(head):
-        return replace(_from_hdf5(Hdf5(file, closer)), hdf5=file)
+        return replace(_from_hdf5(Hdf5(file, closer)), hdf5=file, path=file.path)
     if head.decode(json.detect_encoding(head), "replace").lstrip().startswith(("{", "[", '"')):
         return _from_json(file, closer)
     raise diagnosis.not_a_model(file.label, head)
@@ -145,10 +168,7 @@ def _from_json(file: File, closer: ExitStack) -> Contents:
         case {"weight_map": shard_names}:
             return _from_shards(file, flatten(shard_names), closer)
         case {"modelTopology": _}:
-            raise ModelFileError(
-                f"Cannot load {file.label}: it is a TensorFlow.js model. "
-                "Convert it with `tensorflowjs_converter --output_format keras`."
-            )
+            return _from_tfjs(document, file, closer)
         case dict():
             version, backend = document.get("keras_version"), document.get("backend")
             return Contents(file.label, document, version=version, backend=backend)
@@ -166,7 +186,69 @@ def _from_shards(index: File, names: list[Any], closer: ExitStack) -> Contents:
         files = (open_inside(index.path.parent, name, closer) for name in dict.fromkeys(names))
         return WeightsByPath(index_tree(open_hdf5(file, closer) for file in files), network, writer)
 
-    return Contents(index.label, weights=weights)
+    return Contents(index.label, weights=weights, path=index.path)
+
+
+# The readers of these formats take a while to import.
+
+
+def _from_saved_model(folder: Path, closer: ExitStack) -> Contents:
+    """Its config and its variables. `api/readings.py` uses its functions too."""
+    from fastinfer.formats.tensorflow import keras_objects, layer_objects, saved_folder
+
+    saved = saved_folder.SavedFolder(folder, closer)
+    model = keras_objects.read_keras_model(saved)
+
+    def vocabularies(network: Network) -> dict[Layer, bytes]:
+        if model is None:
+            return {}
+        return keras_objects.vocabularies(
+            saved, layer_objects.locate_layers(network, model.root, saved.label)
+        )
+
+    return Contents(
+        saved.label,
+        model and model.config,
+        lambda network, _: layer_objects.checkpoint_weights(saved.checkpoint, network),
+        model and model.version,
+        "tensorflow",
+        is_tensorflow=True,
+        vocabularies=vocabularies,
+    )
+
+
+def _from_checkpoint(prefix: Path, closer: ExitStack) -> Contents:
+    from fastinfer.formats.tensorflow.checkpoint import Checkpoint
+    from fastinfer.formats.tensorflow.layer_objects import checkpoint_weights
+
+    checkpoint = Checkpoint(prefix.parent, prefix.name, closer)
+    return Contents(
+        checkpoint.label,
+        weights=lambda network, _: checkpoint_weights(checkpoint, network),
+        backend="tensorflow",
+        path=prefix,
+        is_tensorflow=True,
+    )
+
+
+def _from_tfjs(document: dict[str, Any], file: File, closer: ExitStack) -> Contents:
+    from fastinfer.formats import tfjs
+
+    if tfjs.is_graph_model(document):
+        return Contents(
+            file.label,
+            is_tensorflow=True,
+            graph=lambda: (document, tfjs.read_graph_model(document, file, closer)),
+        )
+    model = tfjs.read_layers_model(document, file, closer)
+    return Contents(
+        file.label,
+        model.config,
+        lambda network, _: model.weights(network),
+        model.version,
+        model.backend,
+        is_tensorflow=True,
+    )
 
 
 def _vocabularies(archive: Archive | None, open_store: Callable[[], WeightStore]) -> dict[Layer, bytes]:

@@ -46,7 +46,7 @@ class Trackable:
 
 def link_objects(nodes: Any, label: str) -> list[Trackable]:
     """An object for each of `nodes`, with its children. The first is the root."""
-    limits.enforce("MAX_HDF5_OBJECTS", len(nodes), f"The number of objects in {label}")
+    limits.enforce("MAX_GRAPH_OBJECTS", len(nodes), f"The number of objects in {label}")
     objects = [Trackable(position) for position in range(len(nodes))]
     for parent, node in zip(objects, nodes, strict=True):
         for child in node.children:

@@ -51,7 +51,7 @@ def _placeholder(name: str, dtype: str, shape: Shape) -> Node:
 class GraphReader:
     def __init__(self, graph: Any, label: str, constant: Callable[[Any], NDArray[Any]] | None = None) -> None:
         """`constant` gives the value of a Const node, for a format that keeps those apart."""
-        limits.enforce("MAX_HDF5_OBJECTS", len(graph.node), f"The number of nodes in {label}")
+        limits.enforce("MAX_GRAPH_OBJECTS", len(graph.node), f"The number of nodes in {label}")
         limits.enforce("MAX_NODES", len(graph.library.function), f"The number of functions in {label}")
         self.label = label
         self.nodes = {node.name: node for node in graph.node}
@@ -206,7 +206,7 @@ class GraphReader:
 
     def _node(self, message: Any, edge: Callable[[str], Edge]) -> Node:
         self._node_count += 1
-        limits.enforce("MAX_HDF5_OBJECTS", self._node_count, f"The number of nodes in {self.label}")
+        limits.enforce("MAX_GRAPH_OBJECTS", self._node_count, f"The number of nodes in {self.label}")
         inputs = tuple(edge(text) for text in message.input if not text.startswith("^"))
         after = tuple(text[1:] for text in message.input if text.startswith("^"))
         if self._constant is not None and message.op == "Const":

@@ -14,12 +14,13 @@ from fastinfer.formats import limits
 from fastinfer.formats.architecture import Layer
 from fastinfer.formats.json_values import decode, parse_json
 from fastinfer.formats.tensorflow.checkpoint import Trackable
+from fastinfer.formats.tensorflow.layer_objects import stored_layers
 from fastinfer.formats.tensorflow.messages import damaged, parse
 from fastinfer.formats.tensorflow.program import Table, Variable
 from fastinfer.formats.tensorflow.saved_folder import SavedFolder
 from fastinfer.util.nest import flatten
 
-_LOOKUP_CLASSES = ("TextVectorization", "StringLookup", "IntegerLookup")
+LOOKUP_CLASSES = ("TextVectorization", "StringLookup", "IntegerLookup")
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ def read_keras_model(saved: SavedFolder) -> KerasModel | None:
         config = None
     if config is not None:
         _close_normalized_axes(config, metadata.values())
+        _restore_names(config, root, metadata)
     return KerasModel(root, config, version if isinstance(version, str) else None, metadata)
 
 
@@ -113,6 +115,16 @@ def _shares_across_models(config: dict[str, Any]) -> bool:
     return False
 
 
+def _restore_names(entry: Any, owner: Trackable, metadata: Mapping[Trackable, dict[str, Any]]) -> None:
+    """In a Sequential, the entry of a layer without `get_config` lacks its name."""
+    match entry:
+        case {"config": {"layers": list(entries)}}:
+            for inner, found in zip(reversed(entries), reversed(stored_layers(owner).values()), strict=False):
+                _restore_names(inner, found, metadata)
+        case {"config": dict(config)} if "name" in metadata.get(owner, {}):
+            config.setdefault("name", metadata[owner]["name"])
+
+
 def _close_normalized_axes(config: dict[str, Any], layers: Iterable[dict[str, Any]]) -> None:
     """A Sequential that starts with an adapted Normalization leaves open the sizes that only this knows."""
     match config["class_name"], config["config"]["layers"]:
@@ -159,7 +171,7 @@ def vocabularies(saved: SavedFolder, objects: Mapping[Layer, Trackable]) -> dict
     """Each lookup layer's tokens, a line each as in a .keras file, if they can be written so."""
     found = {}
     for layer, owner in objects.items():
-        if layer.class_name in _LOOKUP_CLASSES and not layer.is_custom:
+        if layer.class_name in LOOKUP_CLASSES and not layer.is_custom:
             lookup = owner.find("_lookup_layer") or owner.find("_index_lookup_layer") or owner
             handle = lookup.find("lookup_table") or lookup.find("_table")
             try:

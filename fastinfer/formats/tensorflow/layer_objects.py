@@ -45,6 +45,12 @@ def locate_layers(network: Network, model: Trackable, label: str) -> dict[Layer,
 def layer_weights(
     checkpoint: Checkpoint, network: Network, objects: Mapping[Layer, Trackable]
 ) -> WeightsByName:
+    return WeightsByName(named_weights(checkpoint, network, objects), checkpoint.label)
+
+
+def named_weights(
+    checkpoint: Checkpoint, network: Network, objects: Mapping[Layer, Trackable]
+) -> dict[Layer, dict[str, StoredArray]]:
     layers = set(objects.values())
     named: dict[Layer, dict[str, StoredArray]] = {layer: {} for layer in network.walk()}
     visits = 0
@@ -52,9 +58,20 @@ def layer_weights(
         if not isinstance(layer, Network) and layer.class_name not in TALLYING_CLASSES:
             keys, count = _variable_keys(owner, layers)
             visits += count
-            limits.enforce("MAX_HDF5_OBJECTS", visits, f"The number of objects in {checkpoint.label}")
+            limits.enforce("MAX_GRAPH_OBJECTS", visits, f"The number of objects in {checkpoint.label}")
             named[layer] = {name: checkpoint.array(key) for name, key in keys.items()}
-    return WeightsByName(named, checkpoint.label)
+    return named
+
+
+def layers_within(owner: Trackable, layers: Collection[Trackable]) -> list[Trackable]:
+    """Those of `layers` that the attributes of `owner` lead to."""
+    seen, pending = {owner}, [owner]
+    while pending:
+        for attribute, child in pending.pop().children.items():
+            if attribute.lstrip("_") not in _IGNORED and child not in seen:
+                seen.add(child)
+                pending.append(child)
+    return [x for x in seen if x in layers and x is not owner]
 
 
 def _variable_keys(owner: Trackable, layers: Collection[Trackable]) -> tuple[dict[str, str], int]:
@@ -77,7 +94,7 @@ def _variable_keys(owner: Trackable, layers: Collection[Trackable]) -> tuple[dic
     return keys, visits
 
 
-def _stored_layers(model: Trackable) -> dict[str, Trackable]:
+def stored_layers(model: Trackable) -> dict[str, Trackable]:
     """A model's layers by position, or nothing if the object is no model."""
     if operations := model.find("_functional", "_operations") or model.find("_operations"):
         return operations.children
@@ -87,7 +104,7 @@ def _stored_layers(model: Trackable) -> dict[str, Trackable]:
 
 def _pair_layers(network: Network, model: Trackable) -> dict[Layer, Trackable] | None:
     """None if the two have different numbers of layers."""
-    stored, layers, first = _stored_layers(model), network.layers, 0
+    stored, layers, first = stored_layers(model), network.layers, 0
     if network.is_sequential:  # whether its input counts as a layer varied between releases
         layers = [layer for layer in layers if layer.class_name != "InputLayer"]
         first = int(len(stored) == len(layers) + 1 and "0" in stored and not stored["0"].find("layer-0"))
@@ -106,9 +123,9 @@ def _find_model(checkpoint: Checkpoint, network: Network) -> Trackable:
             "variable. Load it into the Keras model, and save that."
         )
     root = checkpoint.objects[0]
-    if _stored_layers(root):
+    if stored_layers(root):
         return root
-    models = {child: name for name, child in root.children.items() if _stored_layers(child)}
+    models = {child: name for name, child in root.children.items() if stored_layers(child)}
     if not models:
         raise ModelFileError(
             f"{checkpoint.label} holds no Sequential or functional model, but only "
@@ -158,7 +175,7 @@ class _Locator:
             count = sum(x.class_name != "InputLayer" or not network.is_sequential for x in network.layers)
             raise ModelFileError(
                 f"The model {network.name!r} has {count} layers, but its counterpart in {self._label} has "
-                f"{len(_stored_layers(model))}. {_CHECK}"
+                f"{len(stored_layers(model))}. {_CHECK}"
             )
         kept = {layer: self.visit(layer, pairs.get(layer)) for layer in network.layers}
         network.layers = list(dict.fromkeys(kept.values()))

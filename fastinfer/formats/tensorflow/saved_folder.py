@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -90,25 +91,40 @@ class SavedFolder:
         captures = [self.capture(owners[x.name]) if x.name in owners else self._by_name(x) for x in captured]
         return self._program(function, captures, inputs, outputs)
 
-    def traces(self, owner: Trackable) -> list[Program]:
-        """Each way in which calling a layer, a model or a `tf.Module` was traced, but for training."""
+    def traces(self, owner: Trackable, with_training: bool = False) -> list[Program]:
+        """Each way in which calling a layer, a model or a `tf.Module` was traced."""
         function = owner.find("__call__") or owner.find("_default_save_signature")
-        if function is None:
-            return []
-        names = argument_names(self._saved.nodes[function.id].function.function_spec)
+        return self.function_traces(function, with_training)
+
+    def has_call(self, owner: Trackable) -> bool:
+        return any(self._trace_names(owner.find(name)) for name in ("__call__", "_default_save_signature"))
+
+    def output_structure(self, function: Trackable | None) -> Any:
+        """What a function returns outside training, or None if it was not traced."""
+        name = next((name for name, _ in self._calls(function, with_training=False)), None)
+        return None if name is None else read_structure(self._concrete(name).output_signature)
+
+    def function_traces(self, function: Trackable | None, with_training: bool = False) -> list[Program]:
         programs = []
-        for name in self._trace_names(function):
-            concrete = self._concrete(name)
-            match inputs := read_structure(concrete.input_signature):
-                case (tuple(args), dict(kwargs)):
-                    if (dict(zip(names, args, strict=False)) | kwargs).get("training") is True:
-                        continue
-                case _:
-                    raise damaged(self.label, f"{name!r} has no arguments")
+        for name, (inputs, names) in self._calls(function, with_training):
             captures = [self.capture(bound) for bound in self._bound(name)]
-            outputs = read_structure(concrete.output_signature)
+            outputs = read_structure(self._concrete(name).output_signature)
             programs.append(self._program(self._graph.function(name), captures, inputs, outputs, names))
         return programs
+
+    def _calls(self, function: Trackable | None, with_training: bool) -> Iterator[tuple[str, Any]]:
+        """The name of each trace, with its `(args, kwargs)` and the names of the positional parameters."""
+        if function is None:
+            return
+        names = argument_names(self._saved.nodes[function.id].function.function_spec)
+        for name in self._trace_names(function):
+            match inputs := read_structure(self._concrete(name).input_signature):
+                case (tuple(args), dict(kwargs)):
+                    training = (dict(zip(names, args, strict=False)) | kwargs).get("training")
+                    if with_training or training is not True:
+                        yield name, (inputs, names)
+                case _:
+                    raise damaged(self.label, f"{name!r} has no arguments")
 
     def capture(self, owner: Trackable) -> Capture:
         """The variable, constant or table that an object is."""
@@ -273,8 +289,7 @@ class SavedFolder:
 
 
 def _read_meta_graph(file: File) -> Any:
-    # A frozen graph has its weights in this file, so the limit on text would be too low.
-    limits.enforce("MAX_INFLATED_BYTES", file.size, f"The size of {file.label}")
+    limits.enforce("MAX_GRAPH_BYTES", file.size, f"The size of {file.label}")
     refuse_stand_in(file.label, file.read(0, 256))
     graphs = parse("SavedModel", file.read(0, file.size), file.label).meta_graphs
     serving = [graph for graph in graphs if list(graph.meta_info_def.tags) == ["serve"]]

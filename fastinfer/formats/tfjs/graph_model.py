@@ -13,8 +13,10 @@ from fastinfer.formats.files import File
 from fastinfer.formats.tensorflow.graph_def import GraphReader, read_signature
 from fastinfer.formats.tensorflow.messages import damaged, parse_dict
 from fastinfer.formats.tensorflow.program import Program, TensorSpec
+from fastinfer.formats.tensorflow.signatures import with_inputs, with_outputs
 from fastinfer.formats.tensorflow.tensors import dtype_name, read_shape, stored_dtype
 from fastinfer.formats.tfjs.manifest import read_manifest
+from fastinfer.util.nest import flatten
 
 
 def is_graph_model(document: dict[str, Any]) -> bool:
@@ -48,16 +50,38 @@ def read_graph_model(document: dict[str, Any], file: File, closer: ExitStack) ->
     return graph.program(function, (), inputs, outputs)
 
 
+def as_predict_takes(document: dict[str, Any], program: Program) -> Program:
+    """TensorFlow.js lists inputs and outputs in the file's order. The specs are named after their keys."""
+    nodes = [node.get("name") for node in document["modelTopology"]["node"]]
+
+    def listed(specs: dict[str, TensorSpec], side: str) -> Any:
+        written = _written_signature(document).get(side) or nodes
+        found = [specs[key] for key in dict.fromkeys(written) if key in specs]
+        return found[0] if len(found) == 1 else found
+
+    program = with_inputs(program, listed(program.inputs, "inputs"))
+    if not isinstance(program.outputs, dict):  # the caller has chosen some
+        return program
+    outputs = listed(program.outputs, "outputs")
+    match document:
+        case {"userDefinedMetadata": {"structuredOutputKeys": list(keys)}}:
+            if all(isinstance(key, str) for key in keys) and len(set(keys)) == len(flatten(outputs)):
+                outputs = dict(zip(keys, flatten(outputs), strict=False))
+    return with_outputs(program, outputs)
+
+
+def _written_signature(document: dict[str, Any]) -> dict[str, Any]:
+    match document:
+        case {"signature": dict(written)} | {"userDefinedMetadata": {"signature": dict(written)}}:
+            return written
+    return {}
+
+
 def _ports(
     document: dict[str, Any], graph: GraphReader
 ) -> tuple[dict[str, TensorSpec], dict[str, TensorSpec]]:
     """Without a signature, the inputs are the placeholders and the outputs are the nodes that none reads."""
-    match document:
-        case {"signature": dict(written)} | {"userDefinedMetadata": {"signature": dict(written)}}:
-            pass
-        case _:
-            written = {}
-    signature = read_signature(parse_dict("SignatureDef", written, graph.label))
+    signature = read_signature(parse_dict("SignatureDef", _written_signature(document), graph.label))
     sources = {text.partition(":")[0] for node in graph.nodes.values() for text in node.input}
     fed = {
         x: TensorSpec(x, "", None)

@@ -10,10 +10,11 @@ import numpy as np
 from fastinfer.errors import UnsupportedError
 from fastinfer.formats import Layer, Network, WeightSpec
 from fastinfer.formats.tensorflow.graph import Node
-from fastinfer.formats.traces import MASKED_TENSOR, PART, TENSOR, Capture, Spec, Trace
+from fastinfer.formats.traces import MASKED_TENSOR, PART, SAVED, TENSOR, Capture, Spec, Trace
 from fastinfer.graph import dims, ops
 from fastinfer.graph.graph import label
 from fastinfer.graph.tensor import DTYPES, Tensor
+from fastinfer.layers.code.saved_functions import saved_operands
 from fastinfer.layers.tensorflow import Table, Variable, lower_function
 from fastinfer.lowering.call import LayerCall, Masked
 from fastinfer.lowering.dtypes import HALVES
@@ -33,6 +34,8 @@ def traced_layer(call: LayerCall, args: Sequence[Any], kwargs: dict[str, Any]) -
 
         return trace_layer(call.layer, code, arguments, specs, call.walker.wanted)
 
+    if any(trace.role == SAVED for trace in code.traces.get(call.layer, ())):
+        return run_traced(call, SAVED, saved_operands(call, args, kwargs), None)
     operands = args, kwargs, call.training
     return run_traced(call, "call", operands, record if call.layer in code.live_layers else None)
 
@@ -117,7 +120,9 @@ def _captured(call: LayerCall, capture: Capture) -> Any:
     if kind == "state" and call.walker.results.get(call.layer):
         raise call.unsupported("it is stateful, and called more than once")
     x = ops.constant(value, _computed_as(call, value.dtype.name))
-    return x if kind == "constant" else Variable(x, is_state=kind == "state")
+    if kind == "state":
+        return Variable(ops.constant(np.zeros_like(value), x.dtype), is_state=True, resumes=value)
+    return x if kind == "constant" else Variable(x)
 
 
 def _computed_as(call: LayerCall, dtype: str) -> str:

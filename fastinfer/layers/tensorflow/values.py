@@ -23,6 +23,7 @@ class Variable:
     tensor: Tensor
     is_state: bool = False  # it starts as `tensor`, and keeps what is assigned from one call to the next
     drops_writes: bool = False  # assignments are left out, so its value may serve only as a seed
+    resumes: NDArray[Any] | None = None  # a state's value when it was saved, which holds until it is reset
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from fastinfer.formats.tensorflow.graph import Function, Node
 from fastinfer.graph import dims, ops
 from fastinfer.graph.tensor import Tensor
@@ -24,7 +26,8 @@ def lasting(
     call, rows = scope.call, _declared_rows(function, arguments)
     kept: dict[Variable, Tensor] = {}
     if variables:
-        has_run = call.state([1])  # a state starts as zeros, which a variable need not
+        flag, firsts = len(call.walker.updates), call.walker.feeds.first_states
+        has_run = call.state([1])  # a state is reset to zeros, which a variable need not be
         call.update(has_run, ops.constant(1, has_run.dtype))
     for variable in dict.fromkeys(variables):
         first = variable.tensor
@@ -32,6 +35,8 @@ def lasting(
             raise call.unsupported(
                 f"it assigns a variable of {first.dtype}, and a state must be {call.dtype}"
             )
+        if variable.resumes is not None and variable.resumes.any():
+            firsts[flag], firsts[len(call.walker.updates)] = np.ones(1), variable.resumes
         kept[variable] = call.state([dims.fixed(size) for size in first.shape] or [1])
         value = ops.reshape(ops.where(has_run > 0, kept[variable], first), first.shape)
         if first.rank > 1 and first.shape[0] == rows:
