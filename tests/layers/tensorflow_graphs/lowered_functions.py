@@ -7,7 +7,7 @@ import numpy as np
 from reference import assert_close
 
 import fastinfer
-from fastinfer.compiler import optimize
+from fastinfer.compiler import Build, optimize
 from fastinfer.formats import Layer, Writer
 from fastinfer.formats.tensorflow.concrete import read_concrete
 from fastinfer.graph import ops, oracle
@@ -20,7 +20,6 @@ from fastinfer.lowering.walker import Walker
 from fastinfer.passes import Guards
 from fastinfer.passes.recognize import recognize
 from fastinfer.passes.simplify import lift_requirements
-from fastinfer.runtime.cpu_engine import CpuEngine
 from fastinfer.runtime.options import Options
 from fastinfer.schedule.scheduler import schedule
 from fastinfer.util.nest import flatten
@@ -37,13 +36,13 @@ class Compiled:
     def of_keras(model):
         """By the lowerings of Keras's own layers."""
         pipeline = fastinfer.from_keras(model)._pipeline
-        return Compiled(pipeline.lowered.graph, None, weights=pipeline.graph_weights)
+        return Compiled(pipeline.lowered.graph, None, weights=pipeline.weights_for(pipeline.lowered))
 
     def interpret(self, *inputs):
         return oracle.run(self.graph, [], self.fed(inputs))[: len(self.graph.outputs)]
 
     def native(self):
-        engine = CpuEngine(self.graph, [], Options())
+        engine = Build.of(self.graph, [], Options()).engine([])
         return lambda *inputs: engine.run(self.fed(inputs), None)
 
     def fed(self, inputs):
