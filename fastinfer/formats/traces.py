@@ -13,7 +13,7 @@ from fastinfer.formats.tensorflow.graph import Edge, Function, Library, Node
 TENSOR, MASKED_TENSOR = "<tensor>", "<masked tensor>"
 # The operation of a node that stands for a call of `layer.inner["parts"][attributes["index"]]`.
 PART = "KerasLayer"
-# The role of a layer's function from a SavedModel. Its `arguments` are (name, value) pairs, the mask among them.
+# The role of a layer's function from a SavedModel. Its `arguments` are (name, value) pairs, the mask too.
 SAVED = "saved"
 
 Shape = tuple[int | None, ...]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from handmade import assert_same_weights, needs_of, weights_of
 
+from fastinfer import from_keras
 from fastinfer.errors import InputError, UnsupportedError
 from fastinfer.formats import open_model
 from fastinfer.formats.keras.live import saved_from_keras
@@ -213,4 +214,4 @@ def test_a_subclassed_model_has_no_graph(keras, tmp_path):
 
 def test_only_a_model_can_be_live():
     with pytest.raises(InputError, match="not a str"):
-        saved_from_keras("model.keras")
+        from_keras("model.keras")

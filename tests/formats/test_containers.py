@@ -146,7 +146,7 @@ ACCIDENTS = {
     "only weights.*to_json": weights_h5(),
     "only an architecture.*weights=": JSON,
     "not a Keras architecture": b'{"learning_rate": 0.1}',
-    "TensorFlow.js": b'{"modelTopology": {}}',
+    "no weightsManifest": b'{"modelTopology": {}}',
     "TensorFlow Lite": b"\x1c\0\0\0TFL3\x14\0",
     "ONNX": b"\x08\x08\x12\x07tf2onnx",
     "SavedModel": zipped({"model/saved_model.pb": b""}),
@@ -167,7 +167,7 @@ def test_an_accident_is_named(message):
 
 
 def test_accidents_with_folders(tmp_path):
-    with pytest.raises(ModelFileError, match=r"SavedModel.*tf_keras"):
+    with pytest.raises(ModelFileError, match=r"saved_model\.pb.*empty"):
         open_model(unpacked({"saved_model.pb": b""}, tmp_path / "saved"))
     with pytest.raises(ModelFileError, match=r"model\.weights\.h5.*git lfs pull"):
         open_model(unpacked(members(weights=ACCIDENTS["git lfs pull"]), tmp_path / "cloned"))

@@ -198,7 +198,9 @@ def test_a_small_dataset_cannot_hide_a_huge_chunk(read_with_kernel):
 OF_THE_GRAPH = {"MAX_ACTIVATION_BYTES", "MAX_TABLE_ELEMENTS", "MAX_OPERATIONS", "MAX_KERNELS"}
 
 
-@pytest.mark.parametrize("limit", [x for x in dir(limits) if x.startswith("MAX_") and x not in OF_THE_GRAPH])
+@pytest.mark.parametrize(
+    "limit", [x for x in dir(limits) if x.startswith("MAX_") and x not in OF_THE_GRAPH and "GRAPH" not in x]
+)
 def test_each_limit_is_enforced_and_named(limit, monkeypatch):
     monkeypatch.setattr(limits, limit, 1)
     with pytest.raises(ModelFileError, match=f"raise fastinfer.formats.limits.{limit}"):

@@ -192,7 +192,9 @@ def weight_binding(choices):
 @cache
 def _functions():
     return [
-        x for each in json.loads((TESTS / "layers/code/bytecode.json").read_text()).values() for x in each.values()
+        x
+        for each in json.loads((TESTS / "layers/code/bytecode.json").read_text()).values()
+        for x in each.values()
     ]
 
 
