@@ -26,7 +26,7 @@ from fastinfer.graph.oracle import Array
 from fastinfer.lowering.feeds import Port
 from fastinfer.scoring.parts import row_size
 from fastinfer.scoring.results import flat_columns, output_names
-from fastinfer.util.nest import flatten
+from fastinfer.util.nest import flatten, map_structure
 
 try:
     import dask
@@ -54,6 +54,8 @@ def predict(model: Model, data: Any, *, columns: Columns = None, keep: Sequence[
         that are named like the inputs, or else all that are not kept.
     keep: columns to copy to the result.
     """
+    if model._unbuilt is not None and not isinstance(data, dd.DataFrame):  # this is its first call
+        model._pipeline_for(map_structure(_no_rows, data))
     if not model._built.rows_are_independent:
         raise UnsupportedError("this model's result for a row depends on other rows, so they cannot be split")
     if isinstance(data, dd.DataFrame):
@@ -111,11 +113,15 @@ def _unpickled(pickled: _Pickled) -> Model:
     return pickling.restore(*pickle.loads(pickled.data))
 
 
+def _no_rows(x: Any) -> Array:
+    if not isinstance(x, da.Array):
+        raise InputError(f"expected a Dask DataFrame or Dask arrays, not {type(x).__name__}")
+    return np.zeros((0, *x.shape[1:]), x.dtype)
+
+
 def _predict_arrays(model: Model, data: Any) -> Any:
     arrays = match_inputs(model._built.lowered.inputs, data)
-    if not all(isinstance(x, da.Array) for x in arrays):
-        raise InputError(f"expected a Dask DataFrame or Dask arrays, not {type(arrays[0]).__name__}")
-    examples = flatten(model.predict([np.zeros((0, *x.shape[1:]), x.dtype) for x in arrays]))
+    examples = flatten(model.predict([_no_rows(x) for x in arrays]))
     rows = arrays[0].chunks[0]
     if len(arrays) > 1 and len({x.shape[0] for x in arrays}) > 1:
         raise InputError(f"the inputs must have one known number of rows, not {[x.shape[0] for x in arrays]}")
@@ -146,6 +152,10 @@ def _predict_frame(model: Model, frame: Any, columns: Columns, keep: list[str]) 
             raise InputError(f"input {port.name!r} has the shape {port.shape}, but gets {len(names)} columns")
     frame = frame[needed]
     empty = frame._meta
+    if model._unbuilt is not None:  # a subclassed model takes the dtypes of the columns
+        inputs = iter(task.inputs(empty))
+        model._pipeline_for(map_structure(lambda _: next(inputs), model._built.lowered.inputs))
+        return predict(model, frame, columns=dict(zip(model.input_names, chosen, strict=True)), keep=keep)
     meta = task.table(empty, flatten(model.predict(task.inputs(empty))))
     return frame.map_partitions(_predict_partition, _Pickled.node_for(model), task, meta=meta)
 

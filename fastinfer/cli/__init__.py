@@ -10,6 +10,7 @@ from typing import NoReturn
 from fastinfer import __version__
 from fastinfer.cli import bench, export, inspect, predict, serve, verify
 from fastinfer.errors import FastInferError
+from fastinfer.loading.messages import for_a_command
 
 _COMMANDS = {
     "predict": predict,
@@ -61,6 +62,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _one_line(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
-    text = str(error).partition("\nFor ")[0]  # the Python example that may follow is no help to a command
+    text = for_a_command(error)
     heading, *items = [line.strip() for line in text.splitlines()] or [type(error).__name__]
     return f"{heading} {'; '.join(items)}".strip()

@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from fastinfer.cli.arguments import add_model, load_model, positive_int
+from fastinfer.cli.arguments import add_model, load_model, model_spec, positive_int
 from fastinfer.compare import gpu
 from fastinfer.compare.case import Case
 from fastinfer.compare.compare import Comparison, fastest_peer
 from fastinfer.compare.engines import ENGINES, FLOAT32_ENGINES, engines_for
 from fastinfer.compare.process import usable_cores
 from fastinfer.compare.table import results_table
-from fastinfer.errors import DeviceError, FastInferError, InputError
+from fastinfer.errors import DeviceError, FastInferError
 from fastinfer.runtime.options import Options
 
 
@@ -34,21 +34,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if options.threads > len(usable_cores()):
         raise DeviceError(f"--threads is {options.threads}, but only {len(usable_cores())} cores can be used")
-    if options.weights:
-        raise InputError("the other engines need the model and its weights in one file")
-    load_model(options)  # a file that fastinfer refuses never reaches another engine
+    loaded = load_model(options)  # a file that fastinfer refuses never reaches another engine
+    case = Case.of_loaded(model_spec(options), loaded, options.batch)
     if options.device != "cpu":
         if options.engine or options.threads > 1:
             raise DeviceError("--engine and --threads are for the CPU")
-        print(
-            gpu.table(gpu.compare(Case.of(options.model, options.batch), Options(options.device).gpu_number))
-        )
+        print(gpu.table(gpu.compare(case, Options(options.device).gpu_number)))
         return
     usual = engines_for(options.precision)
     names = dict.fromkeys([usual[0], *(options.engine or usual)])
     with TemporaryDirectory() as folder, Comparison() as comparison:
-        case = Case.of(options.model, options.batch, Path(folder))
-        case = replace(case, precision=options.precision, calibration=options.calibration)
+        case = replace(case, folder=Path(folder), precision=options.precision)
         print(
             f"Converting and timing, on random {case.describe_inputs()}. This can take minutes.", flush=True
         )

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    model = load_model(options)
+    model = load_model(options).model
     with warnings.catch_warnings(record=True) as caught:
         written = model.export(
             options.output, name=options.name, target=options.target, cpu=options.cpu, cc=options.cc

@@ -8,12 +8,13 @@ from pathlib import Path
 from textwrap import indent
 from typing import TYPE_CHECKING
 
-from fastinfer.cli.arguments import add_model, load_model, positive_int
+from fastinfer.cli.arguments import add_model, load_model, model_spec, positive_int
 from fastinfer.compare.case import Case
 from fastinfer.compare.text import columns, microseconds
-from fastinfer.errors import InputError, UnsupportedError
+from fastinfer.errors import FastInferError, InputError, UnsupportedError
 from fastinfer.formats import Layer, Writer, open_model
 from fastinfer.formats.bytecode import Unreadable
+from fastinfer.loading.messages import for_a_command
 
 if TYPE_CHECKING:
     from fastinfer.api.model import Model
@@ -31,24 +32,24 @@ def run(options: argparse.Namespace) -> None:
     if options.batch and not options.profile:
         raise InputError("--batch has an effect only with --profile")
     try:
-        model = load_model(options)
+        loaded = load_model(options)
     except UnsupportedError as error:
         _show_unsupported(options.model, options.weights, error)
         raise UnsupportedError(
             f"{options.model} cannot be run, for the reasons under 'Unsupported'"
         ) from error
 
+    model = loaded.model
     for title, ports in (("Inputs", model.inputs), ("Outputs", model.outputs)):
         _show(title, columns([[port.name, port.dtype, str(port.shape)] for port in ports], "<<<"))
     model.summary()
     print()
-    with open_model(options.model, options.weights) as saved:
-        lambdas = [x for x in saved.network.walk() if x.class_name == "Lambda"]
-        rows = [[x.name, _as_read(x, saved.writer)] for x in lambdas]
-    if rows:
+    saved = model._built.saved
+    lambdas = [x for x in saved.network.walk() if x.class_name == "Lambda" and x not in saved.code.layers]
+    if rows := [[x.name, _as_read(x, saved.writer)] for x in lambdas]:
         _show("Lambda layers, as read", columns(rows, "<<"))
     if options.profile:
-        _show_profile(model, Case.of(options.model, options.batch or 1, weights=options.weights))
+        _show_profile(model, Case.of_loaded(model_spec(options), loaded, options.batch or 1))
     else:
         rows = [[name, ", ".join(layers)] for name, layers in model._kernels()]
         _show("Kernels, with the layers fused into each", _table(rows, "<<"))
@@ -80,10 +81,10 @@ def _show_unsupported(path: Path, weights: Path | None, error: UnsupportedError)
     try:
         with open_model(path, weights) as saved:
             layers = list(saved.network.walk())[1:]
-    except UnsupportedError:  # the refusal is of the file as a whole
+    except FastInferError:  # the refusal is of the file as a whole, or it has no Keras layers
         layers = []
     _show("Layers", _table([[layer.name, layer.class_name] for layer in layers], "<<"))
-    _show("Unsupported", str(error))
+    _show("Unsupported", for_a_command(error))
 
 
 def _table(rows: Sequence[Sequence[str]], alignments: str) -> str:

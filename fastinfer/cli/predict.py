@@ -9,6 +9,8 @@ from pathlib import Path
 from fastinfer.api.model import Model
 from fastinfer.cli.arguments import add_model, load_model, positive_int
 from fastinfer.errors import InputError
+from fastinfer.loading.input_specs import Rows
+from fastinfer.loading.spec import Loaded
 from fastinfer.runtime.batches import DEFAULT_BATCH_SIZE
 from fastinfer.runtime.progress import Progress
 from fastinfer.scoring.atomic import replacing
@@ -66,7 +68,8 @@ def _encoding(name: str) -> str:
 
 
 def run(options: argparse.Namespace) -> None:
-    model = load_model(options, threads=options.threads)
+    loaded = load_model(options, Rows(options.input, options.columns, options.keep), threads=options.threads)
+    model = loaded.model
     write = WRITERS[_output_format(options, model)]
     request = Request(
         model.inputs,
@@ -82,13 +85,15 @@ def run(options: argparse.Namespace) -> None:
         is_multiline=options.multiline,
     )
     with replacing(options.output) as file, read_parts(options.input, options.input_format, request) as parts:
-        write(file, _scored(model, parts, options))
+        write(file, _scored(loaded, parts, options))
 
 
-def _scored(model: Model, parts: Iterable[Part], options: argparse.Namespace) -> Iterator[Scored]:
+def _scored(loaded: Loaded, parts: Iterable[Part], options: argparse.Namespace) -> Iterator[Scored]:
+    model = loaded.model
     names = output_names(model, options.keep)
     with Progress(None, "rows", verbose=str(options.output) != "-") as advance:
         for part in parts:
+            loaded.require_exact(part.inputs)
             yield Scored(
                 part.kept, dict(zip(names, predict_part(model, part, options.batch_size), strict=True))
             )

@@ -3,37 +3,35 @@
 from __future__ import annotations
 
 import importlib
-import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import wraps
 from importlib import metadata
-from pathlib import Path
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
 from fastinfer.api.model import Model
+from fastinfer.compare.original import Original
 from fastinfer.errors import FastInferError, UnsupportedError
 from fastinfer.graph.oracle import Array
+from fastinfer.loading.spec import ModelSpec
 from fastinfer.util.nest import flatten, map_structure
 
 
 class RealKeras:
-    def __init__(self, path: Path, weights: Path | None, ours: Model) -> None:
-        if any(x.class_name == "Lambda" for x in ours._built.saved.network.walk()):
-            raise UnsupportedError("Keras would run the code that the file holds for its Lambda layer")
+    def __init__(self, spec: ModelSpec, ours: Model) -> None:
+        original = Original.of(spec, ours)
+        if original.objection:
+            raise UnsupportedError(original.objection)
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-        package, version = _installed(is_third=ours._generation >= 3)
+        package, version = _installed(original)
         self.title, self._ours = f"{package} {version}", ours
         try:
             self._keras = importlib.import_module(package)
-            if path.suffix.lower() == ".json":
-                self._model = self._keras.models.model_from_json(json.dumps(json.loads(path.read_bytes())))
-            else:
-                self._model = self._keras.models.load_model(str(path), compile=False)
-            if weights:
-                self._model.load_weights(str(weights))
+            self._model = original.load(package)
         except Exception as error:  # Keras fails in every way on its older files
             raise self._failure("open the file", error) from error
 
@@ -49,14 +47,16 @@ class RealKeras:
             return run_and_note
 
         for layer in dict.fromkeys(_leaves(self._model)):
-            layer.call = watched(layer.name, layer.call)
+            layer.call = wraps(layer.call)(watched(layer.name, layer.call))
         remaining = iter(inputs)
         try:
             x = map_structure(
                 lambda port: self._tensor(next(remaining), port), self._ours._built.lowered.inputs
             )
             outputs = self._arrays(self._model(x, training=False))
-            return outputs, {name: self._arrays(each[0]) for name, each in calls.items() if len(each) == 1}
+            whole = {layer.name for layer in self._ours._built.saved.network.walk()}  # not within a trace
+            once = {name: each[0] for name, each in calls.items() if len(each) == 1 and name in whole}
+            return outputs, {name: self._arrays(result) for name, result in once.items()}
         except Exception as error:
             raise self._failure("run the model", error) from error
 
@@ -75,7 +75,12 @@ class RealKeras:
         return FastInferError(f"{self.title} cannot {action}, so there is nothing to compare with: {reason}")
 
 
-def _installed(is_third: bool) -> tuple[str, str]:
+def _installed(original: Original) -> tuple[str, str]:
+    if original.output_keys is not None:
+        if find_spec("tensorflow") is None:
+            raise UnsupportedError("a SavedModel needs TensorFlow to compare with: pip install tensorflow")
+        return "tensorflow", importlib.import_module("tensorflow").__version__
+    is_third = original.generation >= 3
     for package in ("keras", "tf_keras"):
         for found in metadata.distributions(name=package):
             if (int(found.version.partition(".")[0]) >= 3) == is_third:

@@ -7,11 +7,11 @@ import math
 from importlib.util import find_spec
 from pathlib import Path
 
-from fastinfer.cli.arguments import add_running, positive_int, running_options
+from fastinfer.cli.arguments import add_loading, positive_int, running_options
 from fastinfer.errors import InputError, UnsupportedError
 from fastinfer.runtime.cores import usable_cores
 from fastinfer.runtime.options import Options
-from fastinfer.serve.settings import METRICS_PATH, Batching, Grpc, Limits, ModelSource, Settings, Tls
+from fastinfer.serve.settings import METRICS_PATH, Batching, Grpc, Limits, Loading, ModelSource, Settings, Tls
 from fastinfer.serve.status import log, start_logging
 
 _PACKAGES = ("granian", "grpc", "orjson", "prometheus_client")
@@ -31,8 +31,8 @@ _IGNORED = """
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", nargs="?", metavar="MODEL", help="a Keras file, or a folder of numbered versions")
-    add_running(parser)
+    add("model", nargs="?", metavar="MODEL", help="one model, or a folder of numbered versions")
+    add_loading(parser)
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--workers", type=positive_int, default=1, metavar="N", help="processes (default: 1)")
     add("--threads", type=positive_int, metavar="N", help="for each worker (default: its share of the cores)")
@@ -130,8 +130,10 @@ def _settings(options: argparse.Namespace, host: str) -> Settings:
         threads = threads or max(usable_cores() // options.workers, 1)
     batching, monitoring = options.batching_parameters_file, options.monitoring_config_file
     seconds = options.rest_api_timeout_in_ms / 1000, options.max_queue_ms / 1000
+    modules, specs = tuple(options.custom_objects), tuple(options.input_spec)
+    loading = Loading(options.weights, options.signature, modules, specs)
     return Settings(
-        _models(options),
+        _models(options, loading),
         running_options(options) | {"threads": threads},
         dict(options.rename),
         options.file_system_poll_wait_seconds,
@@ -143,25 +145,32 @@ def _settings(options: argparse.Namespace, host: str) -> Settings:
         options.rest_api_enable_cors_support,
         config_files.read_metrics_path(monitoring) if monitoring else METRICS_PATH,
         options.calibration,
+        loading,
     )
 
 
-def _models(options: argparse.Namespace) -> tuple[ModelSource, ...]:
+def _models(options: argparse.Namespace, loading: Loading) -> tuple[ModelSource, ...]:
     from fastinfer.serve import config_files
 
+    if options.weights and not (options.model and Path(options.model).is_file()):
+        raise InputError("--weights needs one file as MODEL")
     if options.model_config_file and not options.model:  # it wins over the base path that a container passes
-        return config_files.read_models(options.model_config_file)
+        return config_files.read_models(options.model_config_file, loading)
     if bool(options.model) == bool(options.model_base_path or options.model_config_file):
         raise InputError("name one of MODEL, --model_base_path and --model_config_file")
     path = config_files.local_path(options.model or options.model_base_path)
     if options.model:
         path.stat()  # a base path may appear later, but this is more likely a typing error
-    name = options.model_name or (
-        (path.stem if path.is_file() else path.name) if options.model else "default"
-    )
+    name = options.model_name or (_name_of(path) if options.model else "default")
     if {"/", ":"} & set(name):
         raise InputError(f"{name!r} cannot be part of a route: pass another --model_name")
-    return (ModelSource(name, path),)
+    return (ModelSource(name, path, loading=loading),)
+
+
+def _name_of(path: Path) -> str:
+    if path.name in ("saved_model.pb", "model.json"):  # every such model has that name
+        return path.parent.name
+    return path.stem if path.is_file() else path.name
 
 
 def _grpc(options: argparse.Namespace, host: str) -> Grpc:

@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 
 import fastinfer
-from fastinfer.cli.arguments import add_model, load_model, positive_int
+from fastinfer.cli.arguments import add_model, load_model, model_spec, positive_int
 from fastinfer.cli.real_keras import RealKeras
 from fastinfer.compare.case import Case
 from fastinfer.errors import FastInferError, InputError
 from fastinfer.graph.oracle import Array
+from fastinfer.loading.input_specs import Rows
 from fastinfer.scoring.samples import first_rows
 from fastinfer.util.nest import flatten
 
@@ -37,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    model = load_model(options)  # a file that fastinfer refuses never reaches Keras
+    loaded = load_model(options, _rows(options))  # a file that fastinfer refuses never reaches Keras
+    model = loaded.model
     if options.precision != "float32":
         _report_accuracy(options, model)
         return
@@ -47,13 +49,14 @@ def run(options: argparse.Namespace) -> None:
     elif any(port.dtype == "string" for port in model.inputs):
         raise InputError("the model takes text, which cannot be made up: pass --input")
     else:
-        inputs = Case.of(options.model, rows, weights=options.weights).pool()[0]
+        inputs = Case.of_loaded(model_spec(options), loaded, rows).pool()[0]
     is_half = any("float16" in x.dtype for ports in model._built.lowered.results.values() for x in ports)
     usual = _HALF_TOLERANCE if is_half else _TOLERANCE
     tolerance = usual if options.tolerance is None else options.tolerance
 
+    loaded.require_exact(inputs)
     ours = flatten(model.predict_on_batch(inputs))
-    keras = RealKeras(options.model, options.weights, model)
+    keras = RealKeras(model_spec(options), model)
     theirs, by_layer = keras.run(inputs)
     error = _error(ours, theirs)
     if error <= tolerance:
@@ -63,6 +66,10 @@ def run(options: argparse.Namespace) -> None:
         return
     message = f"the results differ from those of {keras.title} by {error:.1e}, more than {tolerance:.0e}"
     raise FastInferError(f"{message}. {_first_difference(options, model, inputs, by_layer, tolerance)}")
+
+
+def _rows(options: argparse.Namespace) -> Rows | None:
+    return Rows(options.input) if options.input else None
 
 
 def _report_accuracy(options: argparse.Namespace, model: fastinfer.Model) -> None:
@@ -85,13 +92,15 @@ def _first_difference(
     known = [layer for layer, ports in model._built.lowered.results.items() if ports]
     layers = {x.name: x for x in known if sum(other.name == x.name for other in known) == 1}
     names = [name for name in by_layer if name in layers]
-    inner = load_model(options, outputs=names) if names else None
+    inner = load_model(options, _rows(options), outputs=names).model if names else None
     results = (
         list(zip(inner.output_names, flatten(inner.predict_on_batch(inputs)), strict=True)) if inner else []
     )
     for name in names:
         if (error := _error([y for owner, y in results if owner == name], by_layer[name])) > tolerance:
             return f"The first to differ is {layers[name]}, by {error:.1e}"
+    if not names:
+        return "The model has no layers that can be compared by themselves"
     return "No layer differs when its result is asked for, so the cause is a shared layer or a fusion"
 
 

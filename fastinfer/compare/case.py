@@ -11,8 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastinfer.api.model import Model
+from fastinfer.compare.original import Original
 from fastinfer.errors import UnsupportedError
-from fastinfer.formats import open_model
+from fastinfer.formats import ModelFile, open_model
+from fastinfer.loading.spec import Loaded, ModelSpec
 from fastinfer.util.nest import flatten
 
 Array = NDArray[Any]
@@ -33,39 +36,50 @@ class Declined(Exception):
 
 @dataclass(frozen=True)
 class Case:
-    model: Path
+    original: Original
     folder: Path  # holds this model's conversions
     shapes: tuple[tuple[int, ...], ...]  # of the inputs, batch axis included
     dtypes: tuple[str, ...]  # as the model declares them
     keys: tuple[str, ...] | None  # if the model takes a dict
-    generation: int  # of the Keras that saved the file
     classes: frozenset[str]  # of its layers
     id_limit: int | None  # the rows of its smallest embedding table
     fed_as: str | None = None  # feed 0/1 values of this dtype instead
     precision: str = "float32"  # for the engines that are not float32 ones
-    calibration: Path | None = None  # fastinfer's. The peers calibrate on random rows
 
     @classmethod
-    def of(
-        cls,
-        model: Path,
-        batch: int,
-        folder: Path = Path(),
-        fed_as: str | None = None,
-        weights: Path | None = None,
-    ) -> Case:
-        with open_model(model, weights) as saved:
+    def of(cls, model: Path, batch: int, folder: Path = Path(), fed_as: str | None = None) -> Case:
+        """The case of a Keras file that declares its inputs. It compiles nothing."""
+        with open_model(model) as saved:
             network, generation = saved.network, saved.writer.generation
         configs = [source.call.layer.config for source in flatten(network.inputs)]
         dtypes = tuple(config["dtype"] or "float32" for config in configs)
-        if "string" in dtypes or any(config["batch_shape"] is None for config in configs):
-            raise UnsupportedError("inputs can be made up only for a model that takes numbers of known shape")
-        shapes = [(batch, *(size or OPEN_AXIS_SIZE for size in c["batch_shape"][1:])) for c in configs]
-        tables = [layer.config["input_dim"] for layer in network.walk() if layer.class_name == "Embedding"]
-        keys = tuple(sorted(network.inputs)) if isinstance(network.inputs, dict) else None
+        shapes = _shapes([config["batch_shape"] for config in configs], dtypes, batch)
+        original = Original.of_network(ModelSpec(model), network, generation)
         classes = frozenset(layer.class_name for layer in network.walk())
-        id_limit = min(tables, default=None)
-        return cls(model, folder, tuple(shapes), dtypes, keys, generation, classes, id_limit, fed_as)
+        return cls(original, folder, shapes, dtypes, _keys(network.inputs), classes, _id_limit(saved), fed_as)
+
+    @classmethod
+    def of_loaded(cls, spec: ModelSpec, loaded: Loaded, batch: int) -> Case:
+        model, saved = loaded.model, loaded.model._built.saved
+        dtypes = tuple(port.dtype for port in model.inputs)
+        declared = [(None, *each.sizes) for each in loaded.specs] or [port.shape for port in model.inputs]
+        shapes, keys = _shapes(declared, dtypes, batch), _keys(model._built.lowered.inputs)
+        classes = frozenset(layer.class_name for layer in saved.network.walk())
+        return cls(Original.of(spec, model), Path(), shapes, dtypes, keys, classes, _id_limit(saved))
+
+    @property
+    def model(self) -> Path:
+        return self.original.spec.path
+
+    @property
+    def generation(self) -> int:
+        return self.original.generation
+
+    def load(self, **options: Any) -> Model:
+        """The model in fastinfer. The peers calibrate on random rows, and it on the user's."""
+        spec = self.original.spec
+        spec = spec if options.get("precision") == "int8" else replace(spec, calibration=None)
+        return spec.load(**options).model
 
     @property
     def batch(self) -> int:
@@ -103,6 +117,24 @@ class Case:
         if self.id_limit is None and np.dtype(dtype).kind == "f":
             return rng.standard_normal(shape).astype(dtype)
         return rng.integers(self.id_limit or 2, size=shape).astype(dtype)
+
+
+def _shapes(declared: Sequence[Any], dtypes: Sequence[str], batch: int) -> tuple[tuple[int, ...], ...]:
+    if "string" in dtypes or not all(declared):
+        raise UnsupportedError("inputs can be made up only for a model that takes numbers of known shape")
+    return tuple((batch, *(size or OPEN_AXIS_SIZE for size in shape[1:])) for shape in declared)
+
+
+def _keys(inputs: Any) -> tuple[str, ...] | None:
+    return tuple(sorted(inputs)) if isinstance(inputs, dict) else None
+
+
+def _id_limit(saved: ModelFile) -> int | None:
+    if (live := saved.code.live_model) is not None:  # a traced layer may hold tables too
+        layers = live._flatten_layers()
+        return min((x.input_dim for x in layers if hasattr(x, "embeddings_initializer")), default=None)
+    layers = saved.network.walk()
+    return min((x.config["input_dim"] for x in layers if x.class_name == "Embedding"), default=None)
 
 
 def one_or_list(arrays: Sequence[Any]) -> Any:

@@ -51,7 +51,7 @@ class Timing:
 
 
 def _fastinfer(case: Case, device: int) -> Adapter:
-    model = fastinfer.load(case.model, device=f"cuda:{device}")
+    model = case.load(device=f"cuda:{device}")
     from fastinfer.cuda.driver import cuda
 
     def run(inputs: list[Any]) -> list[Any]:
@@ -131,7 +131,7 @@ ENGINES = {"fastinfer": _fastinfer, "PyTorch": _pytorch, "CuPy": _cupy, "Keras w
 def compare(case: Case, device: int) -> list[Timing]:
     """Times the engines in turns, in one process, after checking each against fastinfer on the CPU."""
     inputs = case.pool()[0]
-    expected = flatten(fastinfer.load(case.model).predict(inputs))
+    expected = flatten(case.load().predict(inputs))
     timings, watches = [Timing(name) for name in ENGINES], list[tuple[Samples, Stopwatch]]()
     for timing, make in zip(timings, ENGINES.values(), strict=True):
         try:

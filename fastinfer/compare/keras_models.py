@@ -1,6 +1,5 @@
 """Opens a case's model in real Keras, and rebuilds a Keras 3 model in tf-keras."""
 
-import importlib
 import inspect
 from typing import Any
 
@@ -11,10 +10,9 @@ from fastinfer.util.nest import flatten, map_structure
 
 def load_keras(case: Case, package: str | None = None) -> Any:
     """Loads the model with `package`, by default the Keras of the generation that saved it."""
-    if "Lambda" in case.classes:
-        raise Declined("Keras would run the code that the file holds for its Lambda layer")
-    keras = importlib.import_module(package or ("keras" if case.generation == 3 else "tf_keras"))
-    return keras.models.load_model(str(case.model), compile=False)
+    if case.original.objection:
+        raise Declined(case.original.objection)
+    return case.original.load(package or ("keras" if case.generation == 3 else "tf_keras"))
 
 
 def load_tf_keras(case: Case) -> Any:
@@ -24,7 +22,7 @@ def load_tf_keras(case: Case) -> Any:
     original = load_keras(case)
     if case.generation < 3:
         return original
-    with open_model(case.model) as saved:
+    with open_model(case.model, case.original.spec.weights) as saved:
         network = saved.network
     twins = {layer: _in_tf_keras(layer) for layer in network.layers if layer.class_name != "InputLayer"}
     results: dict[Call, list[Any]] = {}

@@ -47,6 +47,7 @@ def flat_columns(name: str, y: Array) -> dict[str, Array]:
 
 def predict_part(model: Model, part: Part, batch_size: int | None) -> list[Array]:
     """Runs the model on a part. An error names the first row that causes it."""
+    model._built.host_arrays_for(part.inputs)  # `predict` would compile a Sequential for other shapes
     try:
         results = flatten(model.predict(part.inputs, batch_size, verbose=0))
     except InputError as error:

@@ -9,26 +9,54 @@ from typing import Any
 from google.protobuf import text_format
 
 from fastinfer.errors import InputError
-from fastinfer.serve.messages import MESSAGES
-from fastinfer.serve.settings import METRICS_PATH, Batching, ModelSource, Tls
+from fastinfer.formats.tensorflow.protobuf import message_classes
+from fastinfer.loading.input_specs import InputSpec
+from fastinfer.serve.settings import DEFAULT_LOADING, METRICS_PATH, Batching, Loading, ModelSource, Tls
 from fastinfer.serve.status import log
 
+# The files are text, so only the names matter. The last three fields of ModelConfig are fastinfer's own.
+_SCHEMA = {
+    "Latest": "num_versions=1:uint32",
+    "All": "",
+    "Specific": "versions=1:int64*",
+    "Policy": "latest=1:Latest all=2:All specific=3:Specific",
+    "ModelConfig": """name=1:string base_path=2:string model_platform=3:string model_version_policy=4:Policy
+        version_labels=5:int64{} custom_objects=6:string* signature=7:string input_spec=8:string*""",
+    "ModelConfigList": "config=1:ModelConfig*",
+    "ServerConfig": "model_config_list=1:ModelConfigList",
+    "BoolValue": "value=1:bool",
+    "Int64Value": "value=1:int64",
+    "StringValue": "value=1:string",
+    "BatchingParameters": """max_batch_size=1:Int64Value batch_timeout_micros=2:Int64Value
+        max_enqueued_batches=3:Int64Value num_batch_threads=4:Int64Value thread_pool_name=5:StringValue
+        allowed_batch_sizes=6:int64* pad_variable_length_inputs=7:bool
+        enable_large_batch_splitting=8:BoolValue max_execution_batch_size=9:Int64Value""",
+    "PrometheusConfig": "enable=1:bool path=2:string",
+    "MonitoringConfig": "prometheus_config=1:PrometheusConfig",
+    "SslConfig": "server_key=1:bytes server_cert=2:bytes custom_ca=3:bytes client_verify=4:bool",
+}
+_MESSAGES = message_classes("tensorflow.serving", _SCHEMA)
 
-def read_models(path: Path) -> tuple[ModelSource, ...]:
+
+def read_models(path: Path, defaults: Loading = DEFAULT_LOADING) -> tuple[ModelSource, ...]:
     configs = _parse(path, "ServerConfig").model_config_list.config
     names = [config.name for config in configs]
     if not names or len(set(names)) < len(names) or not all(x.name and x.base_path for x in configs):
         raise InputError(f"{path} must list models, each with a name of its own and a base_path")
-    return tuple(map(_source, configs))
+    return tuple(_source(config, defaults) for config in configs)
 
 
-def _source(config: Any) -> ModelSource:
+def _source(config: Any, defaults: Loading) -> ModelSource:
     policy = config.model_version_policy
     specific = frozenset(policy.specific.versions) if policy.HasField("specific") else None
     newest = None if policy.HasField("all") or specific is not None else policy.latest.num_versions or 1
-    return ModelSource(
-        config.name, local_path(config.base_path), newest, specific, dict(config.version_labels)
+    loading = Loading(
+        signature=config.signature or defaults.signature,
+        custom_objects=tuple(config.custom_objects) or defaults.custom_objects,
+        input_specs=tuple(map(InputSpec.parse, config.input_spec)) or defaults.input_specs,
     )
+    path = local_path(config.base_path)
+    return ModelSource(config.name, path, newest, specific, dict(config.version_labels), loading)
 
 
 def local_path(text: str) -> Path:
@@ -71,6 +99,6 @@ def read_tls(path: Path) -> Tls:
 def _parse(path: Path, message: str) -> Any:
     data = path.read_bytes()
     try:  # JSON's rule serves any text: a byte-order mark or zero bytes say which UTF it is
-        return text_format.Parse(data.decode(json.detect_encoding(data)), MESSAGES[message]())
+        return text_format.Parse(data.decode(json.detect_encoding(data)), _MESSAGES[message]())
     except (text_format.ParseError, UnicodeDecodeError) as error:
         raise InputError(f"{path}: {error}") from None

@@ -16,10 +16,12 @@ from granian.http import HTTP1Settings
 from granian.log import LogLevels
 
 from fastinfer.errors import InputError
-from fastinfer.serve.folders import is_one_model
-from fastinfer.serve.servable import Servable
+from fastinfer.loading.user_modules import require_present
+from fastinfer.serve.folders import is_one_model, stamp_of
+from fastinfer.serve.loader import load_version
 from fastinfer.serve.settings import Settings
 from fastinfer.serve.supervisor import Supervisor
+from fastinfer.serve.tracer import Tracer
 from fastinfer.serve.worker import Worker
 
 _HEADER_BYTES = 64 << 10
@@ -39,11 +41,14 @@ def serve(settings: Settings, http: Http, workers: int) -> None:
     """Runs the server until SIGTERM or Ctrl-C, and then finishes the requests in flight."""
     if http.certificate:
         _check_certificate(http)
-    for source in settings.models:  # a folder may yet get a good version, but a bad file is just an error
-        if is_one_model(source.path):
-            Servable(source.name, 1, source.path, settings)
+    for name in (name for source in settings.models for name in source.loading.custom_objects):
+        require_present(name)
     multiprocessing.set_start_method("spawn", force=True)  # neither gRPC nor CUDA survives a fork
     with TemporaryDirectory(prefix="fastinfer-") as folder:
+        for source in settings.models:  # a folder may yet get a good version, but a bad file is just an error
+            if is_one_model(source.path):
+                stamp = stamp_of(source.path, source.loading.weights)
+                load_version(source, 1, source.path, stamp, settings, Tracer(Path(folder)))
         server = http_server(http, workers, settings.limits.request_seconds, Path(folder))
         server.serve(target_loader=partial(Worker, settings, Path(folder)), wrap_loader=False)
 

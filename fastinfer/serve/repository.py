@@ -15,10 +15,12 @@ from pathlib import Path
 
 from fastinfer.errors import FastInferError, InputError
 from fastinfer.serve import config_files
-from fastinfer.serve.folders import Stamp, find_versions, model_in, stamp_of
+from fastinfer.serve.folders import Stamp, find_versions, stamp_of
+from fastinfer.serve.loader import load_version
 from fastinfer.serve.servable import Servable
-from fastinfer.serve.settings import ModelSource, Settings
+from fastinfer.serve.settings import Loading, ModelSource, Settings
 from fastinfer.serve.status import Code, Refusal, log
+from fastinfer.serve.tracer import Tracer
 
 _RETRY_SECONDS = 60  # for a version that failed and has not changed since
 _ENDED_SHOWN = 10
@@ -54,13 +56,13 @@ class _Folder:
     """The polling state of one version's folder."""
 
     seen: Stamp
-    tried: Stamp | None = None
+    tried: tuple[Stamp, Loading] | None = None
     retry_at: float = math.inf
 
 
 class Repository:
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._sources = settings, settings.models
+    def __init__(self, settings: Settings, tracer: Tracer | None = None) -> None:
+        self._settings, self._sources, self._tracer = settings, settings.models, tracer
         self._folders: dict[tuple[str, Path], _Folder] = {}
         self._warnings: dict[object, str] = {}
         self.models: dict[str, ModelVersions] = {}
@@ -111,7 +113,7 @@ class Repository:
             if settings.config_file and config_period and time.monotonic() >= config_due:
                 config_due = time.monotonic() + config_period
                 try:
-                    self._sources = config_files.read_models(settings.config_file)
+                    self._sources = config_files.read_models(settings.config_file, settings.loading)
                 except (FastInferError, OSError) as error:
                     self._warn_once(settings.config_file, f"The models stay as they are: {error}")
             if (settings.poll_seconds and time.monotonic() >= folders_due) or sources != self._sources:
@@ -145,23 +147,25 @@ class Repository:
         for number in sorted(found, reverse=True):  # past those that fail, on to older ones
             if len(kept) == source.newest:
                 break
-            stamp, is_served = stamp_of(found[number]), number in self.models[source.name].versions
+            stamp = stamp_of(found[number], source.loading.weights)
+            is_served = number in self.models[source.name].versions
             is_new = (source.name, found[number]) not in self._folders
             folder = self._folders.setdefault((source.name, found[number]), _Folder(stamp))
             has_changed, folder.seen = is_new or stamp != folder.seen, stamp
             if debounce and has_changed:
                 is_settling = True
-            elif stamp != folder.tried or time.monotonic() >= folder.retry_at:
-                is_served |= self._load(source.name, number, found[number], folder)
+            elif (stamp, source.loading) != folder.tried or time.monotonic() >= folder.retry_at:
+                is_served |= self._load(source, number, found[number], folder)
             kept += [number] * is_served
         self._keep_only(source, kept if kept and not is_settling else None, found)
 
-    def _load(self, name: str, number: int, path: Path, folder: _Folder) -> bool:
+    def _load(self, source: ModelSource, number: int, path: Path, folder: _Folder) -> bool:
+        name = source.name
         self._set_status(name, number, Status(State.LOADING))
-        folder.tried, folder.retry_at = folder.seen, time.monotonic() + _RETRY_SECONDS
+        folder.tried, folder.retry_at = (folder.seen, source.loading), time.monotonic() + _RETRY_SECONDS
         try:
-            servable = Servable(name, number, model_in(path), self._settings)
-            if stamp_of(path) != folder.seen:
+            servable = load_version(source, number, path, folder.seen, self._settings, self._tracer)
+            if stamp_of(path, source.loading.weights) != folder.seen:
                 raise InputError("its files changed while they were read")
         except Exception as error:  # whatever it is, the other versions must go on
             log.error(
@@ -188,6 +192,8 @@ class Repository:
         for_labels = model.for_labels if kept is None else frozenset(waiting) - {*kept}
         for number in model.versions.keys() - versions.keys():
             log.info("No longer serving version %d of %r", number, source.name)
+            if self._tracer:
+                self._tracer.discard(source.name, number)
             if number in found:  # so that it loads again, should the newer ones go
                 self._folders.pop((source.name, found[number]), None)
         self.models[source.name] = replace(model, versions=versions, labels=labels, for_labels=for_labels)

@@ -6,7 +6,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fastinfer.loading.input_specs import InputSpec
+
 METRICS_PATH = "/monitoring/prometheus/metrics"
+
+
+@dataclass(frozen=True)
+class Loading:
+    """How each version of a model is loaded. The fields are those of `ModelSpec`."""
+
+    weights: Path | None = None
+    signature: str | None = None
+    custom_objects: tuple[str, ...] = ()
+    input_specs: tuple[InputSpec, ...] = ()
+
+
+DEFAULT_LOADING = Loading()
 
 
 @dataclass(frozen=True)
@@ -16,6 +31,7 @@ class ModelSource:
     newest: int | None = 1  # how many versions to serve; None for all
     specific: frozenset[int] | None = None
     labels: dict[str, int] = field(default_factory=dict)
+    loading: Loading = DEFAULT_LOADING
 
 
 @dataclass(frozen=True)
@@ -69,3 +85,4 @@ class Settings:
     allows_any_origin: bool = False
     metrics_path: str | None = METRICS_PATH
     calibration: Path | None = None  # a file of sample rows
+    loading: Loading = DEFAULT_LOADING  # for what a model's entry in the config file does not say

@@ -21,9 +21,10 @@ class Signature:
     outputs: dict[str, Port]
 
     @staticmethod
-    def of(model: Model, model_name: str, renames: Mapping[str, str]) -> Signature:
+    def of(model: Model, model_name: str, renames: Mapping[str, str], saved: str | None = None) -> Signature:
+        """`saved` is the signature of a SavedModel that the model was loaded by."""
         structure, is_keras_3 = model._built.lowered.outputs, model._generation >= 3
-        if not is_keras_3:
+        if not (is_keras_3 or saved):
             outputs = _numbered(model.output_names)
         elif isinstance(structure, dict) and all(isinstance(port, Port) for port in structure.values()):
             outputs = sorted(structure)
@@ -42,7 +43,7 @@ class Signature:
                 raise InputError(f"--rename gives one name to two of {names}")
             return {name: _as_served(name, port) for name, port in named.items()}
 
-        names = (DEFAULT, "serve") if is_keras_3 else (DEFAULT,)
+        names = (saved,) if saved else (DEFAULT, "serve") if is_keras_3 else (DEFAULT,)
         return Signature(names, ports(model.input_names, model.inputs), ports(outputs, model.outputs))
 
     def definition(self, describe: Callable[[Port], object]) -> dict[str, object]:

@@ -17,6 +17,7 @@ from fastinfer.serve.metrics import Metrics
 from fastinfer.serve.repository import Repository
 from fastinfer.serve.settings import Settings
 from fastinfer.serve.status import start_logging
+from fastinfer.serve.tracer import Tracer
 
 _CHORE_SECONDS = 0.5
 _YOUNG_OBJECTS = 10_000
@@ -38,7 +39,7 @@ class Worker:
         tune_interpreter()
         start_logging()
         self._settings, self._parent = settings, os.getppid()
-        self._repository, self._metrics = Repository(settings), Metrics(shared_folder)
+        self._repository, self._metrics = Repository(settings, Tracer(shared_folder)), Metrics(shared_folder)
         self._repository.refresh()
         self._application = Application(self._repository, self._metrics, settings)
         self.__rsgi__ = self._application.handle

@@ -147,9 +147,10 @@ def test_workers_get_one_thread_count_and_no_blas_override(monkeypatch):
     assert {value for name, value in variables.items() if name.startswith(("OMP_NUM", "TF_NUM"))} == {"2"}
 
 
-def test_keras_is_never_given_a_file_with_code(case):
+def test_keras_is_never_given_a_file_with_code(keras3, tmp_path):
+    model = keras3.Sequential([keras3.Input((1,)), keras3.layers.Lambda(lambda x: x + 1)])
     with pytest.raises(Declined, match="Lambda"):
-        load_keras(replace(case, classes=frozenset({"Lambda"})))
+        load_keras(Case.of(save(model, tmp_path, "keras"), 1))
 
 
 def sequence_model(keras):

@@ -5,11 +5,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from reference import save
+from served import save_version
 
 import fastinfer
 from fastinfer.errors import InputError
 from fastinfer.serve.batching import Queue
-from fastinfer.serve.settings import Batching, Limits, Settings
+from fastinfer.serve.repository import Repository
+from fastinfer.serve.settings import Batching, Limits, ModelSource, Settings
 from fastinfer.serve.signature import Signature
 from fastinfer.serve.status import Code, Refusal
 
@@ -114,3 +116,17 @@ def test_tensors_have_the_names_of_keras_own_export(keras, tmp_path, kind):
 
 def test_a_refusal_fits_a_grpc_header_in_any_script():
     assert str(Refusal(Code.NOT_FOUND, "a" + "\U0001f600" * 1000)) == "a" + "\U0001f600" * 249
+
+
+def test_no_request_makes_the_server_compile(keras3, tmp_path, monkeypatch):
+    layers = [keras3.Input((4, 2)), keras3.layers.GlobalAveragePooling1D(), keras3.layers.Dense(1)]
+    save_version(keras3.Sequential(layers), tmp_path, 1)
+    (repository := Repository(Settings((ModelSource("m", tmp_path),)))).refresh()
+    servable = repository.find("m")
+    monkeypatch.setattr("fastinfer.api.pipeline.lower", None)
+    assert asyncio.run(servable.predict([np.ones((1, 4, 2), "float32")]))[0].shape == (1, 1)
+    with pytest.raises(InputError, match="expected shape"):
+        asyncio.run(servable.predict([np.ones((1, 5, 2), "float32")]))
+    if servable.shortcut:  # a busy machine may make the model too slow for one
+        with pytest.raises(InputError, match="expected shape"):
+            servable.shortcut.answer(b'{"instances": [[[1, 2]]]}')

@@ -2,23 +2,20 @@
 
 from functools import partial
 
-import fastinfer
 from fastinfer.compare import convert
 from fastinfer.compare.case import Case
 from fastinfer.compare.engines import keras_calls, litert, numpy_net, onnx_runtime, open_vino, pytorch
 from fastinfer.compare.engines.route import Engine, Predict, Routes
-from fastinfer.scoring.samples import load_calibrated
 
 __all__ = ["ENGINES", "FLOAT32_ENGINES", "Engine", "Predict", "Routes", "engines_for"]
 
 
 def _fastinfer_routes(backend: str, case: Case, threads: int) -> Routes:
-    return {"predict": lambda: fastinfer.load(case.model, backend=backend, threads=threads).predict}
+    return {"predict": lambda: case.load(backend=backend, threads=threads).predict}
 
 
 def _lower_precision_routes(case: Case, threads: int) -> Routes:
-    options = {"precision": case.precision, "threads": threads}
-    return {case.precision: lambda: load_calibrated(case.model, case.calibration, **options).predict}
+    return {case.precision: lambda: case.load(precision=case.precision, threads=threads).predict}
 
 
 _KERAS = ("keras", "tensorflow")

@@ -29,7 +29,7 @@ def read_steps(
         raise Declined(f"the adapter has no {', '.join(sorted(others))}")
     if len(case.shapes) > 1:
         raise Declined("the adapter takes one input")
-    with open_model(case.model) as saved:
+    with open_model(case.model, case.original.spec.weights) as saved:
         network, stored = saved.network, saved.read_weights(lower(saved).needs)
 
     steps: list[Step] = []

@@ -1,0 +1,11 @@
+"""The errors of `load`, in the words of the command line."""
+
+_FLAGS = {"in custom_objects": "with --custom-objects", "with signature=": "with --signature"}
+
+
+def for_a_command(error: Exception) -> str:
+    text, has_classes, _ = str(error).partition("\nPass each class ")
+    text = text.partition("\nFor ")[0]  # a Python example follows
+    for words, flag in _FLAGS.items():
+        text = text.replace(words, flag)
+    return text + "\nName the code that defines them with --custom-objects" * bool(has_classes)
