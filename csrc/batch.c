@@ -2,11 +2,10 @@
 
    Many rows are shared out in whole blocks, and few rows kernel by kernel. Either way each element is
    computed by the same instructions as on one thread, so the bits do not depend on the thread count. */
-#include <stdatomic.h>
 #include <string.h>
 
-#include "denormals.h"
 #include "fastinfer.h"
+#include "platform.h"
 
 #define ALIGNMENT 64
 #define WORK_PER_PART (1 << 19) /* in multiply-adds: about five microseconds */
@@ -23,7 +22,7 @@ typedef struct {
     char *workspace;
     int64_t first, last;
     int kernel_threads;
-    _Atomic int32_t status;
+    fi_atomic status;
 } rows_job;
 
 static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -69,7 +68,7 @@ static void run_block(void *data, int64_t block, int thread) {
     char *scratch = job->workspace + (thread ? thread * bytes_per_thread(call) : 0);
     char *converted = scratch + aligned(call->scratch_bytes);
 
-    void *pointers[call->input_count + call->output_count];
+    void **pointers = fi_alloca((call->input_count + call->output_count) * sizeof *pointers);
     for (int i = 0; i < call->input_count + call->output_count; i++) {
         const fi_operand *operand = &call->operands[i];
         pointers[i] = operand->data + first * operand->row_bytes;
@@ -79,16 +78,16 @@ static void run_block(void *data, int64_t block, int thread) {
             converted += converted_bytes(call, operand);
         }
     }
-    int64_t own_symbols[call->symbol_count];
     const int64_t *symbols = call->symbols;
     if (rows != symbols[0]) {
-        symbols = memcpy(own_symbols, symbols, sizeof own_symbols);
+        int64_t *own_symbols = fi_alloca(call->symbol_count * sizeof *symbols);
+        symbols = memcpy(own_symbols, symbols, call->symbol_count * sizeof *symbols);
         own_symbols[0] = rows;
     }
     fi_context context = {job->kernel_threads > 1 ? run_kernel_in_parallel : NULL, call->ticks, job->kernel_threads};
     int32_t status = call->run(call->weights, call->state, scratch, pointers, pointers + call->input_count, symbols,
                                &context);
-    if (status) atomic_store(&job->status, status);
+    if (status) fi_store(&job->status, status);
 }
 
 int32_t fi_run_rows(const fi_call *call, char *workspace, int64_t first, int64_t last) {
@@ -98,5 +97,5 @@ int32_t fi_run_rows(const fi_call *call, char *workspace, int64_t first, int64_t
     if (last - first <= call->block_rows) run_block(&job, 0, 0);
     else fi_parallel_for(run_block, &job, (last - first + call->block_rows - 1) / call->block_rows, threads);
     fi_set_float_mode(mode);
-    return atomic_load(&job.status);
+    return (int32_t)fi_load(&job.status);
 }

@@ -1,4 +1,5 @@
 /* Conversions between the common dtypes, which cost a few nanoseconds for a row where NumPy's cost hundreds. */
+#include "cpu_features.h"
 #include "fastinfer.h"
 
 /* Each source type: its name, kind, C type, and the type that it passes through. */
@@ -27,14 +28,27 @@ EACH_SOURCE(DEFINE, float, , )
 EACH_SOURCE(DEFINE, double, , )
 EACH_SOURCE(DEFINE, int32_t, , )
 EACH_SOURCE(DEFINE, int64_t, , )
-#if defined(__x86_64__) /* only AVX-512 converts vectors of int64, NumPy's default integer */
+
+/* Only AVX-512 converts vectors of int64, NumPy's default integer. MSVC has no way to ask for it. */
+#if defined(FI_X86) && defined(__GNUC__)
+#define WITH_AVX512
 EACH_SOURCE(DEFINE, float, _avx512, __attribute__((target("avx512f,avx512dq,avx512vl,avx512bw"))))
+
+static bool has_avx512(void) {
+    static fi_atomic known; /* 0 at first, and then 1 + the answer */
+    if (!fi_load(&known)) {
+        unsigned words[4], needed = 1u << 16 | 1u << 17 | 1u << 30 | 1u << 31; /* F, DQ, BW and VL */
+        fi_cpuid(7, 0, words);
+        fi_store(&known, 1 + ((words[1] & needed) == needed && (fi_saved_registers() & 0xE6) == 0xE6));
+    }
+    return fi_load(&known) == 2;
+}
 #endif
 
 fi_converter fi_find_converter(char from_kind, int from_size, char to_kind, int to_size) {
     if (to_kind == 'f' && to_size == 4) {
-#if defined(__x86_64__)
-        if (__builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+#ifdef WITH_AVX512
+        if (has_avx512()) {
             EACH_SOURCE(RETURN_IF_FROM, float, _avx512)
         }
 #endif

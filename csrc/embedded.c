@@ -1,27 +1,24 @@
 /* Runs a model for a caller that is compiled code itself: on its thread, with no Python and no allocation
    once that thread has the scratch memory. */
-#include <pthread.h>
-#include <stdlib.h>
-
-#include "denormals.h"
 #include "fastinfer.h"
+#include "platform.h"
 
 #define ALIGNMENT 64
 #define STACK_SCRATCH (16 << 10)
 
-static pthread_key_t scratch_key; /* its block starts with its own size, and is freed when the thread ends */
-static pthread_once_t key_is_made = PTHREAD_ONCE_INIT;
+static fi_slot scratch_slot; /* its block starts with its own size */
+static fi_once slot_is_made = FI_ONCE;
 
-static void make_key(void) { pthread_key_create(&scratch_key, free); }
+static void make_slot(void) { fi_make_slot(&scratch_slot); }
 
 static char *thread_scratch(int64_t bytes) {
-    pthread_once(&key_is_made, make_key);
-    void *block = pthread_getspecific(scratch_key);
-    if (!block || *(int64_t *)block < bytes) {
-        free(block);
-        if (posix_memalign(&block, ALIGNMENT, bytes + ALIGNMENT)) block = NULL;
-        else *(int64_t *)block = bytes;
-        pthread_setspecific(scratch_key, block);
+    fi_call_once(&slot_is_made, make_slot);
+    int64_t *block = fi_get_slot(scratch_slot);
+    if (!block || *block < bytes) {
+        fi_free(block);
+        block = fi_allocate(bytes + ALIGNMENT, ALIGNMENT);
+        if (block) *block = bytes;
+        fi_set_slot(scratch_slot, block);
     }
     return block ? (char *)block + ALIGNMENT : NULL;
 }
