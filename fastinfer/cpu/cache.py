@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -42,14 +43,27 @@ def _folder() -> Path | None:
     if chosen == "":
         return None
     try:
-        folder = Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fastinfer"))
+        folder = Path(chosen) if chosen else default_folder(sys.platform)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return folder if _is_private(folder.stat()) else None
+        return folder if _is_private(folder, folder.stat()) else None
     except (OSError, RuntimeError):  # the latter if there is no home folder
         return None
 
 
-def _is_private(status: os.stat_result) -> bool:
+def default_folder(platform: str) -> Path:
+    """The system's own place for a user's caches. platformdirs would add a tenth to the time of a start."""
+    if platform == "win32":
+        return Path(os.environ.get("LOCALAPPDATA") or Path.home() / "AppData/Local", "fastinfer", "Cache")
+    usual = "Library/Caches" if platform == "darwin" else ".cache"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / usual, "fastinfer")
+
+
+def _is_private(path: Path, status: os.stat_result) -> bool:
+    if sys.platform == "win32":
+        from fastinfer.runtime.windows import is_private
+
+        # Windows keeps other users out of the profile, but may list its own services and sandboxes there.
+        return "FASTINFER_CACHE_DIR" not in os.environ or is_private(path)
     return status.st_uid == os.getuid() and not status.st_mode & 0o022
 
 
@@ -84,7 +98,7 @@ def _read(path: Path, key: bytes) -> bytes | None:
     try:
         with path.open("rb") as file:
             checksum, code = file.read(len(key)), file.read()
-            if checksum != _checksum(key, code) or not _is_private(os.fstat(file.fileno())):
+            if checksum != _checksum(key, code) or not _is_private(path, os.fstat(file.fileno())):
                 return None
     except OSError:
         return None

@@ -19,14 +19,21 @@ def load(plan: Plan, timed: bool = False) -> Code:
     # knows the symbols that it may have registered with Numba.
     has_user_code = any(isinstance(x.kernel.op.core, UserKernel) for x in plan.launches())
     if has_user_code or debug.wants("ir") or debug.wants("asm"):
-        code = object_code(plan, timed)
+        code = _code_to_run(plan, timed)
     else:
-        code = cached(f"{timed} {plan.describe()}", lambda: object_code(plan, timed))
+        code = cached(f"{timed} {plan.describe()}", lambda: _code_to_run(plan, timed))
     if not has_user_code and (library := load_object(code)):
         return library
     from fastinfer.cpu.llvm import Library
 
     return Library(code, plan.target)
+
+
+def _code_to_run(plan: Plan, timed: bool) -> bytes:
+    from fastinfer.cpu.llvm import require_executable_memory
+
+    require_executable_memory()
+    return object_code(plan, timed)
 
 
 def object_code(plan: Plan, timed: bool = False) -> bytes:

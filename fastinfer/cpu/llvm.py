@@ -9,6 +9,8 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from fastinfer.cpu.target import Target, host_target
+from fastinfer.errors import DeviceError
+from fastinfer.runtime.loader import NOT_EXECUTABLE
 from fastinfer.util import debug
 
 # No more is needed: the kernels have already chosen their vectors, tiles and unrolling.
@@ -40,6 +42,8 @@ def build_object(
 
     With `exported`, the object is for a linker, and offers those functions alone.
     """
+    if "windows" in target.triple:  # LLVM has no inline probes there, and calls __chkstk by default
+        source = source.replace(' "probe-stack"="inline-asm"', "")
     # A context of its own, because LLVM frees types and constants only with their context.
     with llvm.create_context() as context, _machine(target) as machine:
         with llvm.parse_assembly(source + _WRITABLE_PAGE * (not exported), context) as module:
@@ -86,10 +90,19 @@ def isolate(source: str, function: str, new_name: str) -> str:
         return str(module)
 
 
+def require_executable_memory() -> None:
+    """Without it, LLVM would load code that crashes when it is called, and Numba would fail to import."""
+    try:
+        llvm.check_jit_execution()
+    except OSError:
+        raise DeviceError(NOT_EXECUTABLE) from None
+
+
 class Library:
     """An object file, loaded into this process for as long as this object lives."""
 
     def __init__(self, code: bytes, target: Target) -> None:
+        require_executable_memory()
         # llvmlite's memory manager keeps the sections together. LLVM's own may put constants out of the
         # code's reach of 2 GB, and then aborts the process.
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target), use_lmm=True)

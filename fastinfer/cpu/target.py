@@ -63,6 +63,8 @@ _BFLOAT16_DOTS = {"avx512bf16": "avx512", "bf16": "neon"}
 # On AMD's and Arm's own cores, those have twice the peak of float32. On Intel's and Apple's, they have half.
 _QUICK_AT_BFLOAT16 = ("znver", "neoverse", "cortex")
 _X86 = "x86_64-unknown-linux-gnu"
+# The triples of code that runtime/loader.py loads. LLVM can write ELF for Windows's calling convention too.
+_LOADED_AS = {"linux": _X86, "win32": "x86_64-pc-windows-msvc-elf"}
 _V3 = ("avx2", "fma", "bmi", "bmi2", "lzcnt", "movbe", "f16c", "popcnt")
 
 # From the best down, for each architecture.
@@ -79,8 +81,8 @@ TARGETS = {
 @cache
 def runnable_targets() -> dict[str, Target]:
     """The targets that this machine can run, the best first."""
-    if sys.platform == "linux" and (found := x86_features()):
-        return targets_for(_X86, found, "znver" if "amd" in found else "")
+    if sys.platform in _LOADED_AS and (found := x86_features()):
+        return targets_for(_LOADED_AS[sys.platform], found, "znver" if "amd" in found else "")
     import llvmlite.binding as llvm
 
     triple = llvm.get_process_triple()

@@ -1,7 +1,8 @@
 """Loads a model's object file without LLVM, which takes longer to import than a small model takes to load.
 
 It knows what LLVM makes of our kernels for x86-64: an ELF file of code and constants, which refer to each
-other and to the C library by 32-bit distances. It declines any other file.
+other and to the C library by 32-bit distances. It declines any other file. On Windows too, code that
+runs in this process is compiled to ELF, with Windows's calling convention.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import struct
+import sys
 
 from fastinfer.errors import DeviceError
 from fastinfer.util.record import Record
@@ -24,7 +26,28 @@ _WRITE, _ALLOC = 1, 2
 _PC32, _PLT32 = 2, 4
 _JUMP = b"\xff\x25\0\0\0\0"  # to the address that follows it, since the C library may lie beyond 2 GB
 
-_C_LIBRARY = ctypes.CDLL(None)
+NOT_EXECUTABLE = (
+    "this process may not make memory executable, so it cannot run compiled code. Lift that rule, such as "
+    "systemd's MemoryDenyWriteExecute, or export the model as a wheel"
+)
+
+if sys.platform == "win32":
+    from fastinfer.runtime.windows import ExecutableCopy, c_libraries
+
+    _C_LIBRARIES = c_libraries()
+else:
+    _C_LIBRARIES = [ctypes.CDLL(None)]
+
+    class ExecutableCopy:
+        """Bytes in executable memory at `start`, which is freed with this object."""
+
+        def __init__(self, image: bytes) -> None:
+            self._memory = mmap.mmap(-1, len(image), mmap.MAP_PRIVATE)
+            self._memory.write(image)
+            self.start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+            memory = ctypes.c_void_p(self.start), ctypes.c_size_t(len(image))
+            if _C_LIBRARIES[0].mprotect(*memory, mmap.PROT_READ | mmap.PROT_EXEC):
+                raise PermissionError
 
 
 class _Section(Record):
@@ -38,18 +61,16 @@ class _Section(Record):
 
 
 class Library:
-    """Linked code in executable memory, which is freed with this object."""
+    """Linked code, which stays loaded as long as this object lives."""
 
     def __init__(self, image: bytearray, offsets: dict[str, int]) -> None:
-        self._memory, self._offsets = mmap.mmap(-1, len(image), mmap.MAP_PRIVATE), offsets
-        self._memory.write(image)
-        self._start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        start, size = ctypes.c_void_p(self._start), ctypes.c_size_t(len(image))
-        if _C_LIBRARY.mprotect(start, size, mmap.PROT_READ | mmap.PROT_EXEC):
-            raise DeviceError("this process may not make memory executable, so it cannot run compiled code")
+        try:
+            self._memory, self._offsets = ExecutableCopy(bytes(image)), offsets
+        except PermissionError:
+            raise DeviceError(NOT_EXECUTABLE) from None
 
     def address(self, function: str) -> int:
-        return self._start + self._offsets[function]
+        return self._memory.start + self._offsets[function]
 
 
 def load_object(file: bytes) -> Library | None:
@@ -75,7 +96,7 @@ def load_object(file: bytes) -> Library | None:
         name = names[first : names.index(0, first)].decode()
         if home in starts:
             by_number[number] = by_name[name] = starts[home] + offset
-        elif not home and name and (function := getattr(_C_LIBRARY, name, None)):
+        elif not home and name and (function := _c_function(name)):
             by_number[number] = len(image)
             image += _JUMP + struct.pack("<Q", ctypes.cast(function, ctypes.c_void_p).value)
 
@@ -86,3 +107,7 @@ def load_object(file: bytes) -> Library | None:
             place = starts[section.info] + offset
             struct.pack_into("<i", image, place, by_number[symbol] + addend - place)
     return Library(image, by_name)
+
+
+def _c_function(name: str) -> ctypes._CFuncPtr | None:
+    return next((getattr(library, name) for library in _C_LIBRARIES if hasattr(library, name)), None)

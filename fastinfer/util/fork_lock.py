@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import logging  # noqa: F401  # for its fork hook: see `register_hooks`
 import os
+import sys
 import threading
 from collections import Counter
 
@@ -55,11 +56,12 @@ def register_hooks() -> None:
     Hooks run in the reverse order of their registration. Ours must run first, since the threads that it
     waits for may need those locks. So call this again after importing a module with a hook of its own.
     """
-    os.register_at_fork(
-        before=unforked.before_fork,
-        after_in_parent=unforked.after_fork_in_parent,
-        after_in_child=unforked.after_fork_in_child,
-    )
+    if sys.platform != "win32":
+        os.register_at_fork(
+            before=unforked.before_fork,
+            after_in_parent=unforked.after_fork_in_parent,
+            after_in_child=unforked.after_fork_in_child,
+        )
 
 
 register_hooks()

@@ -1,7 +1,6 @@
 """The two jobs that the runtime does without LLVM give LLVM's answers."""
 
 import ctypes
-import os
 
 import llvmlite.binding as llvm
 import pytest
@@ -10,7 +9,7 @@ from fastinfer.cpu.llvm import build_object
 from fastinfer.cpu.target import TARGETS, host_target, runnable_targets, targets_for
 from fastinfer.runtime.loader import load_object
 
-on_x86 = pytest.mark.skipif(os.uname().machine != "x86_64", reason="the loader declines other code")
+on_x86 = pytest.mark.skipif(host_target().isa == "neon", reason="the loader declines other code")
 
 
 def compiled(body, rest="", target=None):
