@@ -131,6 +131,8 @@ class Oracle(Record, eq=False):
                 if operands[1].any():
                     raise InputError(failure(tensor.layers, message))
                 return x
+            case p.Annotation():
+                return x
             case p.Current(loop):
                 return x[:, dims.evaluate(loop.step, self.symbols)]
             case p.History(index):

@@ -23,6 +23,7 @@ class Primitive(Record):
     """An operation. The default of each fact is the safe answer, so a subclass states only what it can."""
 
     may_be_static: ClassVar[bool] = True  # whether the oracle may compute it at load time, from weights alone
+    has_derivative: ClassVar[bool] = True  # then `passes/derivatives/rules.py` must have it
 
     def sizes(self) -> Shape:
         """The settings that may depend on run-time sizes."""
@@ -56,7 +57,13 @@ class RowWise(Core):
 # Leaves
 
 
-class Input(Primitive):
+class Leaf(Primitive):
+    """A primitive whose result depends on no other tensor of a call."""
+
+    has_derivative = False
+
+
+class Input(Leaf):
     """An array that the caller passes."""
 
     index: int
@@ -67,26 +74,26 @@ class Input(Primitive):
         return True
 
 
-class Weight(Primitive):
+class Weight(Leaf):
     """An array of the model file. Code never depends on its values, except through a guard."""
 
     index: int
 
 
-class Constant(Primitive, eq=False):
+class Constant(Leaf, eq=False):
     """An array that the architecture decides. A scalar one is written into the code."""
 
     array: NDArray[Any]
 
 
-class Precompute(Primitive):
+class Precompute(Leaf):
     """`function(*operands, *settings)` in NumPy. The operands are static, so it runs only at load time."""
 
     function: Callable[..., NDArray[Any]]
     settings: tuple[Hashable, ...] = ()
 
 
-class State(Primitive):
+class State(Leaf):
     """An array that starts as zeros and lasts from call to call. `Graph.updates` gives its next value."""
 
     index: int
@@ -98,6 +105,8 @@ class Arange(Core):
     """start, start + 1, ... as int64. This is how a run-time size becomes a value."""
 
     start: Dim
+
+    has_derivative = False
 
     def sizes(self) -> Shape:
         return (self.start,)
@@ -239,6 +248,7 @@ class Argsort(RowWise):
     """The indices that sort the last axis from the largest value down: NaN first, and ties in order."""
 
     takes_epilogue = False
+    has_derivative = False
 
 
 class CumSum(RowWise):
@@ -247,6 +257,8 @@ class CumSum(RowWise):
 
 class SearchSorted(Core):
     """`np.searchsorted(table, x, side="right")`, for the operands x and table."""
+
+    has_derivative = False
 
     def keeps_axis(self, axis: int, shape: Shape, operands: Along) -> bool:
         return operands[1] is None
@@ -264,6 +276,7 @@ class UserKernel(Core):
     error_model: str | None = None  # Numba's. With None, only integers cannot be divided by zero
 
     takes_epilogue = False
+    has_derivative = False
 
     def keeps_axis(self, axis: int, shape: Shape, operands: Along) -> bool:
         return axis == 0 and self.has_rows == tuple(x is not None for x in operands)
@@ -280,6 +293,7 @@ class Fused(Primitive):
     formula: Formula
 
     may_be_static = False
+    has_derivative = False  # derivatives are taken before fusion
 
     def sizes(self) -> Shape:
         return self.core.sizes() if self.core else ()
@@ -315,6 +329,41 @@ class Check(Primitive):
     message: str
 
     may_be_static = False
+
+
+# Annotations. They are made only while a model is lowered to be differentiated, and are gone after that.
+
+
+class Annotation(Primitive):
+    """The first operand, unchanged, but with another derivative than that of the steps that made it.
+
+    That derivative is with respect to the other operands. With none, it is zero.
+    """
+
+    def keeps_axis(self, axis: int, shape: Shape, operands: Along) -> bool:
+        return True
+
+
+class Slopes(Annotation):
+    """An elementwise function y of some xs. `partials[i](y, *xs)` is its derivative by `xs[i]`."""
+
+    partials: tuple[Callable[..., Any], ...]
+
+
+class Pooled(Annotation):
+    """The sums or maxima of the second operand's windows. Of equal maxima, only the first counts."""
+
+    kind: ReduceKind
+    window: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class Opaque(Annotation):
+    """A result whose derivative is not known. `what` names its maker."""
+
+    what: str
+
+    has_derivative = False
 
 
 # Recurrence. A loop's body is whatever depends on its `Current` and `Carry` tensors, so rewrites need

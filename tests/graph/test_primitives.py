@@ -12,6 +12,8 @@ from fastinfer.graph import primitives as p
 from fastinfer.graph.rows import rows_are_independent
 from fastinfer.graph.tensor import Tensor
 from fastinfer.kernels.bodies import BODIES
+from fastinfer.passes.derivatives.paths import OF_LOOPS
+from fastinfer.passes.derivatives.rules import RULES
 from fastinfer.passes.streaming import streamed
 
 
@@ -49,6 +51,12 @@ def test_each_core_has_a_plain_kernel_and_an_example():
     }
     assert cores == set(BODIES) - {type(None)}
     assert cores - {type(y.op) for y in examples(*cube())} == {p.Arange, p.UserKernel}
+
+
+def test_each_primitive_has_a_derivative_or_says_that_it_has_none():
+    kinds = {x for x in vars(p).values() if isinstance(x, type) and issubclass(x, p.Primitive)}
+    bases = {p.Primitive, p.Core, p.RowWise, p.Annotation}
+    assert {x for x in kinds - bases if x.has_derivative} == {*RULES, *OF_LOOPS}
 
 
 def test_a_kept_axis_is_really_kept():

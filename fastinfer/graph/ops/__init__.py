@@ -3,6 +3,7 @@
 Operands that can never fit raise `ShapeError`. What depends on run-time sizes becomes a `Require`.
 """
 
+from fastinfer.graph.ops.annotations import slopes, stop_gradient, with_slope, without_derivative
 from fastinfer.graph.ops.indexing import arange, check, diagonal, gather, index, search, take_along
 from fastinfer.graph.ops.layout import (
     broadcast_to,
@@ -56,6 +57,6 @@ __all__ = [
     "final", "flip", "floor", "frames", "full", "gather", "index", "log", "log1p", "matmul", "maximum",
     "mean", "minimum", "mirror_pad", "move_axis", "normal_axis", "not_equal", "pad", "patches", "pool",
     "power", "reduce", "require", "reshape", "rint", "scan", "search", "sigmoid", "sin", "slice_axis",
-    "softmax", "sqrt", "squeeze", "stack", "standardize", "take_along", "tanh", "transpose", "uniform",
-    "where",
+    "slopes", "softmax", "sqrt", "squeeze", "stack", "standardize", "stop_gradient", "take_along", "tanh",
+    "transpose", "uniform", "where", "with_slope", "without_derivative",
 ]  # fmt: skip

@@ -9,6 +9,7 @@ from typing import Literal
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim
+from fastinfer.graph.ops.annotations import annotated
 from fastinfer.graph.ops.layout import full, normal_axis, pad, view
 from fastinfer.graph.ops.reductions import reduce
 from fastinfer.graph.tensor import ShapeError, Tensor, require
@@ -45,7 +46,8 @@ def pool(
         ]
         taps = [(i + 1, 1, count) for i, count in enumerate(window)]
         moves = [(0, 1, x.shape[0]), *positions, (x.rank - 1, 1, x.shape[-1]), *taps]
-        return reduce(reduction, view(x, [0] * x.rank, moves), range(-len(window), 0))
+        y = reduce(reduction, view(x, [0] * x.rank, moves), range(-len(window), 0))
+        return annotated(p.Pooled(reduction, tuple(window), tuple(strides)), y, x)
 
     if not x.is_float:
         raise ShapeError(f"pooling needs floats, not {x.dtype}")
