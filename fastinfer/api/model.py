@@ -21,7 +21,7 @@ from fastinfer.api.predict import predict
 from fastinfer.errors import DeviceError, FastInferError, InputError, UnsupportedError
 from fastinfer.formats import ModelFile
 from fastinfer.lowering.feeds import Port
-from fastinfer.lowering.lower import Request
+from fastinfer.lowering.lower import Derivative, Request
 from fastinfer.lowering.support import refuse_unsupported
 from fastinfer.runtime.cpu_engine import CpuEngine
 from fastinfer.runtime.native import Predictor
@@ -44,10 +44,16 @@ class Model(Predictor, KerasOnly):
     """
 
     def __init__(
-        self, saved: ModelFile, outputs: list[str] | None, options: Options, input_shape: Shape | None = None
+        self,
+        saved: ModelFile,
+        outputs: list[str] | None,
+        options: Options,
+        input_shape: Shape | None = None,
+        derivatives: Sequence[tuple[str, tuple[str, ...] | None]] = (),
     ) -> None:
         self.name, self._generation = saved.network.name, saved.writer.generation
         self._options, self._chosen_outputs = options, outputs
+        self._derivatives = tuple(Derivative(*each) for each in derivatives)
         self._pipeline: Pipeline | None = None
         self._unbuilt: ModelFile | None = None
         self._found_input_shape: Shape | None = None
@@ -262,8 +268,9 @@ class Model(Predictor, KerasOnly):
         return Pipeline.of(saved, self._request(), self._options)
 
     def _request(self, input_shape: Shape | None = None) -> Request:
+        shapes = {0: input_shape} if input_shape else {}
         return Request(
-            self._chosen_outputs, self._options.custom_objects, {0: input_shape} if input_shape else {}
+            self._chosen_outputs, self._options.custom_objects, shapes, derivatives=self._derivatives
         )
 
     def _build_for(self, saved: ModelFile, x: Any) -> None:

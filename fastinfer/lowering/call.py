@@ -35,7 +35,7 @@ class LayerCall(Record, frozen=False):
     layer: Layer
     masks: tuple[Any, ...] = ()  # the implicit masks of the positional arguments, in their structure
     keyword_masks: dict[str, Any] = field(default_factory=dict)
-    training: bool = False  # saved with `training=True`, which holds in `predict` too
+    training: bool = False  # as in `model(x, training=True)`, or saved so, which holds in `predict` too
     half: str | None = None  # that of the float results, as in `Masked`
     integers: str | None = None  # the layer's dtype, if Keras 3 computes it in integers or booleans
     keys_read: set[str] = field(default_factory=set)

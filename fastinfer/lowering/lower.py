@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -12,6 +12,7 @@ from fastinfer.errors import InputError, ModelFileError, UnsupportedError
 from fastinfer.formats import Layer, ModelFile, Needs, Network, Source, WeightKey
 from fastinfer.formats.subnetwork import layers_read, part_for
 from fastinfer.graph.graph import Graph
+from fastinfer.graph.ops.annotations import annotating
 from fastinfer.graph.tensor import ShapeError, Tensor, watching
 from fastinfer.lowering.budget import Budget
 from fastinfer.lowering.call import Masked
@@ -20,6 +21,13 @@ from fastinfer.lowering.releases import lower_for_each_release
 from fastinfer.lowering.support import refuse_unsupported
 from fastinfer.lowering.walker import Walker
 from fastinfer.util.nest import flatten, map_dicts, map_structure
+
+
+class Derivative(NamedTuple):
+    """One call of `model.jacobian` or `model.gradient`."""
+
+    kind: str
+    wrt: tuple[str, ...] | None
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,8 @@ class Request:
     # For a stream: the lengths that the inputs were declared with. Its state is not the layers' to keep.
     streamed_lengths: frozenset[int | None] = frozenset()
     absent: frozenset[int] = frozenset()  # the inputs that are left out. The others then make a flat list
+    derivatives: tuple[Derivative, ...] = ()  # each is of the model that those before it make
+    training: bool = False
 
 
 _AS_SAVED = Request()
@@ -66,7 +76,10 @@ def optional_inputs(network: Network, outputs: Sequence[str] | None) -> set[int]
 
 def _lower(saved: ModelFile, request: Request) -> Lowered:
     network, outputs, whole = saved.network, request.outputs, saved.code.whole
-    walker = Walker(saved, request.custom_objects, request.streamed_lengths, outputs or ())
+    if whole and request.training:
+        raise UnsupportedError("training=True needs the model's layers, and this is one saved function")
+    watched = [name for each in request.derivatives for name in each.wrt or ()]
+    walker = Walker(saved, request.custom_objects, request.streamed_lengths, [*(outputs or ()), *watched])
     layers = [source.call.layer for source in flatten(network.inputs)]
     given = {
         i: _input_port(layer, request.input_shapes.get(i), request.input_dtypes.get(i))
@@ -76,14 +89,14 @@ def _lower(saved: ModelFile, request: Request) -> Lowered:
     remaining = iter(given.values())
     ports = list(remaining) if request.absent else map_structure(lambda _: next(remaining), network.inputs)
     try:
-        with watching(Budget().admit):
-            fed = {
+        with watching(Budget().admit), annotating(bool(request.derivatives)):
+            fed = connected = {
                 i: walker.feeds.connect(port, position) for position, (i, port) in enumerate(given.items())
             }
             if whole and whole.takes_one_row([port.shape for port in given.values()]):
                 fed = {i: only_row(given[i], x) for i, x in fed.items()}
             walked = part_for(network, outputs) if outputs and request.absent else network
-            returned = walker.walk(walked, [*map(fed.get, range(len(layers)))], training=False)
+            returned = walker.walk(walked, [*map(fed.get, range(len(layers)))], request.training)
     except ShapeError as error:  # those within a layer have been given its name
         raise ModelFileError(f"the model's inputs make no sense: {error}") from error
     if outputs is None:
@@ -91,10 +104,10 @@ def _lower(saved: ModelFile, request: Request) -> Lowered:
         names = _output_names(map_dicts(dict, network.outputs), len(flatten(returned)))
         names = whole.output_names if whole else names
     else:
-        names, returned = _chosen(walker, outputs)
+        names, returned = _chosen(walker, outputs, "outputs")
     results = flatten(returned)
     described = iter([_port(name, result) for name, result in zip(names, results, strict=True)])
-    return Lowered(
+    lowered = Lowered(
         Graph(tuple(walker.feeds.tensors), tuple(x.value for x in results), tuple(walker.updates.values())),
         ports,
         map_structure(lambda _: next(described), returned),
@@ -108,6 +121,20 @@ def _lower(saved: ModelFile, request: Request) -> Lowered:
         walker.feeds.pads_to_longest,
         walker.feeds.first_states,
     )
+    if not request.derivatives:
+        return lowered
+    from fastinfer.lowering.derivatives import derived
+
+    names = [name for name in watched if any(layer.name == name for layer in walker.results)]
+    of_layers = {
+        name: [
+            (_port(name, x), x.value)
+            for x in _chosen(walker, [name], "wrt")[1]
+            if x and isinstance(x.value, Tensor)
+        ]
+        for name in names
+    }
+    return derived(lowered, request.derivatives, walker.feeds, list(connected.values()), of_layers)
 
 
 def _output_names(outputs: Any, count: int) -> list[str]:
@@ -115,7 +142,7 @@ def _output_names(outputs: Any, count: int) -> list[str]:
     return [source.call.layer.name for source in sources]
 
 
-def _chosen(walker: Walker, outputs: Sequence[str]) -> tuple[list[str], list[Masked]]:
+def _chosen(walker: Walker, outputs: Sequence[str], option: str) -> tuple[list[str], list[Masked]]:
     """The results of the named layers, each with its name. A layer of the top model hides nested ones."""
     names, results = list[str](), list[Masked]()
     for name in outputs:
@@ -124,7 +151,7 @@ def _chosen(walker: Walker, outputs: Sequence[str]) -> tuple[list[str], list[Mas
         calls = [call for layer in layers for call in walker.results.get(layer, ())]
         if len(calls) != 1:
             problem = f"{len(calls)} calls of layers have" if calls else "no layer has"
-            raise InputError(f"outputs: {problem} the name {name!r}")
+            raise InputError(f"{option}: {problem} the name {name!r}")
         results += flatten(calls[0])
         names += [name] * (len(results) - len(names))
     return names, results

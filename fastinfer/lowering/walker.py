@@ -6,7 +6,7 @@ import inspect
 import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from fastinfer.formats import (
 from fastinfer.graph import ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.graph import label
+from fastinfer.graph.ops.annotations import distinct
 from fastinfer.graph.tensor import DTYPES, ShapeError, Tensor
 from fastinfer.lowering import registry, strings
 from fastinfer.lowering.call import LayerCall, Masked
@@ -52,7 +53,7 @@ class Walker:
     saved: ModelFile
     custom_objects: Mapping[str, Any]
     streamed_lengths: frozenset[int | None] = frozenset()  # as in `Request`
-    wanted: Sequence[str] = ()  # the names of layers whose results the caller asks for
+    wanted: Sequence[str] = ()  # the names of layers whose results, or derivatives by them, are asked for
     feeds: Feeds = field(default_factory=Feeds)
     weights: dict[WeightKey, Tensor] = field(default_factory=dict)  # by the index of `Weight`
     needs: dict[Layer, Needs] = field(default_factory=lambda: defaultdict(Needs))
@@ -113,8 +114,18 @@ class Walker:
             results = entry.lowering(LayerCall(self, layer, training=training), args, kwargs)
         else:
             results = _lower_call(LayerCall(self, layer, training=training), args, kwargs)
+        if layer.name in self.wanted:  # it may return its argument, which other layers may read too
+            results = map_structure(_distinct, results)
         self.results[layer].append(results)
         return results
+
+
+def _distinct(result: Masked | None) -> Masked | None:
+    return (
+        replace(result, value=distinct(result.value))
+        if result and isinstance(result.value, Tensor)
+        else result
+    )
 
 
 def _as_keras_passes(

@@ -13,7 +13,7 @@ from fastinfer.graph.ops.layout import view
 from fastinfer.graph.rows import rows_are_independent
 from fastinfer.graph.tensor import Tensor
 from fastinfer.graph.verify import verify
-from fastinfer.passes.derivatives import graphs, with_gradients, with_jacobians, without_annotations
+from fastinfer.passes.derivatives import graphs, watching, with_gradients, with_jacobians, without_annotations
 from fastinfer.passes.derivatives.scalars import PARTIALS
 from fastinfer.passes.simplify import lift_requirements
 
@@ -212,7 +212,7 @@ def test_a_source_that_is_padding_gets_its_border_too():
     s = Sketch()
     padded = ops.pad(s.input(2, 1, dtype="float64"), [(0, 0), (1, 1), (0, 0)])
     y = ops.conv(padded, s.weight(4, 1, 1, dtype="float64"), [1], [1])
-    jacobian = last_output(s, with_jacobians(s.graph(y), [padded]), np.ones((1, 2, 1)))
+    jacobian = last_output(s, with_jacobians(*watching(s.graph(y), [padded])), np.ones((1, 2, 1)))
     np.testing.assert_array_equal(jacobian.ravel(), s.weights[0].ravel())
 
 
@@ -224,7 +224,7 @@ def test_what_has_no_derivative_is_refused_only_on_the_path():
     x, other = s.input(3), s.input(3)
     graph = s.graph(x * Tensor(Unknown(), (ops.floor(other),), other.shape, "float32", ("odd",)))
     assert len(with_jacobians(graph, [x]).outputs) == 2
-    with pytest.raises(UnsupportedError, match="layer 'odd': .* no derivative for the primitive Unknown"):
+    with pytest.raises(UnsupportedError, match=r"layer 'odd': .* no derivative for the primitive Unknown"):
         with_jacobians(graph, [other])
 
 

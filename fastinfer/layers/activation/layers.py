@@ -44,8 +44,7 @@ def prelu(call: LayerCall, x: Tensor) -> Tensor:
     for axis in axis_list(call.setting("shared_axes", None)):
         if axis is not None:  # Keras 1 wrote [null] for none
             shape[axis - 1] = 1
-    x = call.floats(x)
-    return ops.where(x < 0, x * call.weight("alpha", shape), x)
+    return functions.prelu(call.floats(x), call.weight("alpha", shape))
 
 
 @layer("ThresholdedReLU", passes_mask=True)

@@ -63,4 +63,5 @@ def quantized_input(call: LayerCall, x: Tensor, axes: Sequence[int]) -> tuple[Te
         case _:
             raise call.unsupported("its inputs have another quantizer than AbsMaxQuantizer")
     factor = highest / (ops.reduce("max", abs(x), axes, keepdims=True) + epsilon)
+    factor = ops.without_derivative(factor, "a layer that Keras has quantized to int8")
     return ops.cast(ops.clip(ops.elementwise("rint", x * factor), lowest, highest), "int8"), factor

@@ -30,6 +30,7 @@ def _primitive(function: str) -> Callable[..., Tensor]:
     return partial(ops.elementwise, function)
 
 
+@ops.slopes(lambda y, x: None)
 def sign(x: Tensor) -> Tensor:
     return ops.where(x > 0, 1, ops.where(x < 0, -1, x))
 
@@ -41,6 +42,7 @@ def has_sign_bit(x: Tensor) -> Tensor:
     return (x < 0) | (1 / x < 0) if x.is_float else x < 0
 
 
+@ops.slopes(lambda z, x, y: x / ops.where(z > 0, z, 1), lambda z, x, y: y / ops.where(z > 0, z, 1))
 def _hypot(x: Tensor, y: Tensor) -> Tensor:
     large, small = ops.maximum(abs(x), abs(y)), ops.minimum(abs(x), abs(y))
     length = ops.where(ops.equal(large, 0), 0, large * ops.sqrt(1 + (ratio := small / large) * ratio))
@@ -63,6 +65,7 @@ def _skipping_nan(extreme: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tens
     return lambda x, y: ops.where(ops.not_equal(x, x), y, ops.where(ops.not_equal(y, y), x, extreme(x, y)))
 
 
+@ops.slopes(lambda y, x: 1 / ops.elementwise("cosh", y))
 def _asinh(x: Tensor) -> Tensor:
     size = abs(x)
     # sqrt(x * x + 1) - 1, in a form that neither cancels for small x nor overflows for large.
@@ -70,8 +73,14 @@ def _asinh(x: Tensor) -> Tensor:
     return sign(x) * ops.where(size < 1e-10, size, ops.log1p(size + excess))
 
 
+@ops.slopes(lambda z, x, y: ops.sigmoid(x - y), lambda z, x, y: ops.sigmoid(y - x))
 def _log_add_exp(x: Tensor, y: Tensor) -> Tensor:
     return ops.maximum(x, y) + ops.log1p(ops.exp(ops.where(ops.equal(x, y), 0, -abs(x - y))))
+
+
+@ops.slopes(lambda z, x, y: y, lambda z, x, y: x)
+def _multiply_no_nan(x: Tensor, y: Tensor) -> Tensor:
+    return ops.where(ops.equal(y, 0), 0, x * y)
 
 
 def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
@@ -117,12 +126,13 @@ _OF_ONE_FLOAT: dict[str, Callable[[Tensor], Tensor]] = {
 _OF_ONE: dict[str, Callable[[Tensor], Tensor]] = {
     "abs absolute": lambda x: x if x.dtype == "bool" else abs(x),
     "bitwise_not bitwise_invert invert": operator.invert,
-    "identity copy stop_gradient raw_ops.Snapshot": lambda x: x,
+    "identity copy raw_ops.Snapshot": lambda x: x,
     "logical_not": lambda x: ~ops.cast(x, "bool"),
     "negative neg": operator.neg,
     "sign": sign,
     "signbit": has_sign_bit,
     "square": lambda x: ops.cast(x, "int32") if x.dtype == "bool" else x * x,
+    "stop_gradient": ops.stop_gradient,
     "trunc": lambda x: ops.where(x < 0, ops.ceil(x), ops.floor(x)) if x.is_float else x,
 }
 _OF_TWO_FLOATS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -135,7 +145,7 @@ _OF_TWO_FLOATS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "hypot": _hypot,
     "logaddexp": _log_add_exp,
     "logaddexp2": lambda x, y: _log_add_exp(x * math.log(2), y * math.log(2)) / math.log(2),
-    "multiply_no_nan mul_no_nan": lambda x, y: ops.where(ops.equal(y, 0), 0, x * y),
+    "multiply_no_nan mul_no_nan": _multiply_no_nan,
     "xdivy": lambda x, y: ops.where(ops.equal(x, 0), 0, x / y),
     "xlog1py": lambda x, y: ops.where(ops.equal(x, 0), 0, x * ops.log1p(y)),
     "xlogy": lambda x, y: ops.where(ops.equal(x, 0), 0, x * ops.log(y)),

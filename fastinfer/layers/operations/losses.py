@@ -28,11 +28,16 @@ def _clipped(probabilities: Tensor) -> Tensor:
     return ops.clip(probabilities, KERAS_EPSILON, 1 - KERAS_EPSILON)
 
 
+@ops.slopes(lambda y, x, z: ops.sigmoid(x) - z, lambda y, x, z: -x)
+def _logistic_loss(x: Tensor, z: Tensor) -> Tensor:
+    return ops.maximum(x, 0) - x * z + ops.log1p(ops.exp(-abs(x)))
+
+
 @operation("sigmoid_cross_entropy_with_logits weighted_cross_entropy_with_logits")
 def sigmoid_cross_entropy(call: LayerCall, labels: Any, logits: Any, pos_weight: Any = None) -> Tensor:
     z, x = promoted(call, labels, logits)
     if pos_weight is None:
-        return ops.maximum(x, 0) - x * z + ops.log1p(ops.exp(-abs(x)))
+        return _logistic_loss(x, z)
     return (1 - z) * x + (1 + (tensor(pos_weight, x.dtype) - 1) * z) * softplus(-x)
 
 

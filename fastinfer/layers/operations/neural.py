@@ -55,7 +55,7 @@ def relu(
 
 @operation("relu6")
 def relu6(call: LayerCall, x: Tensor) -> Tensor:
-    return ops.clip(x, 0, 6)
+    return functions.relu(x, ceiling=6)
 
 
 @operation("softmax", dim="axis")
@@ -72,7 +72,7 @@ def log_softmax(call: LayerCall, x: Tensor, axis: Any = -1) -> Tensor:
 
 @operation("tf.silu tf.swish")
 def silu(call: LayerCall, x: Tensor, beta: Any = 1) -> Tensor:
-    return x * ops.sigmoid(x if beta == 1 else x * tensor(beta, x.dtype))
+    return functions.silu(x) if beta == 1 else x * ops.sigmoid(x * tensor(beta, x.dtype))
 
 
 @operation("crelu")

@@ -46,7 +46,7 @@ def variance(call: LayerCall, x: Tensor, axes: _Axes) -> Tensor:
 def log_sum_exp(call: LayerCall, x: Tensor, axes: _Axes) -> Tensor:
     x = floating(call, x)
     top = ops.reduce("max", x, axes, keepdims=True)
-    top = ops.where(abs(top) < math.inf, top, 0)
+    top = ops.stop_gradient(ops.where(abs(top) < math.inf, top, 0))
     return ops.log(ops.reduce("sum", ops.exp(x - top), axes, keepdims=True)) + top
 
 

@@ -41,7 +41,11 @@ def _erfc_tail(x: Tensor, is_double: bool) -> Tensor:
 def erfc(call: LayerCall, x: Tensor) -> Tensor:
     x = floating(call, x)
     tail = _erfc_tail(abs(x), x.dtype == "float64")
-    return ops.where(x < 0, 2 - tail, tail)
+    return ops.with_slope(ops.where(x < 0, 2 - tail, tail), x, lambda y, x: -_erf_slope(x))
+
+
+def _erf_slope(x: Tensor) -> Tensor:
+    return ops.exp(-x * x) * (2 / math.sqrt(math.pi))
 
 
 def _inverse_erf(x: Tensor, tail: Tensor, is_double: bool) -> Tensor:
@@ -65,13 +69,15 @@ def erfinv(call: LayerCall, x: Tensor) -> Tensor:
     if release(call).erfinv_clips and x.dtype == "float32":
         x = ops.where(abs(x) < 1, ops.clip(x, -1 + 1e-7, 1 - 1e-7), x)
     wide = ops.cast(x, "float64")
-    return ops.cast(_inverse_erf(wide, 1 - abs(wide), x.dtype == "float64"), x.dtype)
+    y = ops.cast(_inverse_erf(wide, 1 - abs(wide), x.dtype == "float64"), x.dtype)
+    return ops.with_slope(y, x, lambda y, x: 1 / _erf_slope(y))
 
 
 @operation("erfcinv")
 def erfcinv(call: LayerCall, x: Tensor) -> Tensor:
     wide = ops.cast(x, "float64")
-    return ops.cast(_inverse_erf(1 - wide, ops.minimum(wide, 2 - wide), x.dtype == "float64"), x.dtype)
+    y = ops.cast(_inverse_erf(1 - wide, ops.minimum(wide, 2 - wide), x.dtype == "float64"), x.dtype)
+    return ops.with_slope(y, x, lambda y, x: -1 / _erf_slope(y))
 
 
 @operation("ndtri")

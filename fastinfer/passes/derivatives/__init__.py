@@ -6,6 +6,6 @@ the derivative of one number by a tensor, and is pulled back. Each has the shape
 `rules.py` does both for one primitive, `sweeps.py` for a graph, and `mapping.py` for many directions at once.
 """
 
-from fastinfer.passes.derivatives.graphs import with_gradients, with_jacobians, without_annotations
+from fastinfer.passes.derivatives.graphs import watching, with_gradients, with_jacobians, without_annotations
 
-__all__ = ["with_gradients", "with_jacobians", "without_annotations"]
+__all__ = ["watching", "with_gradients", "with_jacobians", "without_annotations"]

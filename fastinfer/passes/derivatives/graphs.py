@@ -1,4 +1,7 @@
-"""The passes themselves. Each appends to a graph's outputs the derivatives of those that are floats."""
+"""The passes themselves. Each appends to a graph's outputs the derivatives of those that are floats.
+
+A source is what they are taken with respect to: an input, or a tensor that `watching` has returned.
+"""
 
 from __future__ import annotations
 
@@ -20,16 +23,30 @@ from fastinfer.passes.simplify import lift_requirements
 _TYPICAL_SIZES: dict[str, int] = defaultdict(lambda: 64)  # stand in for those that only the call knows
 
 
+def watching(graph: Graph, sources: Sequence[Tensor]) -> tuple[Graph, list[Tensor]]:
+    """The graph with each source as a tensor of its own, so that no rule looks past it."""
+    if inside := next((x for x in sources if x.loop), None):
+        raise UnsupportedError(failure(inside.layers, "it runs within a loop, so it has no one result"))
+    watched = {x: x for x in sources}
+
+    def rule(x: Tensor, original: Tensor) -> Tensor | None:
+        if original not in watched:
+            return None
+        watched[original] = distinct(x)
+        return watched[original]
+
+    with annotating():
+        return graph.rebuild(rule), [watched[x] for x in sources]
+
+
 def with_gradients(graph: Graph, sources: Sequence[Tensor], seeds: Sequence[Tensor]) -> Graph:
     """Appends, for each source, the derivative of the sum of all `output * seed`. The seeds are inputs."""
-    graph, sources = _watching(graph, sources)
     pairs = [(y, _shaped_like(seed, y)) for y, seed in zip(_floats(graph), seeds, strict=True)]
     return replace(graph, outputs=(*graph.outputs, *pull_back(pairs, sources)))
 
 
 def with_jacobians(graph: Graph, sources: Sequence[Tensor]) -> Graph:
     """Appends [batch, *row of y, *row of x] for each output y, and within that for each source x."""
-    graph, sources = _watching(graph, sources)
     results = _floats(graph)
     # Each mode costs one sweep for each element on its side. Where rows affect each other they differ too,
     # and it is reverse mode that gives what TensorFlow's `batch_jacobian` does.
@@ -61,29 +78,13 @@ def _by_reverse_mode(y: Tensor, sources: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _basis(x: Tensor) -> tuple[Tensor, Tensor]:
-    """A stand-in for one direction in which `x` can change, and [batch, direction, *row] with each in turn."""
+    """A stand-in for a change of `x`, and [batch, element, *row], which changes each element in turn."""
     count = dims.size(x.shape[1:])
     positions = ops.arange(count)
     identity = ops.cast(ops.equal(ops.expand_dims(positions, 1), positions), x.dtype)
     directions = ops.reshape(identity, (count, *x.shape[1:]))
     seed = Tensor(p.Input(-1), (), x.shape, x.dtype)
     return seed, ops.broadcast_to(directions, (x.shape[0], *directions.shape))
-
-
-def _watching(graph: Graph, sources: Sequence[Tensor]) -> tuple[Graph, list[Tensor]]:
-    """The graph with each source as a tensor of its own, so that no rule looks past it."""
-    if inside := next((x for x in sources if x.loop), None):
-        raise UnsupportedError(failure(inside.layers, "it runs within a loop, so it has no one result"))
-    watched = {x: x for x in sources}
-
-    def rule(x: Tensor, original: Tensor) -> Tensor | None:
-        if original not in watched:
-            return None
-        watched[original] = distinct(x)
-        return watched[original]
-
-    with annotating():
-        return graph.rebuild(rule), [watched[x] for x in sources]
 
 
 def _shaped_like(seed: Tensor, y: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The part of a graph through which some tensors change others, and the refusal of one without a derivative."""
+"""The paths along which some tensors change others. One through an unknown derivative is refused."""
 
 from __future__ import annotations
 
