@@ -1,5 +1,5 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
-# cython: binding=False
+# cython: binding=False, freethreading_compatible=True
 """The path of a call, with no Python frame on it. Whatever is unusual is handed back to Python."""
 
 cimport cython
@@ -9,8 +9,6 @@ from cpython.list cimport PyList_New, PyList_SET_ITEM
 from cpython.object cimport PyObject, PyTypeObject
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
-from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
-from posix.unistd cimport getpid
 
 import os
 
@@ -22,11 +20,11 @@ cdef object Result = _Result
 
 np.import_array()
 
-cdef extern from "<alloca.h>":
-    void *alloca(size_t)
-
-cdef extern from "<pthread.h>":
-    int pthread_atfork(void (*)() noexcept nogil, void (*)() noexcept nogil, void (*)() noexcept nogil)
+cdef extern from "platform.h" nogil:
+    void *alloca "fi_alloca"(size_t)
+    void fi_after_fork(void (*)() noexcept nogil)
+    int64_t fi_nanoseconds()
+    int64_t fi_process_id()
 
 cdef extern from "numpy/arrayobject.h":
     PyTypeObject PyArray_Type
@@ -78,13 +76,11 @@ cdef uint64_t process_salt = 0  # sets the unseeded noise of a forked process ap
 cdef void change_salt() noexcept nogil:
     """The clock is in it because process ids are used again."""
     global process_salt
-    cdef timespec now
-    clock_gettime(CLOCK_REALTIME, &now)
-    process_salt = (process_salt + <uint64_t>getpid()) * 0xD1342543DE82EF95ULL
-    process_salt = (process_salt + <uint64_t>now.tv_sec * 1000000000ULL + now.tv_nsec) * 0xD1342543DE82EF95ULL
+    process_salt = (process_salt + <uint64_t>fi_process_id()) * 0xD1342543DE82EF95ULL
+    process_salt = (process_salt + <uint64_t>fi_nanoseconds()) * 0xD1342543DE82EF95ULL
 
 
-pthread_atfork(NULL, NULL, change_salt)  # unlike Python's hook, it also sees a server that forks in C
+fi_after_fork(change_salt)  # unlike Python's hook, it also sees a server that forks in C
 
 
 def cpuid(unsigned leaf, unsigned subleaf):
@@ -205,7 +201,9 @@ cdef class Executable:
                 advance(rows)
             return status
 
-        cdef np.ndarray workspace = self.workspaces.pop() if self.workspaces else None
+        cdef np.ndarray workspace
+        with cython.critical_section(self):  # these sections cost nothing where there is a GIL
+            workspace = self.workspaces.pop() if self.workspaces else None
         if workspace is None or np.PyArray_SIZE(workspace) < needed:
             workspace = numpy.empty(needed, numpy.uint8)
         cdef char *memory = workspace.data
@@ -224,13 +222,16 @@ cdef class Executable:
             if advance is not None:
                 advance(step)
         if needed <= KEPT_WORKSPACE:
-            self.workspaces.append(workspace)
+            with cython.critical_section(self):
+                self.workspaces.append(workspace)
         return status
 
     cdef inline int64_t draw(self) noexcept:
         """The model hashes it with each element's position, so it only has to differ widely between calls."""
-        self.draws = self.draws * 6364136223846793005ULL + 1442695040888963407ULL
-        return (self.draws ^ (process_salt & self.salt_mask)) >> 2
+        cdef uint64_t drawn
+        with cython.critical_section(self):
+            drawn = self.draws = self.draws * 6364136223846793005ULL + 1442695040888963407ULL
+        return (drawn ^ (process_salt & self.salt_mask)) >> 2
 
 
 cdef inline bint is_plain(x) noexcept:
@@ -286,7 +287,8 @@ cdef class Predictor:
     cdef list input_keys, output_keys  # None unless the model takes or gives a dict
 
     def _set_shortcut(self, Executable executable, list input_keys, list output_keys):
-        self.shortcut, self.input_keys, self.output_keys = executable, input_keys, output_keys
+        with cython.critical_section(self):
+            self.shortcut, self.input_keys, self.output_keys = executable, input_keys, output_keys
 
     def predict(self, x, batch_size=None, verbose="auto", steps=None, callbacks=None, max_queue_size=None,
                 workers=None, use_multiprocessing=None):
@@ -311,20 +313,23 @@ Like `predict`, with all of `x` as one batch."""
         return self._call_any(inputs, training, mask) if results is None else results
 
     cdef inline object try_shortcut(self, x, PyTypeObject *result_type):
-        cdef Executable executable = self.shortcut
+        cdef Executable executable
+        cdef list input_keys, output_keys
         cdef PyObject *only = <PyObject *>x
+        with cython.critical_section(self):
+            executable, input_keys, output_keys = self.shortcut, self.input_keys, self.output_keys
         if executable is None:
             return None
         if is_plain(x):
             results = executable.call(&only, result_type, None) if executable.template.input_count == 1 else None
-        elif type(x) is dict and self.input_keys is not None:
-            results = executable.run_list([(<dict>x).get(key) for key in self.input_keys], result_type, None)
+        elif type(x) is dict and input_keys is not None:
+            results = executable.run_list([(<dict>x).get(key) for key in input_keys], result_type, None)
         elif (type(x) is list or type(x) is tuple) and len(x) == executable.template.input_count:
             results = executable.run_list(list(x), result_type, None)
         else:
             return None
         if results is None or type(results) is int:
             return None
-        if self.output_keys is None:
+        if output_keys is None:
             return results
-        return dict(zip(self.output_keys, results if type(results) is list else [results]))
+        return dict(zip(output_keys, results if type(results) is list else [results]))

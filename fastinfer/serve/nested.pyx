@@ -1,4 +1,5 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, auto_pickle=False, binding=False
+# cython: freethreading_compatible=True
 """Converts between arrays and JSON's nested lists. NumPy is slower, and takes true or "1" for a number."""
 
 cimport numpy as np

@@ -150,7 +150,7 @@ class Builder:
 
     @contextmanager
     def denormals_flushed(self) -> Iterator[None]:
-        """Treats denormal numbers as zero within the block, as csrc/denormals.h does."""
+        """Treats denormal numbers as zero within the block, as csrc/platform.h does."""
         if self.target.isa == "neon":
             mode = self.external("llvm.aarch64.get.fpcr", [], "int64")
             self.call("llvm.aarch64.set.fpcr", [mode | 1 << 24], declare=True)
