@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 from functools import partial
 
 import numpy as np
@@ -89,12 +90,21 @@ def as_bfloat16(x):
     return (bfloat16_bits(np.asarray(x, "float32").view("uint32")) << 16).view("float32")
 
 
+def _forbid(start, size):
+    if sys.platform == "win32":
+        assert ctypes.windll.kernel32.VirtualProtect(
+            start, size, 1, ctypes.byref(ctypes.c_uint32())
+        )  # no access
+    else:
+        assert ctypes.CDLL(None).mprotect(start, size, 0) == 0
+
+
 def fenced(array, at_start=False):
     """A copy that lies right against an unreadable page, so that an overrun crashes."""
     pages = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), np.uint8)
     for fence in (0, mmap.PAGESIZE + pages):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + fence), mmap.PAGESIZE, 0) == 0
+        _forbid(ctypes.c_void_p(memory.ctypes.data + fence), ctypes.c_size_t(mmap.PAGESIZE))
     copy = np.ndarray(
         array.shape, array.dtype, memory, mmap.PAGESIZE + (pages - array.nbytes) * (not at_start)
     )

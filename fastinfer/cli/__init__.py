@@ -1,6 +1,7 @@
 """The `fastinfer` command. Each subcommand is a module with a docstring, `add_arguments` and `run`."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -43,6 +44,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a code page may lack the letters of a name
     options = _parser().parse_args(argv)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that drafts are removed
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -13,7 +14,7 @@ from typing import Any
 
 from fastinfer.compare.case import Declined
 
-_WORKER = "from fastinfer.compare import worker; worker.serve(worker.Connection({descriptor}))"
+_WORKER = "from fastinfer.compare import worker; worker.serve({descriptor})"
 _PATIENCE = 20  # a worker that has not answered in this many times its CPU limit is taken to hang
 
 _THREAD_VARIABLES = (
@@ -59,20 +60,43 @@ def pinned(threads: int) -> Iterator[None]:
         yield
 
 
+if sys.platform == "win32":
+
+    def _start(arguments: list[str], descriptor: int, **options: Any) -> subprocess.Popen[bytes]:
+        os.set_handle_inheritable(descriptor, True)
+        inherited = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [descriptor]})
+        python = sys._base_executable  # type: ignore[attr-defined]  # a virtual environment's only starts it
+        return subprocess.Popen([python, *arguments], startupinfo=inherited, **options)
+
+    def _set_running(process: Any, is_running: bool) -> None:
+        system = ctypes.WinDLL("ntdll")
+        (system.NtResumeProcess if is_running else system.NtSuspendProcess)(ctypes.c_void_p(process._handle))
+
+else:
+
+    def _start(arguments: list[str], descriptor: int, **options: Any) -> subprocess.Popen[bytes]:
+        # In a group of its own, since the system hangs up on a stopped group whose parent has died.
+        return subprocess.Popen(
+            [sys.executable, *arguments], pass_fds=[descriptor], process_group=0, **options
+        )
+
+    def _set_running(process: Any, is_running: bool) -> None:
+        process.send_signal(signal.SIGCONT if is_running else signal.SIGSTOP)
+
+
 class WorkerProcess:
     """An engine's process. It is stopped between requests, lest its idle threads spin in another's turn."""
 
     def __init__(self, threads: int) -> None:
         self._connection, theirs = Pipe()
         with pinned(threads), theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _WORKER.format(descriptor=theirs.fileno())],
+            self._process = _start(
+                ["-P", "-c", _WORKER.format(descriptor=theirs.fileno())],
+                theirs.fileno(),
                 env=environment(threads),
-                pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                process_group=0,  # the system hangs up on a stopped group whose parent has died
             )
 
     @property
@@ -81,7 +105,7 @@ class WorkerProcess:
 
     def ask(self, method: str, *arguments: Any, cpu_seconds: float) -> Any:
         """Call a method of `Worker`. Raises `Declined` if that fails, crashes or exceeds the time."""
-        self._process.send_signal(signal.SIGCONT)
+        _set_running(self._process, True)
         try:
             self._connection.send((method, arguments, cpu_seconds))
             if not self._connection.poll(max(cpu_seconds * _PATIENCE, 60)):
@@ -90,10 +114,10 @@ class WorkerProcess:
             reply = self._connection.recv()
         except (EOFError, ConnectionError):
             status = self._process.wait()
-            if status == -signal.SIGPROF:
+            if sys.platform != "win32" and status == -signal.SIGPROF:
                 raise Declined(f"skipped: it needs more than {cpu_seconds:g} s to get ready") from None
             raise Declined(f"its process ended with status {status}") from None
-        self._process.send_signal(signal.SIGSTOP)
+        _set_running(self._process, False)
         if isinstance(reply, Declined):
             raise reply
         return reply

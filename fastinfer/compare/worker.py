@@ -3,10 +3,10 @@
 import importlib
 import math
 import signal
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,11 @@ from fastinfer.compare.case import CHECKED_INPUTS, Array, Case, Declined, one_or
 from fastinfer.compare.engines import ENGINES, Engine, Predict, Routes
 from fastinfer.compare.timing import Samples, Stopwatch
 from fastinfer.util.nest import flatten
+
+if sys.platform == "win32":
+    from multiprocessing.connection import PipeConnection as Connection
+else:
+    from multiprocessing.connection import Connection
 
 # Of an output's largest value. Sums in another order stay below it, and 16-bit arithmetic does not.
 # The error of a lower precision is reported, not limited.
@@ -129,18 +134,23 @@ def _fastest(stopwatches: dict[str, Stopwatch]) -> str:
     return min(best, key=best.__getitem__)
 
 
-def serve(connection: Connection) -> None:
-    worker = Worker()
+def serve(descriptor: int) -> None:
+    worker, connection = Worker(), Connection(descriptor)
     while True:
         try:
             method, arguments, cpu_seconds = connection.recv()
         except EOFError:
             return
-        # The signal ends the process even inside native code. It counts CPU time, which load does not change.
-        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+        _limit_time(cpu_seconds)
         try:
             reply = getattr(worker, method)(*arguments)
         except Exception as problem:
             reply = Declined(describe(problem))
-        signal.setitimer(signal.ITIMER_PROF, 0)
+        _limit_time(0)
         connection.send(reply)
+
+
+def _limit_time(cpu_seconds: float) -> None:
+    """Ends the process even inside native code. It counts CPU time, which load does not change."""
+    if sys.platform != "win32":  # there, only the parent's patience sets a limit
+        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
