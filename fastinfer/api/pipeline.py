@@ -1,17 +1,15 @@
-"""An engine with Keras's view of it: structured inputs and outputs, text, and weights in Keras's order."""
+"""A model's engine with all that rebuilds it: for other weights, other options or other kinds of call."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from operator import length_hint
 from typing import Any
 
 import numpy as np
 
 from fastinfer.api.arguments import arrays_for
-from fastinfer.api.foreign_arrays import as_array
+from fastinfer.api.runner import Runner, on_the_host
 from fastinfer.api.signature_calls import layouts_for
 from fastinfer.api.variants import Variant, is_exact, other_dtypes, variants_for
 from fastinfer.compiler import Build
@@ -21,19 +19,15 @@ from fastinfer.formats.traces import Whole
 from fastinfer.graph.oracle import Array
 from fastinfer.lowering.feeds import Port
 from fastinfer.lowering.lower import Lowered, Request, lower
-from fastinfer.runtime.batches import batches, joined
 from fastinfer.runtime.engine import Engine
 from fastinfer.runtime.native import Executable
 from fastinfer.runtime.options import Options
-from fastinfer.runtime.progress import Advance, unwatched
 from fastinfer.util.fork_lock import unforked
-from fastinfer.util.nest import flatten, map_structure
-
-_PART_ROWS, _PART_CHARACTERS = 1024, 1 << 20  # of text that is encoded at a time
+from fastinfer.util.nest import flatten
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class Pipeline(Runner):
     lowered: Lowered
     saved: ModelFile  # without its weights
     request: Request
@@ -94,7 +88,7 @@ class Pipeline:
                 return taker.accept(x, on_host)
             ports = flatten(self.lowered.inputs)
             for i, array in others.items():
-                _require_same_values(ports[i], array)
+                require_same_values(ports[i], array)
         try:
             return self.accept_as_is(x, on_host)
         except InputError:
@@ -104,9 +98,6 @@ class Pipeline:
                 with suppress(ModelFileError, UnsupportedError):  # its layers do not take such inputs either
                     return self._variant(variant).accept_as_is(items, on_host)
             raise
-
-    def accept_as_is(self, x: Any, on_host: bool) -> tuple[Pipeline, list[Array]]:
-        return self, self.host_arrays_for(x) if on_host else self.arrays_for(x)
 
     def _for_layout(self, whole: Whole, x: Any) -> tuple[Pipeline, list[Any]] | None:
         """The pipeline for a call of a signature, with the inputs to give it."""
@@ -149,62 +140,6 @@ class Pipeline:
             )
         return self.variants[variant]
 
-    def arrays_for(self, x: Any) -> list[Array]:
-        """Those that are on a GPU stay there, unless Python has to see the inputs or to round the results."""
-        ports = flatten([self.lowered.inputs, self.lowered.outputs])
-        if self.lowered.prepare or any("float16" in port.dtype for port in ports):
-            return self.host_arrays_for(x)
-        return arrays_for(self.lowered.inputs, x, self._adopted)
-
-    def _adopted(self, port: Port, item: Any) -> Array:
-        on_device = self.engine.adopt(port.name, port.dtype, item)
-        return as_array(port.name, item) if on_device is None else on_device
-
-    def host_arrays_for(self, x: Any) -> list[Array]:
-        return arrays_for(self.lowered.inputs, x, _on_host)
-
-    def encode(self, arrays: list[Array]) -> list[Array]:
-        """The graph's inputs: text as numbers, and halves rounded as Keras rounds them."""
-        ports = flatten(self.lowered.inputs)
-        arrays = [_narrowed(x, port) for x, port in zip(arrays, ports, strict=True)]
-        return self.lowered.prepare(arrays) if self.lowered.prepare else arrays
-
-    def run(self, arrays: list[Array], batch_size: int | None, advance: Advance = unwatched) -> list[Array]:
-        if (whole := self.saved.code.whole) and whole.is_signature:  # one call, with as many rows as it takes
-            batch_size = flatten(self.lowered.inputs)[0].shape[0]
-        if not self.lowered.prepare or len(arrays[0]) <= 1:
-            results = self.engine.run(self.encode(arrays), batch_size, advance)
-        elif self.rows_are_independent:
-            results = self._run_in_parts(arrays, advance)
-        elif self.lowered.pads_to_longest or not self.engine.state.specs:
-            parts = batches(arrays, batch_size)
-            results = joined([self.engine.run(self.encode(batch), None, advance) for batch in parts])
-        else:  # bad text must be refused before any batch has changed the state
-            results = self.engine.run(self.encode(arrays), batch_size, advance)
-        return [_narrowed(y, port) for y, port in zip(results, flatten(self.lowered.outputs), strict=True)]
-
-    def _run_in_parts(self, arrays: list[Array], advance: Advance) -> list[Array]:
-        """Text grows as it becomes numbers, so only a part of it is encoded at a time."""
-        rows, results = len(arrays[0]), list[Array]()
-        for part in _parts(arrays):
-            outputs = self.engine.run(self.encode([x[part] for x in arrays]), None, advance)
-            if part.stop - part.start == rows:
-                return outputs
-            results = results or [np.empty((rows, *y.shape[1:]), y.dtype) for y in outputs]
-            for whole, y in zip(results, outputs, strict=True):
-                whole[part] = y
-        return results
-
-    def structured(self, results: Sequence[Array]) -> Any:
-        """The results of `run` as Keras returns them."""
-        remaining = iter(results)
-        shaped = map_structure(lambda _: next(remaining), self.lowered.outputs)
-        return shaped[0] if isinstance(shaped, list) and len(shaped) == 1 else shaped
-
-    @property
-    def rows_are_independent(self) -> bool:
-        return self.engine.signature.rows_are_independent and not self.lowered.pads_to_longest
-
     def shortcut(self) -> tuple[Executable | None, list[str] | None, list[str] | None]:
         """The code with the keys of dict inputs and outputs, if a call needs nothing of this class."""
         inputs, outputs = self.lowered.inputs, self.lowered.outputs
@@ -217,15 +152,7 @@ class Pipeline:
         return self.engine.executable, input_keys, sorted(outputs) if isinstance(outputs, dict) else None
 
 
-def _on_host(port: Port, item: Any) -> Array:
-    """NumPy's own strings would pad each text of a list to the length of the longest."""
-    if port.dtype == "string" and isinstance(item, list | tuple):
-        with suppress(ValueError):  # `as_array` has the message
-            return np.array(item, object)
-    return as_array(port.name, item)
-
-
-def _require_same_values(port: Port, array: Array) -> None:
+def require_same_values(port: Port, array: Array) -> None:
     with np.errstate(invalid="ignore"):
         if not np.array_equal(array.astype(port.dtype), array):
             raise InputError(
@@ -234,22 +161,9 @@ def _require_same_values(port: Port, array: Array) -> None:
             )
 
 
-def _parts(arrays: list[Array]) -> Iterator[slice]:
-    """Runs of rows that stay small if each is padded to the longest."""
-    texts, first = [x for x in arrays if x.dtype.kind in "OSTU"], 0
-    while first < len(arrays[0]):
-        count = min(_PART_ROWS, len(arrays[0]) - first)
-        for x in texts:
-            lengths = list(map(length_hint, x[first : first + count].flat))
-            if lengths and max(lengths) * len(lengths) > _PART_CHARACTERS:
-                longest = np.maximum.accumulate(np.reshape(lengths, (count, -1)).sum(axis=1))
-                count = max(int(np.sum(longest * np.arange(1, count + 1) <= _PART_CHARACTERS)), 1)
-        yield slice(first, first := first + count)
-
-
 def _samples(lowered: Lowered, given: Any) -> list[Array]:
     try:
-        samples = [x.copy() for x in arrays_for(lowered.inputs, given, _on_host)]
+        samples = [x.copy() for x in arrays_for(lowered.inputs, given, on_the_host)]
     except InputError as error:
         raise InputError(f"calibration: {error}") from None
     if not len(samples[0]):
@@ -260,9 +174,3 @@ def _samples(lowered: Lowered, given: Any) -> list[Array]:
 def _is_flat(ports: Any) -> bool:
     items = ports.values() if isinstance(ports, dict) else ports if isinstance(ports, list) else [ports]
     return all(isinstance(port, Port) and port.dtype != "float16" for port in items)
-
-
-def _narrowed(array: Array, port: Port) -> Array:
-    """The graph holds float16 as float32. bfloat16 stays so, since NumPy has no such dtype."""
-    with np.errstate(over="ignore"):
-        return array.astype("float16") if port.dtype == "float16" else array

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from fastinfer.api.datasets import Dataset, as_dataset, overlapped
 from fastinfer.api.foreign_arrays import dense_parts
-from fastinfer.api.pipeline import Pipeline
+from fastinfer.api.runner import Runner
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
 from fastinfer.runtime.batches import DEFAULT_BATCH_SIZE, joined
@@ -16,7 +16,7 @@ from fastinfer.runtime.options import positive_or_none
 from fastinfer.runtime.progress import Progress
 
 # Given a first batch, from which a model with no recorded input shape takes one.
-PipelineFor: TypeAlias = Callable[[Any], Pipeline]
+PipelineFor: TypeAlias = Callable[[Any], Runner]
 
 
 def predict(pipeline_for: PipelineFor, x: Any, batch_size: Any, verbose: object, steps: Any) -> Any:
@@ -40,7 +40,7 @@ def predict(pipeline_for: PipelineFor, x: Any, batch_size: Any, verbose: object,
 def _predict_dataset(pipeline_for: PipelineFor, dataset: Dataset, verbose: object) -> Any:
     pipeline: Any = None  # one for all batches, whatever `set_weights` does meanwhile
 
-    takers = deque[Pipeline]()  # of the batches that are under way
+    takers = deque[Runner]()  # of the batches that are under way
 
     def batches() -> Iterator[list[Array]]:
         nonlocal pipeline
