@@ -24,9 +24,13 @@ class PlainKernel(Record):
 
 def assemble(op: p.Fused, arrays: Sequence[tuple[str, int]], jit: Jit) -> PlainKernel:
     """Compiles a kernel with `jit`, for the dtype and rank of each of its `layouts`."""
-    kit, kind = toolkit(op, arrays, jit), type(op.core)
-    axes = 1 if kind is p.UserKernel else arrays[-1][1] - issubclass(kind, p.RowWise)
-    return PlainKernel(jit(BODIES[kind](op.core, kit)), axes, unraveller(jit, axes))
+    body, axes = BODIES[type(op.core)](op.core, toolkit(op, arrays, jit)), domain_rank(op, arrays[-1][1])
+    return PlainKernel(jit(body), axes, unraveller(jit, axes))
+
+
+def domain_rank(op: p.Fused, rank: int) -> int:
+    """How many leading axes of a result of `rank` a body's index has. A GPU has a thread for each index."""
+    return 1 if isinstance(op.core, p.UserKernel) else rank - isinstance(op.core, p.RowWise)
 
 
 def toolkit(op: p.Fused, arrays: Sequence[tuple[str, int]], jit: Jit) -> Toolkit:

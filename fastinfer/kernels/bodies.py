@@ -14,7 +14,6 @@ import numpy as np
 
 from fastinfer.graph import primitives as p
 from fastinfer.graph.oracle import identity_element
-from fastinfer.kernels import user_functions
 from fastinfer.util.record import Record
 
 Function = Callable[..., Any]
@@ -273,6 +272,8 @@ def argsort(op: p.Argsort, kit: Toolkit) -> Function:
 
 
 def user_kernel(op: p.UserKernel, kit: Toolkit) -> Function:
+    from fastinfer.kernels import user_functions  # it imports Numba, which a GPU's plan must not
+
     fails, operands = user_functions.fails(op), _row_picker(kit.jit, op.has_rows)
 
     def body(row: Index, arrays: Any) -> None:
