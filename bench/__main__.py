@@ -1,7 +1,7 @@
 """Time fastinfer beside Keras and the other CPU engines.
 
-With no options, every section runs. With --models, --engines or --batches, only `latency` does, unless
---sections says otherwise. While tuning:  python -m bench --models cnn --engines fast
+With no options, every section runs. With a choice of models, engines or batches, only `latency` does,
+unless --sections says otherwise. While tuning:  python -m bench --models cnn --engines fast
 """
 
 import argparse
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bench import footprint, machine, speed, store, tables
-from bench.catalog import CATALOG
+from bench.catalog import CATALOG, GROUPS, entries_in
 from bench.results import Measure, Results, Row
 from fastinfer.cli.arguments import positive_int
 from fastinfer.compare.compare import ROUNDS, Comparison
@@ -21,7 +21,6 @@ from fastinfer.compare.table import results_table
 
 _SPEED_SECTIONS = {"latency": speed.latency, "sweep": speed.sweep, "threads": speed.threads}
 _SECTIONS = (*_SPEED_SECTIONS, "startup", "memory")
-_FAST_ENGINES = ("fastinfer", "litert", "onnxruntime", "openvino")  # their processes start in a moment
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -31,10 +30,12 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     for flag, choices, note in (
         ("--sections", _SECTIONS, ""),
         ("--models", tuple(CATALOG), ""),
-        ("--engines", (*FLOAT32_ENGINES, "fast"), f" (which is {', '.join(_FAST_ENGINES)})"),
+        ("--groups", GROUPS, ""),
+        ("--engines", (*FLOAT32_ENGINES, "fast"), f" (which is {', '.join(speed.FAST_ENGINES)})"),
     ):
         description = f"any of {', '.join(choices)}{note}"
         parser.add_argument(flag, nargs="+", choices=choices, default=[], metavar="NAME", help=description)
+    parser.add_argument("--folder", type=Path, help="race the Keras files in this folder, at any depth")
     parser.add_argument(
         "--batches", nargs="+", type=positive_int, default=[], metavar="N", help="batch sizes"
     )
@@ -48,17 +49,23 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     options = parser.parse_args(argv)
     if options.threads > len(usable_cores()):
         parser.error(f"--threads: this process may use only {len(usable_cores())} cores")
+    if options.folder and not entries_in(options.folder):
+        parser.error(f"--folder: there is no .keras or .h5 file in {options.folder}")
     return options
 
 
 def measure(options: argparse.Namespace) -> Iterator[Row | Measure]:
-    engines = [name for each in options.engines for name in (_FAST_ENGINES if each == "fast" else [each])]
+    engines = [
+        name for each in options.engines for name in (speed.FAST_ENGINES if each == "fast" else [each])
+    ]
+    models = [x for x in CATALOG.values() if x.name in options.models or x.group in options.groups]
+    models += entries_in(options.folder) if options.folder else []
     chosen = speed.Selection(
-        options.models, list(dict.fromkeys(engines)), options.batches, options.threads, options.rounds
+        models, list(dict.fromkeys(engines)), options.batches, options.threads, options.rounds
     )
-    is_narrowed = options.models or options.engines or options.batches
+    is_narrowed = models or options.engines or options.batches
     sections = options.sections or (["latency"] if is_narrowed else _SECTIONS)
-    store.build_missing(CATALOG[name] for name in options.models or CATALOG)
+    store.build_missing(models or CATALOG.values())
     with Comparison() as comparison:
         for name, section in _SPEED_SECTIONS.items():
             if name in sections:
@@ -95,8 +102,8 @@ def main(argv: list[str] | None = None) -> None:
             )
 
     rows = [row for row in this_run.rows if row.section != "sweep"]
-    usual, odd = [row for row in rows if not row.is_odd], [row for row in rows if row.is_odd]
-    for table in (tables.summary(usual), tables.summary(odd), tables.measures(this_run.measures)):
+    summaries = [tables.summary([row for row in rows if row.group == x]) for x in (*GROUPS, "files")]
+    for table in (*summaries, tables.of_files(rows), tables.measures(this_run.measures)):
         if table.rows:
             print(f"\n{table.text()}")
     print(f"\nMeasured in {time.monotonic() - start:.0f} s, and written to {path}")

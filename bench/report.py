@@ -21,6 +21,7 @@ _COMMANDS = """```sh
 pip install -e ".[bench]"
 python -m bench --output results.json    # --help shows how to run a part
 python -m bench.report results.json      # writes this page and its plots
+python -m bench.kernels xception         # the kernels that are furthest from the core's limits
 fastinfer bench model.keras              # the same comparison for a model of your own
 ```"""
 
@@ -57,12 +58,15 @@ _METHOD = (
 
 
 def ordered(results: Results, section: str) -> list[Row]:
+    """The rows of the benchmark's own models."""
     places = {name: place for place, name in enumerate(CATALOG)}
-    return sorted(results.section(section), key=lambda row: (row.threads, places[row.model], row.batch))
+    rows = [row for row in results.section(section) if row.group != "files"]
+    return sorted(rows, key=lambda row: (row.threads, places[row.model], row.batch))
 
 
 def single_rows(results: Results) -> list[Row]:
-    return [row for row in ordered(results, "latency") if row.batch == 1 and row.threads == 1]
+    rows = ordered(results, "latency")
+    return [row for row in rows if row.batch == 1 and row.threads == 1 and row.group in ("main", "odd")]
 
 
 def page(results: Results) -> str:
@@ -79,7 +83,7 @@ def _blocks(results: Results) -> Iterator[str]:
     yield _COMMANDS
     yield from _part(
         "Against the fastest peer",
-        tables.summary([row for row in latency if not row.is_odd]),
+        tables.summary([row for row in latency if row.group == "main"]),
         "Times are medians of one call, on one core unless a row says otherwise. The ratio is the fastest "
         "peer's time divided by fastinfer's, so above 1 fastinfer is ahead. The [models](#models) are "
         "described below, and the [method](#method) explains p99 and the share of the core's peak.",
@@ -88,8 +92,24 @@ def _blocks(results: Results) -> Iterator[str]:
         yield f"![Latency of one row, for each model and engine]({LATENCY_PLOT})"
     yield from _part(
         "Odd sizes",
-        tables.summary([row for row in latency if row.is_odd]),
+        tables.summary([row for row in latency if row.group == "odd"]),
         "These models have widths that fill no whole number of vectors or register tiles.",
+    )
+    yield from _part(
+        "Well-known architectures",
+        tables.summary([row for row in latency if row.group == "wide"]),
+        "The peers here are LiteRT, ONNX Runtime and OpenVINO.",
+    )
+    yield from _part(
+        "Published files",
+        tables.of_files(results.rows),
+        "These are trained models from public repositories, against the same three peers. "
+        "`python -m bench --folder FOLDER` does the same for any folder of Keras files.",
+    )
+    yield from _part(
+        "Custom layers",
+        tables.every_engine([row for row in latency if row.group == "traced"]),
+        "fastinfer [traces](custom-code.md) the layers of these models. The times are medians, in µs.",
     )
     yield from _part(
         "Several threads",
@@ -97,11 +117,15 @@ def _blocks(results: Results) -> Iterator[str]:
         "The peak is that of all the cores used. When they split one input, they exchange data after each\n"
         "layer, and gain less if they share no level-3 cache. A virtual machine's cores may or may not.",
     )
-    yield from _part("Where a peer is faster", _losses([*latency, *threaded]))
+    yield from _part("Where a peer is faster", _losses([*results.section("latency"), *threaded]))
     yield from _part("Scaling, start-up and memory", tables.measures(results.measures))
     yield from _batch_sizes(ordered(results, "sweep"))
-    yield from _part("Every engine", tables.every_engine(latency), "Medians, in µs.")
-    yield from _part("Combinations without a time", tables.absences(results.rows))
+    yield from _part(
+        "Every engine", tables.every_engine([x for x in latency if x.group != "traced"]), "Medians, in µs."
+    )
+    yield from _part(
+        "Combinations without a time", tables.absences([x for x in results.rows if x.group != "files"])
+    )
     yield from _part("Routes of the fastest peers", _routes([*latency, *threaded]))
     models = {row.model: row.description for row in latency + threaded + results.section("sweep")}
     yield from _part("Models", Table(["Model", "Layers"], "<<", [list(item) for item in models.items()]))

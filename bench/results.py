@@ -16,7 +16,7 @@ class Row:
     section: str
     model: str
     description: str
-    is_odd: bool
+    group: str
     batch: int
     threads: int
     rounds: int

@@ -4,7 +4,8 @@ import hashlib
 import os
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +14,9 @@ from bench.machine import versions
 from fastinfer.compare import convert
 from fastinfer.compare.case import Case
 from fastinfer.compare.process import environment
+from fastinfer.graph import dims
+from fastinfer.graph.graph import Graph
+from fastinfer.loading.spec import ModelSpec
 
 PROJECT = Path(__file__).parent.parent
 
@@ -31,17 +35,19 @@ def keep_bytecode() -> None:
 def _key() -> str:
     """Changes with anything that would change a stored file."""
     makers = [versions().get(name) for name in ("keras", "tf-keras", "tensorflow", "tf2onnx")]
-    recipe = (Path(__file__).parent / "networks.py").read_text()
+    recipe = [x.read_bytes() for x in sorted(PROJECT.glob("bench/networks/*.py"))]
     return hashlib.sha256(repr((makers, recipe, convert.REVISION)).encode()).hexdigest()[:12]
 
 
 def _folder(entry: Entry) -> Path:
-    return root() / _key() / (entry.network or entry.name)
+    name = hashlib.sha256(entry.file.read_bytes()).hexdigest()[:16] if entry.file else entry.network
+    return root() / _key() / (name or entry.name)
 
 
 def build_missing(entries: Iterable[Entry]) -> None:
     """All in one process, since importing Keras takes longer than building most of them."""
-    missing = {str(folder) for folder in map(_folder, entries) if not (folder / "operations.txt").exists()}
+    folders = {_folder(entry) for entry in entries if not entry.file}
+    missing = {str(folder) for folder in folders if not (folder / "model.keras").exists()}
     if missing:
         command = [sys.executable, "-m", "bench.networks", *sorted(missing)]
         built = subprocess.run(command, cwd=PROJECT, env=environment(1), capture_output=True, text=True)
@@ -52,9 +58,29 @@ def build_missing(entries: Iterable[Entry]) -> None:
 def case(entry: Entry, batch: int) -> Case:
     build_missing([entry])
     folder = _folder(entry)
-    return Case.of(folder / "model.keras", batch, folder, entry.fed_as)
+    folder.mkdir(parents=True, exist_ok=True)
+    if entry.group != "traced":
+        return Case.of(entry.file or folder / "model.keras", batch, folder, entry.fed_as)
+    spec = ModelSpec(folder / "model.keras", custom_objects=(str(PROJECT / "bench/networks/traced.py"),))
+    return replace(Case.of_loaded(spec, spec.load(), batch), folder=folder)
 
 
-def operations_per_row(entry: Entry) -> int:
-    build_missing([entry])
-    return int((_folder(entry) / "operations.txt").read_text())
+def operations(case: Case) -> int:
+    """Two for each multiply-add of the matrix products and convolutions of one call, as they are defined."""
+    stored = case.file("operations.txt")
+    if not stored.exists():
+        stored.write_text(str(count_operations(case.load()._built.lowered.graph, case.shapes)))
+    return int(stored.read_text())
+
+
+def count_operations(graph: Graph, shapes: Sequence[Sequence[int]]) -> int:
+    declared = (str(size) for x in graph.inputs for size in x.shape)
+    sizes = dict(zip(declared, (size for shape in shapes for size in shape), strict=True))
+    multiply_adds = sum(
+        dims.size(x.shape)
+        * x.op.depth(x.shape, [y.shape for y in x.inputs])
+        * (x.loop.count if x.loop else 1)
+        for x in graph.tensors()
+        if not x.is_static
+    )
+    return 2 * int(dims.evaluate(multiply_adds, sizes))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import geometric_mean
 
 from bench.results import Measure, Row
 from fastinfer.compare.engines import ENGINES
@@ -53,6 +54,19 @@ def _summary_line(row: Row) -> list[str]:
         *([ENGINES[peer.engine].title, *times(peer.engine)] if peer else [MISSING] * 4),
         f"{row.lead:.2f}" if row.lead else MISSING,
     ]
+
+
+def of_files(rows: Sequence[Row]) -> Table:
+    """The ratios of a folder's models to their fastest peers, in brief."""
+    lines = []
+    for batch in sorted({row.batch for row in rows}):
+        leads = {x.model: x.lead for x in rows if (x.group, x.batch) == ("files", batch) and x.lead}
+        if leads:
+            lowest = (f"{name} {leads[name]:.2f}" for name in sorted(leads, key=leads.__getitem__)[:3])
+            lines.append(
+                [str(batch), str(len(leads)), f"{geometric_mean(leads.values()):.2f}", ", ".join(lowest)]
+            )
+    return Table(["Batch", "Files", "Geometric mean of the ratios", "The lowest"], ">>><", lines)
 
 
 def measures(measured: Sequence[Measure]) -> Table:

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+import fastinfer
 from bench import __main__ as command
-from bench import keras_costs, machine, report, tables
+from bench import keras_costs, machine, report, store, tables
 from bench.catalog import CATALOG
 from bench.results import Measure, Results, Row
 from fastinfer.compare.compare import Result
@@ -15,7 +16,7 @@ def row(model="tiny", batch=1, section="latency", **microseconds):
         Result(name.replace("_", "-"), 1, median=time * 1e-6) if time else Result(name, 1, "not installed")
         for name, time in microseconds.items()
     ]
-    return Row(section, model, "a net", False, batch, 1, 5, 50_000 * batch, 1e11, results)
+    return Row(section, model, "a net", "main", batch, 1, 5, 50_000 * batch, 1e11, results)
 
 
 def results_of(*measured):
@@ -99,6 +100,7 @@ def test_models_have_biases_and_the_nominal_operation_count(keras3, name, multip
     from bench import networks
 
     model = networks.build(name)
-    assert networks.count_operations(model) == 2 * multiply_adds
+    graph = fastinfer.from_keras(model)._built.lowered.graph
+    assert store.count_operations(graph, [(1, *model.input_shape[1:])]) == 2 * multiply_adds
     assert all(weights.all() for weights in model.get_weights())
     assert {entry.network or entry.name for entry in CATALOG.values()} == set(networks.NETWORKS)

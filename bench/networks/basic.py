@@ -1,17 +1,10 @@
-"""Builds the benchmark's models in Keras 3, with seeded weights.
+"""The models of the main table, and those with odd sizes."""
 
-`python -m bench.networks FOLDER...` writes model.keras and operations.txt into folders named after models.
-"""
-
-import math
-import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 from keras import layers
 
 
@@ -62,50 +55,3 @@ NETWORKS: dict[str, Callable[[], Any]] = {
     "odd-cnn": lambda: conv_net((37, 37, 3), [37, 50], 75),
     "odd-lstm": lambda: keras.Sequential([keras.Input((50, 37)), layers.LSTM(75)]),
 }
-
-
-def build(name: str) -> Any:
-    """The model with the kind of weights that training leaves: no zero biases, no unit statistics."""
-    keras.utils.set_random_seed(0)
-    model = NETWORKS[name]()
-    rng = np.random.default_rng(0)
-    for weight in model.weights:
-        if weight.name in ("bias", "beta"):
-            weight.assign(rng.normal(0, 0.1, weight.shape))
-        elif weight.name == "gamma":
-            weight.assign(rng.uniform(0.5, 1, weight.shape))
-
-    # Statistics that are measured keep the activations of a deep net from dying out or blowing up.
-    normalizations = [layer for layer in model.layers if isinstance(layer, layers.BatchNormalization)]
-    for layer in normalizations:
-        layer.momentum = 0.0
-    if normalizations:
-        model(rng.standard_normal((2, *model.input_shape[1:]), dtype=np.float32), training=True)
-    return model
-
-
-def count_operations(model: Any) -> int:
-    """Two for each multiply-add of the matrix products and convolutions of one row, as they are defined."""
-    return 2 * sum(_multiply_adds(layer) for layer in model.layers)
-
-
-def _multiply_adds(layer: Any) -> int:
-    kernel_size: int = sum(math.prod(w.shape) for w in layer.weights if w.name.endswith("kernel"))
-    if isinstance(layer, layers.RNN):
-        return kernel_size * int(layer.input.shape[1])
-    positions: int = math.prod(layer.output.shape[1:-1])
-    if isinstance(layer, layers.MultiHeadAttention):  # the scores, and their product with the values
-        return positions * kernel_size + 2 * positions**2 * int(layer.num_heads * layer.key_dim)
-    return positions * kernel_size
-
-
-def save(folder: Path) -> None:
-    model = build(folder.name)
-    folder.mkdir(parents=True, exist_ok=True)
-    model.save(folder / "model.keras")
-    (folder / "operations.txt").write_text(str(count_operations(model)))
-
-
-if __name__ == "__main__":
-    for argument in sys.argv[1:]:
-        save(Path(argument))
