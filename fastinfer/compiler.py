@@ -12,6 +12,7 @@ import numpy as np
 from fastinfer.cpu import codegen
 from fastinfer.cpu.options import CpuOptions
 from fastinfer.cpu.passes.across_rows import across_rows
+from fastinfer.cpu.passes.attend import attend
 from fastinfer.cpu.passes.expand_depthwise import expand_depthwise
 from fastinfer.cpu.passes.pack import pack
 from fastinfer.cpu.passes.quantize import quantize
@@ -64,6 +65,7 @@ def passes(guards: Guards, cpu: CpuOptions | None) -> list[Pass]:
         Pass(quantize, (guards, cpu), applies=int8, is_required=True),
         Pass(fold_affine_before, (guards,)),
         Pass(drop_dead_units, (guards,)),
+        Pass(attend, (guards,), applies=tuned),
         Pass(fuse, (guards,)),
         Pass(join_heads, (guards,)),
         Pass(one_kernel_each, is_required=True),

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fastinfer.cpu.primitives import (
+    Attend,
     CountNonFinite,
     Depthwise,
     Energies,
@@ -16,6 +17,7 @@ from fastinfer.cpu.primitives import (
     Tiled,
     ToTiles,
 )
+from fastinfer.cpu.tuned.attention import attend
 from fastinfer.cpu.tuned.context import KernelContext
 from fastinfer.cpu.tuned.depthwise import depthwise
 from fastinfer.cpu.tuned.elementwise import arange, elementwise, gather
@@ -37,6 +39,7 @@ EMITTERS: dict[type, Callable[[KernelContext, Any], None]] = {
     p.Softmax: softmax,
     p.Standardize: standardize,
     Tiled: tiled,
+    Attend: attend,
     ToTiles: to_tiles,
     CountNonFinite: count_non_finite,
     Sparse: sparse,

@@ -9,6 +9,6 @@ A Python `for` over a `range` unrolls, and a Python `if` specialises. Only this 
 
 from fastinfer.cpu.vector.builder import Builder, Module, Variable
 from fastinfer.cpu.vector.memory import Pointer
-from fastinfer.cpu.vector.values import Index, Value, join, transposed
+from fastinfer.cpu.vector.values import Index, Value, join, lane_sums, transposed
 
-__all__ = ["Builder", "Index", "Module", "Pointer", "Value", "Variable", "join", "transposed"]
+__all__ = ["Builder", "Index", "Module", "Pointer", "Value", "Variable", "join", "lane_sums", "transposed"]

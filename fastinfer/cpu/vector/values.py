@@ -264,6 +264,11 @@ class Value:
         packed = self.code.assign(f"bitcast {self} to i{self.lanes}")
         return self._emit(f"zext i{self.lanes} {packed} to i64", "int64", 0)
 
+    def any(self) -> Value:
+        """Whether a mask is true in any lane."""
+        packed = self.code.assign(f"bitcast {self} to i{self.lanes}")
+        return self._emit(f"icmp ne i{self.lanes} {packed}, 0", "bool", 0)
+
     def lowest_bit(self) -> Value:
         """The position of the lowest one, in an integer that is not zero."""
         return self.code.external(f"llvm.cttz.{ir_suffix(self.dtype, 0)}", [self, "i1 true"], self.dtype)
@@ -276,6 +281,17 @@ def transposed(lines: Sequence[Value]) -> list[Value]:
     for _ in range(side.bit_length() - 1):
         lines = [lines[i].shuffle(half, lines[i + side // 2]) for i in range(side // 2) for half in halves]
     return list(lines)
+
+
+def lane_sums(vectors: Sequence[Value]) -> Value:
+    """The sum of each vector's lanes, as one vector. Their number is a power of two, up to that of the lanes."""
+    lanes, width = vectors[0].lanes, vectors[0].lanes
+    while width > 1:  # each vector holds partial sums in groups of `width` lanes
+        width //= 2
+        low, high = ([i for i in range(2 * lanes) if i // width % 2 == half] for half in (0, 1))
+        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+        vectors = [a.shuffle(low, b) + a.shuffle(high, b) for a, b in pairs]
+    return vectors[0]
 
 
 def join(parts: Sequence[Value]) -> Value:
