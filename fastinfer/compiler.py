@@ -19,6 +19,7 @@ from fastinfer.cpu.passes.quantize import quantize
 from fastinfer.cpu.passes.skip_zeros import skip_zeros
 from fastinfer.cpu.passes.sparse import sparse
 from fastinfer.cpu.passes.stepwise import stepwise
+from fastinfer.cpu.passes.strided_rows import strided_rows
 from fastinfer.cpu.passes.winograd import winograd
 from fastinfer.cpu.plan import Plan
 from fastinfer.cpu.target import Target, host_target
@@ -66,6 +67,7 @@ def passes(guards: Guards, cpu: CpuOptions | None) -> list[Pass]:
         Pass(fold_affine_before, (guards,)),
         Pass(drop_dead_units, (guards,)),
         Pass(attend, (guards,), applies=tuned),
+        Pass(strided_rows, (guards,), applies=tuned),
         Pass(fuse, (guards,)),
         Pass(join_heads, (guards,)),
         Pass(one_kernel_each, is_required=True),

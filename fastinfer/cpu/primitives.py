@@ -29,6 +29,9 @@ class Tiled(Core):
       - "bytes": four int8 weights along k. `a` then shows every fourth byte, and the sums are int32.
       - "bfloat16": the weights of one lane in two neighbouring vectors. The bias stays float32, in two rows.
         `a` is float32; or, for the CPU's dot product, an even number of bfloat16 held as uint16.
+
+    Columns that fill vectors badly get `fold` lanes each, for that many neighbouring k. Those are then one
+    more, last axis of `a`, and the lanes of a column are added up at the end.
     """
 
     tile: Tile
@@ -36,6 +39,7 @@ class Tiled(Core):
     depth_axes: int
     biased: bool  # row 0 of each panel is the bias
     words: Literal["bytes", "bfloat16"] | None = None
+    fold: int = 1
     can_negate: bool = False  # no byte among the weights is -128
     groups: int = 1  # if more, they are the only batch axis, which the result has within its last
     streams_weights: bool = False  # the panels follow one another in memory, and are likely not in cache
@@ -47,7 +51,7 @@ class Tiled(Core):
         return (self.loop_step,)
 
     def depth(self, shape: Shape, operands: Sequence[Shape]) -> Dim:
-        return operands[1][-2]
+        return operands[1][-2] * self.fold
 
 
 class Depthwise(Core):

@@ -56,6 +56,20 @@ def choose_tile(
     return min(candidates, key=cycles)
 
 
+def choose_fold(target: Target, dtype: str, run: int, depth: int, columns: int) -> int:
+    """How many neighbouring k to put side by side in a vector. `run` of the `depth` lie together."""
+    lanes = target.lanes(dtype)
+
+    def cost(fold: int) -> float:
+        """Of one row, in multiply-adds of vectors. Each takes a load, and a load that is wide a bit more."""
+        vectors = -(-columns * fold // lanes)
+        step = max(vectors, 1.25) + 0.25 * (fold > 1)
+        return depth / fold * step + (3 * vectors + 2 * fold.bit_length()) * (fold > 1)
+
+    best = min((fold for fold in (1, 2, 4, 8, 16) if fold <= lanes and run % fold == 0), key=cost)
+    return best if cost(best) < 0.88 * cost(1) else 1
+
+
 def _step_cost(height: int, vectors: int) -> float:
     """The cost of a tile's step, in multiply-adds. A CPU does as many loads, and the two mostly overlap."""
     return max(height * vectors, height + vectors, IN_FLIGHT) + (height + 2 * vectors) / 4

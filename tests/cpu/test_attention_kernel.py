@@ -69,7 +69,7 @@ def test_masks_at_open_lengths(backend, weights):
     ("length", "dtype"), [(1, "float32"), (66, "float32"), (108, "float32"), (21, "float64")]
 )
 def test_fixed_lengths(backend, length, dtype):
-    s, y = attention(replaced, length, length + 1, (32, 16), dtype)
+    s, y = attention(replaced, length, max(length + 1, 70), (32, 16), dtype)
     s.check(backend, [y], padded(s), tolerance=1e-5 if dtype == "float32" else 1e-13)
 
 

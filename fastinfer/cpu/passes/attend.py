@@ -13,6 +13,7 @@ from fastinfer.passes.guards import Guards
 from fastinfer.passes.simplify import share_equal, simplify
 
 _FEATURES = range(1, 257)  # of a head. A block of queries and one of results are on the stack
+_FEW_SCORES = 64  # so many fill too few lanes to pay for transposing the queries and the results
 
 
 def attend(graph: Graph, guards: Guards) -> Graph | None:
@@ -29,7 +30,12 @@ def attend(graph: Graph, guards: Guards) -> Graph | None:
 
 def _suits(x: Attention) -> bool:
     has_features = all(isinstance(y.shape[-1], int) and y.shape[-1] in _FEATURES for y in (x.keys, x.values))
-    return has_features and all(dims.surely_at_least(y.shape[-2], 1) for y in (x.queries, x.keys))
+    is_tiny = dims.surely_at_least(_FEW_SCORES, x.queries.shape[-2] * x.keys.shape[-2])
+    return (
+        has_features
+        and not is_tiny
+        and all(dims.surely_at_least(y.shape[-2], 1) for y in (x.queries, x.keys))
+    )
 
 
 def _kernel(x: Attention, y: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from fastinfer.graph.tensor import Tensor
 from fastinfer.passes import Guards
 
 _MAX_RING_BYTES = 64 << 10  # it is on the stack
+_NARROWEST = 4  # pixels. The product goes a line at a time, and a shorter one is too low a tile
 
 
 def expand_depthwise(graph: Graph, guards: Guards, cpu: CpuOptions) -> Graph:
@@ -33,6 +34,8 @@ def expand_depthwise(graph: Graph, guards: Guards, cpu: CpuOptions) -> Graph:
         assert isinstance(wide.op, p.Fused)
         keeps_channels = channels == 1 and (wide.shape[0], wide.shape[-1]) == (y.shape[0], y.shape[-1])
         if wide.op.arity < len(wide.inputs) or not keeps_channels or y.shape[-1] % target.lanes(y.dtype):
+            return None
+        if dims.fixed(wide.shape[2]) < _NARROWEST:
             return None
         tile = choose_tile(target, y.dtype, wide.shape[2], y.shape[-1], whole_panels=True, widest=3)
         top, left = map(dims.fixed, padded.op.before[1:3]) if isinstance(padded.op, p.Pad) else (0, 0)

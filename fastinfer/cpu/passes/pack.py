@@ -16,7 +16,7 @@ from fastinfer.cpu.primitives import (
     Tiled,
 )
 from fastinfer.cpu.target import Target
-from fastinfer.cpu.tiling import Tile, choose_tile
+from fastinfer.cpu.tiling import Tile, choose_fold, choose_tile
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim, Shape
@@ -33,6 +33,7 @@ _CACHED_WEIGHTS = 1 << 18  # elements: the weights of a larger model come from b
 _MIN_PAIRED = 32  # channels and columns; with fewer, rounding the input costs what pairs would save
 
 Operands = tuple[Tensor, ...]
+Move = tuple[int, int, Dim]  # of a view: the operand's axis, the step along it, and the count
 
 
 def pack(graph: Graph, guards: Guards, cpu: CpuOptions) -> Graph:
@@ -71,6 +72,9 @@ class Packer(Record):
 
     def matmul(self, a: Tensor, b: Tensor, bias: list[Tensor], shape: Shape) -> tuple[Tiled, Operands]:
         left, right = self._for_pairs(a, b) if b.rank == 2 else (a, b)
+        whole = [(axis, 1, size) for axis, size in enumerate(a.shape)]
+        if b.rank == 2 and not a.loop and (folded := self._folded(left, whole, right, bias, shape)):
+            return folded
         core, panels = self.tiled(_with_bias(right, bias), shape[b.rank - 2 : -1], 1, bool(bias))
         if a.loop and b.is_static:
             core = replace(core, loop_step=a.loop.step, streams_weights=False)
@@ -112,6 +116,8 @@ class Packer(Record):
         *window, channels, filters = map(dims.fixed, kernel.shape)
         groups = [(x.rank - 1, channels, op.groups)] * (op.groups > 1)
         moves = [*groups, *positions(op, shape), *_taps(op, window), (x.rank - 1, 1, channels)]
+        if not (groups or tile) and (folded := self._folded(x, moves, kernel, bias, shape)):
+            return folded
         windows = view(x, [0] * x.rank, moves)
         matrix = _with_bias(ops.reshape(kernel, (-1, filters)), bias)
         if groups:
@@ -130,6 +136,27 @@ class Packer(Record):
         matrix = _with_bias(ops.reshape(kernel, (-1, filters)), bias or [ops.full((filters,), 0, x.dtype)])
         panels = _panels(matrix, self.target.lanes(x.dtype, filters))
         return Depthwise(tuple(window), op.strides, op.dilations), (x, panels)
+
+    def _folded(
+        self, x: Tensor, moves: list[Move], weights: Tensor, bias: list[Tensor], shape: Shape
+    ) -> tuple[Tiled, Operands] | None:
+        """The product of a view of `x` with several k in a vector, if its columns are too few to fill one."""
+        is_plain = weights.is_static and x.is_float and not (self.in_bfloat16 and _is_worth_halving(weights))
+        if not (is_plain and _has_dense_rows(x)) or dims.size(shape[1:-1]) == 1:
+            return None
+        *outer, (axis, step, run) = moves[:-1] if weights.rank > 2 and x.shape[-1] == 1 else moves
+        depth, columns = dims.fixed(dims.size(weights.shape[:-1])), dims.fixed(shape[-1])
+        if step != 1 or not isinstance(run, int):
+            return None
+        if (fold := choose_fold(self.target, x.dtype, run, depth, columns)) == 1:
+            return None
+        matrix = ops.transpose(ops.reshape(weights, (-1, fold, columns)), (0, 2, 1))
+        spread = [ops.reshape(ops.pad(ops.expand_dims(b, 1), [(0, 0), (0, fold - 1)]), [-1]) for b in bias]
+        matrix = _with_bias(ops.reshape(matrix, (-1, columns * fold)), spread)
+        tile = choose_tile(self.target, x.dtype, dims.size(shape[:-1]), columns * fold)
+        core, panels = self.tiled(matrix, shape[:-1], len(outer) + 2 - len(shape), bool(bias), tile)
+        windows = view(x, [0] * x.rank, [*outer, (axis, fold, run // fold), (axis, 1, fold)])
+        return replace(core, fold=fold), (windows, panels)
 
     def _for_pairs(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """The operands, with `x` in bfloat16 and an even depth, if the CPU is to multiply pairs of those.
@@ -162,11 +189,11 @@ class Packer(Record):
         )
 
 
-def positions(op: p.Conv, shape: Shape) -> list[tuple[int, int, Dim]]:
+def positions(op: p.Conv, shape: Shape) -> list[Move]:
     return [(axis, step, shape[axis]) for axis, step in enumerate((1, *op.strides))]
 
 
-def _taps(op: p.Conv, window: list[int]) -> list[tuple[int, int, Dim]]:
+def _taps(op: p.Conv, window: list[int]) -> list[Move]:
     return [(axis + 1, step, window[axis]) for axis, step in enumerate(op.dilations)]
 
 

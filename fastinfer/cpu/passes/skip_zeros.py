@@ -33,7 +33,12 @@ def skip_zeros(graph: Graph, guards: Guards, cpu: CpuOptions) -> Graph:
 
 def _skipping(y: Tensor, core: Tiled, guards: Guards, target: Target) -> Tiled:
     x, panels = y.inputs[:2]
-    if core.batch_axes or not panels.is_static or not (panels.is_float or core.words == "bfloat16"):
+    if (
+        core.batch_axes
+        or core.fold > 1
+        or not panels.is_static
+        or not (panels.is_float or core.words == "bfloat16")
+    ):
         return core
     *window, channels, columns = map(dims.fixed, (*x.shape[-core.depth_axes :], y.shape[-1]))
     source = _origin(x).op

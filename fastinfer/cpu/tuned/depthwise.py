@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from fastinfer.cpu.primitives import UNROLLED_TAPS, Depthwise
-from fastinfer.cpu.tuned.context import KernelContext, LoopNest, strip_mine
+from fastinfer.cpu.tuned.context import Array, KernelContext, LoopNest, strip_mine
 from fastinfer.cpu.vector import Index, Pointer, Value, math
 from fastinfer.graph import dims
 from fastinfer.schedule.places import Layout
@@ -21,6 +21,9 @@ def depthwise(ctx: KernelContext, op: Depthwise) -> None:
                 for tap: sums[pixel] += x[pixel + tap] * weights[tap]
     """
     code, (x, weights) = ctx.code, ctx.operands
+    while len(op.window) > 1 and x.shape[-2] == 1:  # in an image one pixel wide, runs go down it
+        x, *ctx.epilogue = map(_without_width, (x, *ctx.epilogue))
+        ctx.shape, op = ctx.epilogue[-1].shape, Depthwise(op.window[:-1], op.strides[:-1], op.dilations[:-1])
     *lines, width, channels = ctx.shape
     lanes = dims.fixed(weights.shape[-1])
     in_x = [stride * step for stride, step in zip(x.strides[:-2], (1, *op.strides[:-1]), strict=True)]
@@ -41,6 +44,11 @@ def depthwise(ctx: KernelContext, op: Depthwise) -> None:
                         for o, y in zip(offsets, ctx.epilogue, strict=True)
                     ]
                     ctx.store(total, ctx.epilogue_rows(at), channel, count)
+
+
+def _without_width(x: Array) -> Array:
+    shape, strides = ((*each[:-2], each[-1]) for each in (x.shape, x.strides))
+    return Array(x.pointer, Layout(x.layout.dtype, shape, strides))
 
 
 def runs(ctx: KernelContext, width: dims.Dim) -> Iterator[tuple[Index, int]]:

@@ -283,15 +283,15 @@ def transposed(lines: Sequence[Value]) -> list[Value]:
     return list(lines)
 
 
-def lane_sums(vectors: Sequence[Value]) -> Value:
-    """The sum of each vector's lanes, as one vector. Their number is a power of two, up to that of the lanes."""
-    lanes, width = vectors[0].lanes, vectors[0].lanes
-    while width > 1:  # each vector holds partial sums in groups of `width` lanes
-        width //= 2
-        low, high = ([i for i in range(2 * lanes) if i // width % 2 == half] for half in (0, 1))
-        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+def lane_sums(vectors: Sequence[Value], group: int) -> list[Value]:
+    """The sums of each `group` neighbouring lanes, in order, in as few vectors as hold them."""
+    lanes = vectors[0].lanes
+    while group > 1:
+        group //= 2
+        low, high = ([i for i in range(2 * lanes) if i // group % 2 == half] for half in (0, 1))
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
         vectors = [a.shuffle(low, b) + a.shuffle(high, b) for a, b in pairs]
-    return vectors[0]
+    return list(vectors)
 
 
 def join(parts: Sequence[Value]) -> Value:

@@ -21,7 +21,7 @@ def attend(ctx: KernelContext, op: Attend) -> None:
     code, lanes, (*batch, length, _) = ctx.code, ctx.lanes, ctx.shape
     arrays = [*ctx.operands, *ctx.epilogue]
     heads = LoopNest(code, tuple(batch), [x.strides[:-2] for x in arrays])
-    width = lanes * _vectors(ctx)
+    width = 2 * lanes  # of a block of queries
     blocks = dims.ceil_div(length, width)
     for task in code.loop(*ctx.thread_range(heads.count * blocks)):
         number, block = code.value(task).divmod(blocks)
@@ -44,9 +44,3 @@ def _block(head: Head, first: Index, count: Index, width: int) -> None:
         return
     for i in head.code.loop(0, count):
         one_query(head, first + i)
-
-
-def _vectors(ctx: KernelContext) -> int:
-    """Of a block of queries. More need fewer loads, but a length that is open may fill only few."""
-    is_narrow = max(dims.fixed(x.shape[-1]) for x in ctx.operands[1:3]) <= 64
-    return 4 if ctx.code.target.registers > 16 and is_narrow and isinstance(ctx.shape[-2], int) else 2

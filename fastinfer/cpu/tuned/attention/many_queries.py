@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from fastinfer.cpu.tiling import IN_FLIGHT
 from fastinfer.cpu.tuned.attention.head import Head, row_of
 from fastinfer.cpu.tuned.context import Row, strip_mine
 from fastinfer.cpu.vector import Index, Pointer, Value, math, transposed
@@ -126,27 +127,26 @@ class ManyQueries:
     ) -> None:
         """c[row] = keep * c[row] + sum over k of a[row][k] * b[k], where `a[row][k]` are `step` apart."""
         code, width = self.code, self.width
-        tallest = min(code.target.registers * 3 // 4 * self.lanes // width, 12)
-        done: Index = 0
-        for height in dict.fromkeys((tallest, min(tallest, 4), 1)):
-            stop = (
-                rows - (rows - done) % height
-                if isinstance(rows - done, int)
-                else rows - code.value(rows - done).divmod(height)[1]
-            )
-            for top in code.loop(done, stop, height):
-                places = [c + (top + i) * width for i in range(height)]
-                initial = [
-                    self.head.filled(0, width) if keep is None else x.load(width) * keep for x in places
-                ]
-                sums, corner = [code.variable(x) for x in initial], a.at(top)
-                for k in code.loop(0, depth):
-                    line, column = (b + k * width).load(width), corner + k * step
-                    for i, total in enumerate(sums):
-                        total.value = (column + i * a.stride).load(width, stride=0).fma(line, total.value)
-                for place, total in zip(places, sums, strict=True):
-                    place.store(total.value)
-            done = stop
+
+        def tile(top: Index, offsets: Sequence[Index]) -> None:
+            places, corner = [c + (top + i) * width for i in offsets], a.at(top)
+            initial = [self.head.filled(0, width) if keep is None else x.load(width) * keep for x in places]
+            sums = [code.variable(x) for x in initial]
+            for k in code.loop(0, depth):
+                line, column = (b + k * width).load(width), corner + k * step
+                for i, total in zip(offsets, sums, strict=True):
+                    total.value = (column + i * a.stride).load(width, stride=0).fma(line, total.value)
+            for place, total in zip(places, sums, strict=True):
+                place.store(total.value)
+
+        vectors = width // self.lanes
+        for top, count in strip_mine(code, rows, min(code.target.registers * 3 // 4 // vectors, 12)):
+            if isinstance(count, int):
+                tile(top, range(count))
+                continue
+            height = -(-IN_FLIGHT // vectors)
+            for first in code.loop(0, count, height):  # past the last row, that one is computed again
+                tile(top + first, [code.minimum(i, count - first - 1) for i in range(height)])
 
     def _softmax(self, first: Index, count: Index) -> Value:
         """Turns a block of scores into powers. Gives the factor by which the earlier ones must shrink."""

@@ -69,4 +69,4 @@ def _scores(head: Head, query: Index, first: Index) -> Value:
             count = min(dims.fixed(size) - column, lanes)
             total = own.load(column, lanes, count).fma(row.load(column, lanes, count), total)
         (partial + i * lanes).store(total)
-    return lane_sums([(partial + i * lanes).load(lanes) for i in range(lanes)])
+    return lane_sums([(partial + i * lanes).load(lanes) for i in range(lanes)], lanes)[0]

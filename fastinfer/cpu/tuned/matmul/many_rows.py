@@ -110,6 +110,7 @@ def _prefetch_epilogue(product: Product, panel: Panel, first: Index, height: int
     size = dims.substitute(dims.size(result.shape), dims.BATCH, 1) * result.itemsize
     if product.panel_count == 1 or dims.surely_at_least(_CACHED_BYTES // 2, size):
         return
+    panel = product.unfolded(panel)
     for offsets in _row_offsets(product.rows, first, height):
         for row, array in zip(product.epilogue_rows(panel, offsets), product.ctx.epilogue, strict=True):
             if any(array.strides[:-1]) and row.stride == 1:
@@ -120,7 +121,7 @@ def _prefetch_epilogue(product: Product, panel: Panel, first: Index, height: int
 
 
 def _finish(product: Product, panel: Panel, first: Index, sums: Sequence[Sequence[Value]]) -> None:
-    if math.is_cheap(product.ctx.formula):
+    if math.is_cheap(product.ctx.formula) and product.op.fold <= 2:
         for values, offsets in zip(sums, _row_offsets(product.rows, first, len(sums)), strict=True):
             product.finish_row(values, panel, offsets)
         return

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fastinfer.cpu.primitives import Tiled
 from fastinfer.cpu.tuned.context import KernelContext, LoopNest, Row, strip_mine
-from fastinfer.cpu.vector import Index, Pointer, Value, Variable, bfloat16, join, math
+from fastinfer.cpu.vector import Index, Pointer, Value, Variable, bfloat16, join, lane_sums, math
 from fastinfer.cpu.vector.bytes import add_products
 from fastinfer.graph import dims
 from fastinfer.schedule.places import Layout
@@ -35,7 +35,7 @@ class Product:
         self.row_bytes = dims.fixed(panels.shape[-1]) * panels.layout.itemsize  # of a panel
         if op.groups > 1:
             ctx.epilogue = [replace(x, layout=_groups_first(x.layout, op.groups)) for x in ctx.epilogue]
-        shape, self.columns = ctx.epilogue[-1].shape[:-1], ctx.epilogue[-1].shape[-1]
+        shape, self.columns = ctx.epilogue[-1].shape[:-1], ctx.epilogue[-1].shape[-1] * op.fold
         batch, summed = op.batch_axes, len(shape)
         self.batches = LoopNest(
             self.code, shape[:batch], [x.strides[:batch] for x in (a, panels, *ctx.epilogue)]
@@ -45,8 +45,9 @@ class Product:
         self.panel_count, self.row_stride = panels.shape[-3], panels.strides[-2]
         self.per_word = 2 if op.words == "bfloat16" else 1  # weights
         self.first_step = self.row_stride * op.biased * self.per_word  # its offset in a panel
-        in_panel = tuple(self.row_stride * stride for stride in Layout.dense("", a.shape[summed:]).strides)
-        self.depth = LoopNest(self.code, a.shape[summed:], [a.strides[summed:], in_panel])
+        steps = slice(summed, summed + op.depth_axes)
+        in_panel = tuple(self.row_stride * stride for stride in Layout.dense("", a.shape[steps]).strides)
+        self.depth = LoopNest(self.code, a.shape[steps], [a.strides[steps], in_panel])
 
     def panel(self, batch: Index, number: Index, joined: int = 1) -> Iterator[Panel]:
         """Yields a task's operands: once, or in two branches if the last panel is narrower than the others.
@@ -104,6 +105,10 @@ class Product:
     def accumulate(self, sums: Sequence[Variable], element: Pointer, weights: Sequence[Value]) -> None:
         if element.dtype == "uint16":
             factor = bfloat16.widened(element.load().cast("int32")).splat(self.lanes)
+        elif (fold := self.op.fold) > 1:
+            factor = element.load(fold, stride=self.a.strides[-1]).shuffle(
+                [*range(fold)] * (self.lanes // fold)
+            )
         else:
             factor = element.to(self.dtype).load(self.lanes, stride=0)
         for total, weight in zip(sums, weights, strict=True):
@@ -126,8 +131,19 @@ class Product:
             [base + offset for base, offset in zip(panel.epilogue, offsets, strict=True)]
         )
 
+    def unfolded(self, panel: Panel) -> Panel:
+        """The panel with its columns as the result has them."""
+        if self.op.fold == 1:
+            return panel
+        count = sum(panel.counts) // self.op.fold
+        assert isinstance(count, int)
+        counts = [min(count - first, self.lanes) for first in range(0, count, self.lanes)]
+        return replace(panel, column=panel.column // self.op.fold, counts=counts)
+
     def finish_row(self, sums: Sequence[Value], panel: Panel, offsets: Sequence[Index]) -> None:
         rows = self.epilogue_rows(panel, offsets)
+        if self.op.fold > 1:
+            sums, panel = lane_sums(sums, self.op.fold), self.unfolded(panel)
         together = math.interleave_factor(self.code, self.ctx.formula)
         done = sum(count == self.lanes for count in panel.counts) // together * together
         for i in range(0, done, together):
