@@ -15,7 +15,7 @@ from fastinfer.formats import describe, saved_from_snapshot
 from fastinfer.lowering.replacements import traced_earlier
 from fastinfer.runtime.options import Options
 
-VERSION = 3  # 2 added `calibration`, `custom_objects` and `custom_weights`, and 3 the traces
+VERSION = 3  # 2 added `calibration`, `custom_objects` and `custom_weights`, and 3 traces and derivatives
 
 
 def contents_of(model: Model) -> dict[str, Any]:
@@ -32,6 +32,7 @@ def contents_of(model: Model) -> dict[str, Any]:
         "states": pipeline.engine.state.get(),
         "input_shape": model._found_input_shape,
         "outputs": model._chosen_outputs,
+        "derivatives": [(*each,) for each in model._derivatives],
         "options": vars(options) | {"custom_objects": functions},
     }
 
@@ -58,6 +59,8 @@ def _model(contents: dict[str, Any]) -> Model:
     options = Options(**contents["options"])
     saved.code.functions = {name for name, function in options.custom_objects.items() if function is None}
     options.custom_objects.update(dict.fromkeys(saved.code.functions, traced_earlier))
-    model = Model(saved, contents["outputs"], options, contents["input_shape"])
+    model = Model(
+        saved, contents["outputs"], options, contents["input_shape"], contents.get("derivatives", ())
+    )
     model._built.engine.state.set(contents["states"])
     return model

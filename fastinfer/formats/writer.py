@@ -45,6 +45,7 @@ class Writer(Record):
 
     # Calls
     predict_overrides_training = _Releases(since=(3, 0), before=(3, 16))
+    training_outlasts_its_call = _Releases(since=(3, 16))  # it holds for all layers that run later
     casts_floats_to_any_dtype = _Releases(since=(3, 0))
     sequential_checks_input_shape = _Releases(before=(3, 0))
 
@@ -94,6 +95,7 @@ class Writer(Record):
     random_crop_resizes_first = _Releases(before=(2, 7))
     random_crop_ignores_aspect_ratio = _Releases(since=(3, 6))
     random_crop_does_nothing = _Releases(since=(3, 8))
+    gates_share_dropout = _Releases(since=(3, 0), before=(3, 8))
     embedding_wraps_negative_ids = _Releases(since=(3, 3))
 
     # Operations

@@ -130,8 +130,6 @@ def test_keras_only_calls_say_what_to_do(model):
         (lambda: model.fit(A, A, epochs=2), "set_weights"),
         (lambda: model.evaluate(A, A), "predict"),
         (lambda: model.load_weights("best.h5"), "weights="),
-        (lambda: model.layers[-1].output, "outputs="),
-        (lambda: model(A, training=True), "Keras"),
         (lambda: model(A, mask=A > 0), "input of the model"),
         (lambda: model.predict(A, callbacks=[object()]), "predict_on_batch"),
     ]:

@@ -49,7 +49,7 @@ def test_a_tensor_of_pytorch_is_read_in_place(scale):
     if scale == 1 or not (torch := pytest.importorskip("torch")).cuda.is_available():
         pytest.skip("it needs a real GPU, and PyTorch built for it")
     model, x, (want, _) = case("dense")
-    result = model(torch.tensor(x, device="cuda", requires_grad=True))
+    result = model.predict(torch.tensor(x, device="cuda", requires_grad=True))
     assert_close(torch.as_tensor(result, device="cuda").cpu().numpy(), want)
 
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from reference import assert_close, assert_matches_keras, normal, predictor, save
 
-from fastinfer.errors import UnsupportedError
 from fastinfer.util.nest import flatten
 
 
@@ -122,13 +121,6 @@ def test_attention_axes(keras):
     allowed = normal(2, 3, 4, 3, 4) > 0
     allowed[0, 1, 2] = False
     assert_matches_keras(keras.Model(inputs, flatten(results)), [normal(2, 3, 4, 5), allowed])
-
-
-def test_dropout_saved_switched_on_is_refused(keras2, tmp_path):
-    x = keras2.Input((4, 3))
-    model = keras2.Model(x, keras2.layers.MultiHeadAttention(1, 2, dropout=0.5)(x, x, training=True))
-    with pytest.raises(UnsupportedError, match="training=True"):
-        predictor(save(model, tmp_path, "h5"))
 
 
 def test_einsum_dense(keras):

@@ -3,7 +3,7 @@ import pytest
 from reference import FORMATS, assert_close, assert_matches_keras, normal, predictor, randomize, save
 
 import fastinfer
-from fastinfer.errors import InputError, UnsupportedError
+from fastinfer.errors import InputError
 from fastinfer.util.nest import flatten
 
 
@@ -205,15 +205,6 @@ def test_stateful_layers_carry_on_from_the_last_call(keras, file_format, tmp_pat
         assert_close(loaded.predict(call), want)
     loaded.reset_states()
     assert_close(loaded.predict(calls[0]), expected[0])
-
-
-@pytest.mark.parametrize("options", [{"dropout": 0.5}, {"recurrent_dropout": 0.5}])
-def test_dropout_saved_switched_on_is_refused(keras2, options, tmp_path):
-    inputs = keras2.Input((4, 3))
-    layer = keras2.layers.Bidirectional(keras2.layers.GRU(2, **options))
-    path = save(keras2.Model(inputs, layer(inputs, training=True)), tmp_path, "h5")
-    with pytest.raises(UnsupportedError, match="training=True"):
-        predictor(path)
 
 
 def test_training_true_without_dropout_changes_nothing(keras2):

@@ -64,13 +64,6 @@ def test_a_setting_of_the_wrong_kind(keras3, tmp_path, units):
         predictor(with_settings(keras3, tmp_path, keras3.layers.Dense(3, name="head"), units=units))
 
 
-def test_batch_statistics(keras, tmp_path):
-    layer = keras.layers.BatchNormalization(name="live")
-    path = save(side_by_side(keras, (4,), [lambda x: layer(x, training=True)]), tmp_path, "keras")
-    with pytest.raises(UnsupportedError, match=r"'live'.*training=True"):
-        predictor(path)
-
-
 def test_a_quantized_layer(keras3, tmp_path):
     model = side_by_side(keras3, (4,), [keras3.layers.Dense(3, name="head")])
     model(np.zeros((1, 4)))

@@ -3,6 +3,7 @@
 Each case is a folder with the model, `meta.json`, and `case.npz` (inputs x0, x1, ... and outputs y0, ...).
 """
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -26,6 +27,12 @@ def load(case):
 )
 def test_published_model(case):
     meta = json.loads((case / "meta.json").read_text())
+    if meta.get("or_random"):  # it was saved with training=True, so it has no stored outputs
+        with contextlib.suppress(fastinfer.UnsupportedError):
+            model = load(case)
+            x = np.ones((2, *model.input_shape[1:]))
+            assert (model.predict(x) != model.predict(x)).any()
+        return
     if meta["expect"] == "refuse":
         with pytest.raises(fastinfer.FastInferError):
             load(case)

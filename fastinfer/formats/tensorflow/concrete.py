@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from fastinfer.formats.tensorflow.graph import Edge, Function, Library, Node
+from fastinfer.formats.tensorflow.graph import Edge, Function, Library, Node, is_kept
 
 _FRAMEWORKS = frozenset({"fastinfer", "keras", "tensorflow", "tf_keras"})
 
@@ -48,7 +48,7 @@ class _Reader:
 
     def _node(self, op: Any, graph: Any) -> Node:
         attributes = {
-            key: self._attribute(value, graph) for key, value in op.node_def.attr.items() if key[0] != "_"
+            key: self._attribute(value, graph) for key, value in op.node_def.attr.items() if is_kept(key)
         }
         after = tuple(each.name for each in op.control_inputs)
         return Node(op.name, op.type, tuple(map(_edge, op.inputs)), attributes, after, self._origin(op))

@@ -39,3 +39,11 @@ class Function(NamedTuple):
 
 
 Library = dict[str, Function]  # the functions that nodes call, by name
+
+
+OWN_GRADIENT = "_gradient_op_type"  # the attribute that `tf.custom_gradient` and `gradient_override_map` set
+
+
+def is_kept(attribute: str) -> bool:
+    """The other attributes that start with "_" are TensorFlow's notes to itself."""
+    return attribute == OWN_GRADIENT or not attribute.startswith("_")

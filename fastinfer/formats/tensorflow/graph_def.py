@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fastinfer.errors import UnsupportedError
 from fastinfer.formats import limits
-from fastinfer.formats.tensorflow.graph import Edge, Function, Library, Node
+from fastinfer.formats.tensorflow.graph import Edge, Function, Library, Node, is_kept
 from fastinfer.formats.tensorflow.messages import damaged
 from fastinfer.formats.tensorflow.op_outputs import OUTPUTS, first_position
 from fastinfer.formats.tensorflow.program import Capture, Program, Signature, TensorSpec
@@ -217,10 +217,9 @@ class GraphReader:
         return Node(message.name, message.op, inputs, self._attributes(message.attr), after)
 
     def _attributes(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that start with "_" are TensorFlow's notes to itself, and are left out."""
         attributes = {}
         for name in values:
-            if not name.startswith("_") and (kind := values[name].WhichOneof("kind")):
+            if is_kept(name) and (kind := values[name].WhichOneof("kind")):
                 attributes[name] = self._value(kind, getattr(values[name], kind))
         return attributes
 

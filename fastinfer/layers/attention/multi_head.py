@@ -11,7 +11,7 @@ from fastinfer.graph.dims import Shape
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.activation.layers import softmax
 from fastinfer.layers.attention.single_head import MASKED_SCORE, all_of, lag
-from fastinfer.layers.recurrent.cells import refuse_active_dropout
+from fastinfer.layers.regularization import with_dropout
 from fastinfer.lowering.call import LayerCall, Masked, axis_list
 from fastinfer.lowering.registry import layer
 from fastinfer.util.nest import flatten
@@ -47,7 +47,6 @@ def multi_head_attention(
     return_attention_scores: bool = False,
     use_causal_mask: bool = False,
 ) -> Any:
-    refuse_active_dropout(call, "dropout")
     heads, axes = _heads(call), _attention_axes(call, query.rank)
     implicit = _implicit_masks(call)
     takes_masks_off = call.layer.class_name == "MultiHeadAttention" and call.writer.attention_strips_masks
@@ -79,7 +78,7 @@ def multi_head_attention(
     outer, query_steps = scores.shape[:-2], [query.shape[axis] for axis in axes]
     spread = ops.reshape(scores, (*outer, *query_steps, *(key.shape[axis] for axis in axes)))
     weights = _weights(call, spread, allowed, len(axes), return_attention_scores)
-    mixed = ops.matmul(ops.reshape(weights, scores.shape), values)
+    mixed = ops.matmul(ops.reshape(with_dropout(call, weights), scores.shape), values)
 
     order = _head_order(query.rank, axes)
     mixed = ops.reshape(mixed, (*mixed.shape[:-2], *query_steps, heads.value_size))

@@ -10,7 +10,7 @@ from typing import Any
 from fastinfer.graph import ops
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.recurrent.cells import refuse_active_dropout
+from fastinfer.layers.regularization import with_dropout
 from fastinfer.lowering.call import LayerCall, Masked
 from fastinfer.lowering.registry import layer
 
@@ -26,7 +26,6 @@ def attention(
     return_attention_scores: bool = False,
     use_causal_mask: bool = False,
 ) -> Any:
-    refuse_active_dropout(call, "dropout")
     if narrow := [x.dtype for x in inputs if x.dtype in ("bool", "uint8")]:
         raise call.unsupported(f"Keras computes its scores in {narrow[0]}: cast its inputs to floats")
     query, value, key = map(call.floats, [*inputs, inputs[1]][:3])
@@ -46,6 +45,7 @@ def attention(
         weights = ops.where(allowed, ops.softmax(ops.where(allowed, scores, MASKED_SCORE)), 0)
     else:
         weights = ops.softmax(scores + call.floats(~allowed) * MASKED_SCORE)
+    weights = with_dropout(call, weights)
     y = ops.matmul(weights, value)
     if query_mask is not None:
         y = ops.where(ops.expand_dims(query_mask, -1), y, 0)

@@ -49,13 +49,19 @@ def run_traced(call: LayerCall, role: str, operands: Any, record: Recorder | Non
     arguments = map_structure(_marker, operands)
     halves = [x.half for x in given] + [None] * (len(values) - len(given))
     traces = call.walker.saved.code.traces.setdefault(call.layer, [])
+    # A trace keeps the results of those layers within it that were wanted when it was made.
+    inside = set(call.walker.wanted)
+    inside -= {each.name for each in call.walker.saved.network.walk()} if inside else set()
 
     def trace_for(tensors: Sequence[Any]) -> Trace:
         specs = [_spec(x, half) for x, half in zip(tensors, halves, strict=True)]
-        if known := next((each for each in traces if each.serves(role, arguments, specs)), None):
+        serving = (each for each in traces if each.serves(role, arguments, specs))
+        known = max(serving, key=lambda each: len(inside & each.results[1].keys()), default=None)
+        if known and (record is None or role != "call" or inside <= known.results[1].keys()):
             return known
         if record is None:
             shown = ", ".join(f"{x.dtype}{list(x.shape)}" for x in specs)
+            shown += " with training=True" * call.training
             raise call.unsupported(f"its code is not at hand, and was not traced for inputs of {shown}")
         traces.append(made := record(arguments, specs))
         return made

@@ -16,6 +16,7 @@ from fastinfer.layers.common.fourier import Complex
 from fastinfer.layers.operations import spellings
 from fastinfer.layers.tensorflow import kernels
 from fastinfer.layers.tensorflow.assertions import Assertion
+from fastinfer.layers.tensorflow.gradients import with_its_gradient
 from fastinfer.layers.tensorflow.kernels import CALLS, COPIES, kernel
 from fastinfer.layers.tensorflow.reach import Demand, Reach, Task, malformed
 from fastinfer.layers.tensorflow.tokens import is_ragged, on_ragged
@@ -78,7 +79,8 @@ class Scope:
         try:
             if node.op in kernels.CONTROL_FLOW:
                 return kernels.CONTROL_FLOW[node.op](self, node, operands, task.demand)
-            return self.apply(node, operands)
+            results = self.apply(node, operands)
+            return [with_its_gradient(node, y) for y in results] if isinstance(results, list) else results
         except Refusal as refusal:
             raise self.call.unsupported(f"{node.op}: {refusal} ({kernels.place_of(node)})") from None
         except FastInferError:
