@@ -12,13 +12,15 @@ import numpy as np
 from fastinfer.api.arguments import arrays_for, match_inputs
 from fastinfer.api.foreign_arrays import as_array
 from fastinfer.api.pipeline import Pipeline
+from fastinfer.api.stream_caches import Caches, shape_of
 from fastinfer.compiler import Build
 from fastinfer.errors import DeviceError, InputError, ModelFileError, UnsupportedError
 from fastinfer.graph import dims
 from fastinfer.graph.oracle import Array, Oracle
 from fastinfer.lowering.feeds import Port
 from fastinfer.lowering.lower import Lowered, lower
-from fastinfer.passes.streaming import Streamed, streamed
+from fastinfer.passes.streaming import TOTAL, Streamed, streamed
+from fastinfer.runtime.compiled import SizeCheck
 from fastinfer.runtime.cpu_engine import CpuEngine
 from fastinfer.util.nest import flatten, map_structure
 
@@ -31,6 +33,7 @@ class Stepper:
     streamed: Streamed
     weights: list[Array]
     engine: CpuEngine
+    limits: list[SizeCheck]  # on the number of steps alone
 
     @staticmethod
     def of(pipeline: Pipeline) -> Stepper:
@@ -58,7 +61,11 @@ class Stepper:
         weights, piece = pipeline.weights_for(lowered), streamed(lowered.graph)
         engine = Build.of(piece.graph, weights, pipeline.build.options).engine(weights)
         assert isinstance(engine, CpuEngine)
-        return Stepper(lowered, piece, weights, engine)
+        known = {str(TOTAL), str(dims.BATCH)}
+        limits = [
+            x for x in piece.limits if dims.symbols_in(x.requirement.left, x.requirement.right) <= known
+        ]
+        return Stepper(lowered, piece, weights, engine, [x.checked() for x in limits])
 
     def initial_state(self, rows: int) -> list[Array]:
         values = Oracle(self.weights, symbols={str(dims.BATCH): rows}).values(self.streamed.initial)
@@ -71,11 +78,12 @@ class Stream:
     def __init__(self, stepper: Stepper) -> None:
         self._stepper, self._run = stepper, stepper.engine.executable.run
         self._state: list[Array] | None = None  # its arrays are never written to, so copies can share them
+        self._caches: Caches | None = None
+        self._rows = self._steps = 0
         ports, results = stepper.lowered.inputs, stepper.lowered.outputs
         is_simple = len(flatten(ports)) == 1 and isinstance(results, Port) and results.dtype != "float16"
-        self._simple_rank = (
-            len(flatten(ports)[0].shape) - 1 if is_simple and stepper.streamed.initial else None
-        )
+        is_simple = is_simple and bool(stepper.streamed.initial) and not stepper.streamed.counts_steps
+        self._simple_rank = len(flatten(ports)[0].shape) - 1 if is_simple else None
         self._has_steps = stepper.streamed.has_steps
 
     def step(self, x: Any) -> Any:
@@ -100,13 +108,7 @@ class Stream:
         arrays = arrays_for(ports, blocks)
         if len({array.shape[1] for array in arrays}) > 1 or not len(arrays[0]):
             raise InputError("all inputs must have the same number of steps, and at least one row")
-        state = self._state or self._stepper.initial_state(len(arrays[0]))
-        if state and len(state[0]) != len(arrays[0]):
-            raise InputError(
-                f"the stream has the state of {len(state[0])} rows, not {len(arrays[0])}: reset it first"
-            )
-        results = self._stepper.engine.run([*arrays, *state])
-        self._state = results[len(self._has_steps) :]
+        results = self._advance(arrays)
         shown = (
             y[:, 0] if is_single and has_steps else y
             for y, has_steps in zip(results, self._has_steps, strict=False)
@@ -117,37 +119,88 @@ class Stream:
         )
         return shaped[0] if isinstance(shaped, list) and len(shaped) == 1 else shaped
 
+    def _advance(self, arrays: list[Array]) -> list[Array]:
+        stepper, (rows, count) = self._stepper, arrays[0].shape[:2]
+        piece, total = stepper.streamed, self._steps + count
+        if self._state is not None and (piece.initial or piece.counts_steps) and rows != self._rows:
+            raise InputError(f"the stream has the state of {self._rows} rows, not {rows}: reset it first")
+        for limit in self._stepper.limits:
+            if problem := limit.violation({str(TOTAL): total, str(dims.BATCH): rows}):
+                raise InputError(f"the stream cannot go on to step {total}: {problem}")
+        inputs = [*arrays, *(stepper.initial_state(rows) if self._state is None else self._state)]
+        if not piece.counts_steps:
+            results = stepper.engine.run(inputs)
+        else:
+            shared = self._caches
+            caches = (
+                shared.claimed(rows, self._steps, total) if shared else Caches(piece.caches, rows, [], total)
+            )
+            results = stepper.engine.run([*inputs, *caches.arrays, np.empty((rows, total, 0), "uint8")])
+            caches.release(total)
+            self._caches = caches
+        self._state, self._rows, self._steps = results[len(self._has_steps) :], rows, total
+        return results
+
     @property
     def state(self) -> list[Array] | None:
-        """Copies of each recurrent state and each convolution's history. None before the first step."""
-        return None if self._state is None else [x.copy() for x in self._state]
+        """Copies of each recurrent state and each convolution's history. None before the first step.
+
+        With attention or positions, the caches follow, and last each row's number of steps.
+        """
+        if self._state is None:
+            return None
+        if self._caches is None:
+            return [x.copy() for x in self._state]
+        arrays = [
+            *self._state,
+            *self._caches.first(self._rows, self._steps),
+            np.full(self._rows, self._steps),
+        ]
+        return [x.copy() for x in arrays]
 
     @state.setter
     def state(self, arrays: Sequence[Any] | None) -> None:
         if arrays is None:
-            self._state = None
+            self.reset()
             return
-        given, wanted = [as_array("state", x) for x in arrays], self._stepper.streamed.initial
-        shapes = [(*given[0].shape[:1], *x.shape[1:]) for x in wanted] if given else None
+        given, piece = [as_array("state", x) for x in arrays], self._stepper.streamed
+        are_numbers = all(x.dtype.kind in "fiub" and x.ndim for x in given)
+        rows = len(given[0]) if given and are_numbers else 0
+        counts = given[-1] if piece.counts_steps and rows and given[-1].dtype.kind in "iu" else np.array([-1])
+        steps = max(int(counts.max(initial=0)), 0)
+        shapes = [shape_of(x, rows, steps) for x in (*piece.initial, *piece.caches)] + [
+            (rows,)
+        ] * piece.counts_steps
         if (
-            [x.shape for x in given] != (shapes or [])
-            or len(given) != len(wanted)
-            or any(x.dtype.kind not in "fiub" for x in given)
+            not are_numbers
+            or [x.shape for x in given] != shapes
+            or (piece.counts_steps and (counts != steps).any())
         ):
-            raise InputError(f"the state is numbers of the shapes {[(None, *x.shape[1:]) for x in wanted]}")
-        self._state = [np.array(x, like.dtype, order="C") for x, like in zip(given, wanted, strict=True)]
+            wanted = [
+                tuple(n if isinstance(n, int) else None for n in x.shape)
+                for x in (*piece.initial, *piece.caches)
+            ]
+            last = ", and then the number of steps once for each row" * piece.counts_steps
+            raise InputError(f"the state is numbers of the shapes {wanted}{last}")
+        self._state = [
+            np.array(x, like.dtype, order="C") for x, like in zip(given, piece.initial, strict=False)
+        ]
+        self._rows, self._steps = rows, steps
+        if piece.counts_steps:
+            self._caches = Caches(piece.caches, rows, given[len(piece.initial) : -1], steps)
+            self._caches.release(steps)
 
     def reset(self) -> None:
         """Start a new sequence, with any number of rows."""
-        self._state = None
+        self._state, self._caches, self._steps = None, None, 0
 
     def copy(self) -> Stream:
         """An independent stream that goes on from the same state."""
         return copy.copy(self)
 
     def __copy__(self) -> Stream:
-        twin = Stream(self._stepper)
-        twin._state = self._state
+        twin = object.__new__(Stream)
+        vars(twin).update(vars(self))
         return twin
 
     def __deepcopy__(self, memo: object) -> Stream:

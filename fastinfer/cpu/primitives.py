@@ -11,7 +11,8 @@ from typing import Literal
 from fastinfer.cpu.tiling import Tile
 from fastinfer.graph.dims import Dim, Shape, size
 from fastinfer.graph.formula import Formula
-from fastinfer.graph.primitives import Along, Core
+from fastinfer.graph.primitives import Core
+from fastinfer.passes.attention import Attention
 
 UNROLLED_TAPS = 7  # along the last spatial axis; neighbouring pixels then share their loads
 
@@ -84,22 +85,8 @@ class ExpandDepthwise(Core):
         return operands[1][-2] * size(self.depthwise.strides) + operands[2][-2]
 
 
-class Attend(Core):
-    """A whole attention, as `passes.attention.Attention` describes it.
-
-    The operands are the queries, the keys, the values, and then the terms as [..., key, query].
-    """
-
-    logits: Formula
-    hidden: Formula | None
-    factor: Formula | None
-    zeroed: float | None
-
-    def keeps_axis(self, axis: int, shape: Shape, operands: Along) -> bool:
-        return axis < len(shape) - 2
-
-    def depth(self, shape: Shape, operands: Sequence[Shape]) -> Dim:
-        return operands[1][-2] * (operands[1][-1] + shape[-1]) // shape[-1]
+class Attend(Attention):
+    """An attention whose terms are [..., key, query]."""
 
 
 class ToTiles(Core):

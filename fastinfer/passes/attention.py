@@ -9,17 +9,17 @@ positions. So nothing of the size queries x keys has to exist.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from fastinfer.graph import ops
 from fastinfer.graph import primitives as p
+from fastinfer.graph.dims import Dim, Shape
 from fastinfer.graph.formula import Formula, Term
-from fastinfer.graph.graph import layers_of
+from fastinfer.graph.graph import Graph, layers_of, substituted
 from fastinfer.graph.ops.layout import view
 from fastinfer.graph.tensor import Tensor
 from fastinfer.passes.simplify import permutation, scalar_value
-from fastinfer.util.record import Record
 
 HIDDEN = -9e8  # a logit, or a term added to one, at which a key gets no weight beside any ordinary score
 _DEEPEST = 12  # operations that are followed back
@@ -28,75 +28,103 @@ Users = Mapping[Tensor, Sequence[Tensor | None]]
 Axes = tuple[int | None, ...]  # for each axis of a tensor: the axis of the scores that it runs along
 
 
-class Attention(Record):
-    """Its result may have the heads on two axes, where the tensor that it was found at has one."""
+class Attention(p.Core):
+    """A whole attention. It exists only within the passes that need to see one.
 
-    queries: Tensor  # [..., query, feature]
-    keys: Tensor  # [..., key, feature]
-    values: Tensor  # [..., key, feature]
-    terms: tuple[Tensor, ...]  # masks, positions and biases. Each broadcasts to [..., query, key]
-    # The operands of each formula are one number of a pair, and then the terms.
+    The operands are the queries, the keys and the values, each as [..., step, feature], and then the terms:
+    masks, positions and biases that broadcast to [..., query, key]. The operands of each formula are one
+    number of a pair of a query and a key, and then the terms.
+    """
+
     logits: Formula  # of the score
     hidden: Formula | None  # whether a mask hides the key from the query. It does not read the score
     factor: Formula | None  # of the logit
     zeroed: float | None  # the logit of hidden keys, if the factor sets their weights to zero
-    layers: tuple[str, ...]
 
-    @staticmethod
-    def at(y: Tensor, users: Users) -> Attention | None:
-        """The attention whose result is `y`, if nothing else reads its scores or weights."""
-        if not isinstance(y.op, p.MatMul) or len(y.inputs) != 2 or y.is_static or not y.is_float:
-            return None
-        weights, values = y.inputs
-        after = _path_to(weights, p.Softmax)
-        before = after and _path_to(after[-1].inputs[0], p.MatMul)
-        if not (after and before) or len((scores := before[-1]).inputs) != 2 or len(after) > 2:
-            return None
-        path = [y, *after, *before]
-        if any(not set(users[x]) <= set(path) or x.rank != y.rank for x in path[1:]):
-            return None
-        queries, keys = scores.inputs
-        if (keys.rank, values.rank) != (y.rank, y.rank) or _units(scores)[-2:] != _units(weights)[-2:]:
-            return None
-        builder = _Builder(before)
-        logit = builder.line_of(before[0])
-        hidden, (factor, zeroed) = builder.hidden(logit), builder.factor(after, logit)
-        if len(after) > 1 and factor is None:
-            return None
-        formulas = [None if line is None else builder.formula(line) for line in (hidden, factor)]
-        operands = (queries, ops.move_axis(keys, -1, -2), values, tuple(builder.operands[1:]))
-        found = Attention(
-            *operands, builder.formula(logit), formulas[0], formulas[1], zeroed, layers_of(*path)
-        )
-        return found._grouped()
+    def keeps_axis(self, axis: int, shape: Shape, operands: p.Along) -> bool:
+        return axis < len(shape) - 2
 
-    def _grouped(self) -> Attention:
-        """With heads as [group, head within it], if those of a group have the same keys and values."""
-        keys, values = _before_repeat(self.keys), _before_repeat(self.values)
-        if keys is None or values is None or keys.shape[1] != values.shape[1] or self.queries.shape[1] == 1:
-            return self
+    def depth(self, shape: Shape, operands: Sequence[Shape]) -> Dim:
+        return operands[1][-2] * (operands[1][-1] + shape[-1]) // shape[-1]
 
-        def split(x: Tensor) -> Tensor:
-            groups = 1 if x.shape[1] == 1 else keys.shape[1]
-            shape = (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
-            return Tensor(p.Reshape(), (x,), shape, x.dtype)
 
-        terms = tuple(map(split, self.terms))
-        return replace(self, queries=split(self.queries), keys=keys, values=values, terms=terms)
+def with_attention(graph: Graph, is_wanted: Callable[[Tensor], bool]) -> Graph | None:
+    """The graph with an `Attention` for each whose scores and weights nothing else reads, if it has any."""
+    if not any(isinstance(x.op, p.Softmax) and x.rank > 2 for x in graph.tensors()):
+        return None
+    graph = graph.rebuild(lambda x, _: x.inputs[0] if _only_renames(x) else None)
+    users = graph.users()
+    found = {y: x for y in graph.tensors() if (x := _attention_at(y, users)) is not None and is_wanted(x)}
+    new: dict[Tensor, Tensor] = {}
 
-    def hidden_pairs(self) -> Tensor | None:
-        return self.hidden and _applied(self.hidden, [self.queries, *self.terms])
+    def rule(y: Tensor, original: Tensor) -> Tensor:
+        new[original] = _reshaped(substituted(found[original], new), y.shape) if original in found else y
+        return new[original]
 
-    def result(self) -> Tensor:
-        """The attention in plain primitives."""
-        scores = ops.matmul(self.queries, ops.move_axis(self.keys, -1, -2))
-        logits = _applied(self.logits, [scores, *self.terms])
-        weights = ops.softmax(logits)
-        if self.zeroed is not None:
-            weights = ops.where(logits.inputs[0], weights, 0)
-        elif self.factor:
-            weights = weights * _applied(self.factor, [logits, *self.terms])
-        return ops.matmul(weights, self.values)
+    return graph.rebuild(rule) if found else None
+
+
+def spelled_out(op: Attention, queries: Tensor, keys: Tensor, values: Tensor, *terms: Tensor) -> Tensor:
+    """An attention in plain primitives."""
+    logits = applied(op.logits, [ops.matmul(queries, ops.move_axis(keys, -1, -2)), *terms])
+    weights = ops.softmax(logits)
+    if op.zeroed is not None:
+        weights = ops.where(logits.inputs[0], weights, 0)
+    elif op.factor:
+        weights = weights * applied(op.factor, [logits, *terms])
+    return ops.matmul(weights, values)
+
+
+def _attention_at(y: Tensor, users: Users) -> Tensor | None:
+    if not isinstance(y.op, p.MatMul) or len(y.inputs) != 2 or y.is_static or not y.is_float:
+        return None
+    weights, values = y.inputs
+    after = _path_to(weights, p.Softmax)
+    before = after and _path_to(after[-1].inputs[0], p.MatMul)
+    if not (after and before) or len((scores := before[-1]).inputs) != 2 or len(after) > 2:
+        return None
+    path = [y, *after, *before]
+    if any(not set(users[x]) <= set(path) or x.rank != y.rank for x in path[1:]):
+        return None
+    queries, keys = scores.inputs
+    if (keys.rank, values.rank) != (y.rank, y.rank) or _units(scores)[-2:] != _units(weights)[-2:]:
+        return None
+    builder = _Builder(before)
+    logit = builder.line_of(before[0])
+    hidden, (factor, zeroed) = builder.hidden(logit), builder.factor(after, logit)
+    if len(after) > 1 and factor is None:
+        return None
+    hides, scales = (None if line is None else builder.formula(line) for line in (hidden, factor))
+    operands = (queries, ops.move_axis(keys, -1, -2), values, *builder.operands[1:])
+    op = Attention(builder.formula(logit), hides, scales, zeroed)
+    return _grouped(Tensor(op, operands, y.shape, y.dtype, layers_of(*path)))
+
+
+def _grouped(y: Tensor) -> Tensor:
+    """With its heads as [group, head within it], if those of a group have the same keys and values."""
+    queries, (keys, values), terms = y.inputs[0], map(_before_repeat, y.inputs[1:3]), y.inputs[3:]
+    if keys is None or values is None or keys.shape[1] != values.shape[1] or queries.shape[1] == 1:
+        return y
+
+    def split(shape: Shape) -> Shape:
+        groups = 1 if shape[1] == 1 else keys.shape[1]
+        return (shape[0], groups, shape[1] // groups, *shape[2:])
+
+    queries, *others = (_reshaped(x, split(x.shape)) for x in (queries, *terms))
+    return replace(y, inputs=(queries, keys, values, *others), shape=split(y.shape))
+
+
+def _only_renames(x: Tensor) -> bool:
+    """Whether `x` is a reshape from one name of a size to another, such as the lengths of two inputs."""
+    if not isinstance(x.op, p.Reshape) or x.rank != x.inputs[0].rank:
+        return False
+    changes = [pair for pair in zip(x.shape, x.inputs[0].shape, strict=True) if pair[0] != pair[1]]
+    return len(changes) == 1 and not any(isinstance(size, int) for size in changes[0])
+
+
+def _reshaped(x: Tensor, shape: Shape) -> Tensor:
+    """Unlike `ops.reshape`, it makes no condition of what is known to hold."""
+    return x if x.shape == shape else Tensor(p.Reshape(), (x,), shape, x.dtype)
 
 
 def _before_repeat(x: Tensor) -> Tensor | None:
@@ -118,7 +146,7 @@ def _units(x: Tensor) -> list[bool]:
     return [size == 1 for size in x.shape]
 
 
-def _applied(formula: Formula, operands: Sequence[Tensor]) -> Tensor:
+def applied(formula: Formula, operands: Sequence[Tensor]) -> Tensor:
     def compute(term: Term, arguments: list[Tensor]) -> Tensor:
         if term.function == "constant":
             return ops.constant(term.value, term.dtype)

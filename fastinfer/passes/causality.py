@@ -1,6 +1,6 @@
 """The test of whether a graph can be streamed: no step's result may depend on a later step.
 
-Time is axis 1 of every input, and its length is a symbol. Like the test for rows, this one is cautious.
+Time is axis 1 of every input and output, and its length is a symbol. When in doubt, the test says no.
 """
 
 from __future__ import annotations
@@ -14,8 +14,10 @@ from fastinfer.graph.dims import BATCH, Dim
 from fastinfer.graph.graph import Graph
 from fastinfer.graph.rows import keeps_rows_apart
 from fastinfer.graph.tensor import Tensor
+from fastinfer.passes.attention import Attention
+from fastinfer.passes.mask_bounds import is_always
 
-_NOT_CAUSAL = "it looks ahead, or depends on the length of the sequence or a place in it"
+_NOT_CAUSAL = "it looks ahead, or depends on the length of the sequence"
 _OPAQUE = "its Numba kernel sees all steps at once, and may look ahead"
 
 
@@ -23,7 +25,7 @@ class Kind(Enum):
     """The way in which a tensor depends on time."""
 
     TIMELESS = auto()  # it depends on no input
-    STEPS = auto()  # [batch, time, ...]
+    STEPS = auto()  # one axis is time, and no other depends on it
     FOLDED = auto()  # [batch * time, ...]
     EXTENDED = auto()  # [batch, some earlier steps + time, ...]
     LATEST = auto()  # what holds after the last step
@@ -40,14 +42,16 @@ def kinds_of(graph: Graph) -> dict[Tensor, Kind]:
         )
     for x in filter(needed.__contains__, graph.tensors()):
         kind = Kind.TIMELESS if x.is_static else analysis.kind_of(x)
-        if kind is None or (kind in (Kind.FOLDED, Kind.EXTENDED) and x in graph.outputs):
+        is_presentable = kind in (Kind.TIMELESS, Kind.LATEST) or (kind is Kind.STEPS and analysis.is_usual(x))
+        if kind is None or (not is_presentable and x in graph.outputs):
             raise refusal(x.layers, _OPAQUE if isinstance(x.op, p.UserKernel) else _NOT_CAUSAL)
         analysis.kinds[x] = kind
-    for condition in graph.conditions:
+    for condition in graph.conditions:  # a stream tests them on its length so far, which starts at 1
         need = condition.requirement
         gap = analysis.at_length(need.left - need.right, dims.symbol("time"))
+        at_first = dims.substitute(gap, dims.symbol("time"), 1)
         if "time" in dims.symbols_in(gap) and not (
-            need.relation == ">=" and dims.surely_at_least(dims.substitute(gap, dims.symbol("time"), 1), 0)
+            need.relation == ">=" and dims.surely_at_least(at_first, 0)
         ):
             raise refusal(condition.layers)
     return analysis.kinds
@@ -73,10 +77,18 @@ class _Analysis:
     def _varies(self, *sizes: Dim) -> bool:
         return not self._names.isdisjoint(dims.symbols_in(*sizes))
 
+    def is_usual(self, x: Tensor) -> bool:
+        """Whether `x` is [batch, time, ...]."""
+        return x.shape[:1] == (BATCH,) and self._time_axis(x) == 1
+
+    def _time_axis(self, x: Tensor) -> int | None:
+        axes = [axis for axis, size in enumerate(x.shape) if self._varies(size)]
+        return axes[0] if len(axes) == 1 and x.shape[axes[0]] in self._lengths else None
+
     def _leads(self, x: Tensor) -> Kind | None:
         """The kind that the shape of `x` allows."""
-        if x.shape[:1] == (BATCH,) and x.shape[1:2] and x.shape[1] in self._lengths:
-            return None if self._varies(*x.shape[2:]) else Kind.STEPS
+        if self._time_axis(x) is not None:
+            return Kind.STEPS
         is_folded = x.rank and any(x.shape[0] == BATCH * length for length in self._lengths)
         return Kind.FOLDED if is_folded and not self._varies(*x.shape[1:]) else None
 
@@ -88,7 +100,7 @@ class _Analysis:
             case p.Input():
                 return Kind.STEPS
             case p.Current():
-                return Kind.IN_LOOP if given == {Kind.STEPS} else None
+                return Kind.IN_LOOP if given == {Kind.STEPS} and self.is_usual(x.inputs[0]) else None
             case p.Carry():
                 return None if given else Kind.IN_LOOP
             case p.History():
@@ -97,18 +109,13 @@ class _Analysis:
                 return Kind.LATEST
         if x.loop or isinstance(x.op, p.Scan):
             return Kind.IN_LOOP if given <= {Kind.IN_LOOP} else None
-        if (
-            not given
-            and isinstance(x.op, p.View)
-            and x.op.axes[:2] == (None, None)
-            and self._leads(x) is Kind.STEPS
-        ):
-            return None if self._varies(*x.op.start) else Kind.STEPS  # the same at every step
+        if not given and isinstance(x.op, p.View | p.Arange) and self._leads(x) is Kind.STEPS:
+            return None if self._varies(*x.op.sizes()) else Kind.STEPS  # from its position, if from anything
         if given <= {Kind.LATEST}:
             is_free_of_time = not self._varies(*x.shape, *x.op.sizes()) and keeps_rows_apart(x)
             return (given.pop() if given else Kind.TIMELESS) if is_free_of_time else None
         if given == {Kind.EXTENDED}:
-            return Kind.STEPS if self._leads(x) is Kind.STEPS and self._slides(x) else None
+            return Kind.STEPS if self._slides(x) else None
         if given == {Kind.FOLDED}:
             return self._of_folded(x)
         return self._of_steps(x) if given == {Kind.STEPS} else None
@@ -116,33 +123,53 @@ class _Analysis:
     def _slides(self, x: Tensor) -> bool:
         """Whether step t reads only the earlier steps and step t of its extended operand."""
         if isinstance(x.op, p.Conv):
-            return x.op.strides[0] == 1 and x.inputs[1].is_static
-        if not isinstance(x.op, p.View) or self._varies(*x.op.start):
+            return self.is_usual(x) and x.op.strides[0] == 1 and x.inputs[1].is_static
+        if not isinstance(x.op, p.View) or self._varies(*x.op.start) or (axis := self._time_axis(x)) is None:
             return False
-        return (x.op.axes[:2], x.op.steps[:2]) == ((0, 1), (1, 1)) and 0 not in x.op.axes[2:]
+        return (x.op.axes[axis], x.op.steps[axis]) == (1, 1)
 
     def _of_folded(self, x: Tensor) -> Kind | None:
         if isinstance(x.op, p.Reshape):
-            return self._leads(x)
+            return self._leads(x) if self._time_axis(x) is None or self.is_usual(x) else None
         is_stepwise = (
             self._leads(x) is Kind.FOLDED and keeps_rows_apart(x) and not self._varies(*x.op.sizes())
         )
         return Kind.FOLDED if is_stepwise else None
 
     def _of_steps(self, x: Tensor) -> Kind | None:
-        source = x.inputs[0]
+        source, axis = x.inputs[0], self._time_axis(x)
         match x.op:
-            case p.Reshape():
-                return self._leads(x)
-            case p.Pad(before, _) if before[1] != 0 and isinstance(before[1], int):
+            case p.Reshape() if axis is None:
+                return self._leads(x) if self.is_usual(source) else None
+            case p.Pad(before, _) if self.is_usual(source) and before[1] != 0 and isinstance(before[1], int):
                 is_causal = x.shape[:2] == (BATCH, source.shape[1] + before[1])
                 return Kind.EXTENDED if is_causal and not self._varies(*x.shape[2:], *before) else None
-            case p.View(start, axes, _) if start[1] == source.shape[1] - 1:
+            case p.View(start, axes, _) if self.is_usual(source) and start[1] == source.shape[1] - 1:
                 is_still = all(size == 1 for axis, size in zip(axes, x.shape, strict=True) if axis == 1)
                 is_plain = not self._varies(*x.shape, *start[2:]) and keeps_rows_apart(x)
                 return Kind.LATEST if is_still and is_plain else None
-        return Kind.STEPS if self._leads(x) is Kind.STEPS and self._is_stepwise(x) else None
+        is_stepwise = axis is not None and not self._varies(*x.op.sizes()) and self._is_stepwise(x, axis)
+        return Kind.STEPS if is_stepwise else None
 
-    def _is_stepwise(self, x: Tensor) -> bool:
-        timed = [y.shape if self.kinds[y] is Kind.STEPS else None for y in x.inputs]
-        return not self._varies(*x.op.sizes()) and all(x.op.keeps_axis(i, x.shape, timed) for i in (0, 1))
+    def _is_stepwise(self, x: Tensor, axis: int) -> bool:
+        """Whether step t reads only step t of its operands; or, in an attention, no later step."""
+        axes = [self._time_axis(y) for y in x.inputs]
+        match x.op:
+            case p.Elementwise():
+                return True
+            case p.Reshape():
+                return dims.size(x.shape[:axis]) == dims.size(x.inputs[0].shape[: axes[0]])
+            case p.View(start, sources, steps):
+                moving = [i for i, source in enumerate(sources) if source == axes[0] and x.shape[i] != 1]
+                return moving == [axis] and (start[axes[0] or 0], steps[axis]) == (0, 1)
+            case Attention(hidden=hidden):
+                is_of_one_sequence = axes[:3] == [x.rank - 2] * 3 and set(axes) <= {
+                    None,
+                    x.rank - 2,
+                    x.rank - 1,
+                }
+                return (
+                    is_of_one_sequence and hidden is not None and is_always(hidden, x.inputs[3:], True, True)
+                )
+        timed = [None if own is None else y.shape for own, y in zip(axes, x.inputs, strict=True)]
+        return set(axes) <= {None, axis} and x.op.keeps_axis(axis, x.shape, timed)

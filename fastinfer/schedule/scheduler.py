@@ -16,6 +16,7 @@ from fastinfer.graph.dims import Dim, Shape
 from fastinfer.graph.formula import Formula, Term
 from fastinfer.graph.graph import Graph, failure
 from fastinfer.graph.tensor import Tensor
+from fastinfer.passes.appending import Append
 from fastinfer.passes.simplify import permutation, scalar_value
 from fastinfer.schedule.places import Layout, Place, Space
 from fastinfer.schedule.program import Assert, ForLoop, Kernel, Launch, Program, Step
@@ -65,6 +66,8 @@ class _Scheduler:
             case p.Concat() | p.Pad():
                 for part, place in self._parts(x):
                     self.request(part, place, x.loop)
+            case Append():
+                self.request(x.inputs[1], _in_cache(x)[1])
             case p.History(index):
                 self._recorded.add(x.inputs[0].inputs[index].op)
             case p.Scan(loop):
@@ -144,6 +147,10 @@ class _Scheduler:
                 if isinstance(x.op, p.Pad):
                     self._fill_border(x, x.op)
                 return self._destination(x)
+            case Append():
+                whole, new = _in_cache(x)
+                self.copy_to(x.inputs[1], new, x.layers, None)
+                return whole
             case p.Fused():
                 self._launch(x.op, [self._place(y) for y in x.inputs], self._destination(x), x.layers, x.loop)
                 return self._destination(x)
@@ -199,6 +206,14 @@ class _Scheduler:
             self.steps.append(step)
         else:
             self._bodies[loop].append(step)
+
+
+def _in_cache(x: Tensor) -> tuple[Place, Place]:
+    """The places of all of an `Append`, and of its new part."""
+    cache, new = x.inputs
+    assert isinstance(cache.op, p.Input)
+    whole = Place.whole("inputs", cache.op.index, cache.dtype, cache.shape).part([0] * x.rank, x.shape)
+    return whole, whole.part([a - b for a, b in zip(x.shape, new.shape, strict=True)], new.shape)
 
 
 def _is_merging_transposition(reshape: Tensor) -> bool:

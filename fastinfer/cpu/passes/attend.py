@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from fastinfer.cpu.primitives import Attend
 from fastinfer.graph import dims, ops
-from fastinfer.graph import primitives as p
-from fastinfer.graph.graph import Graph, substituted
+from fastinfer.graph.graph import Graph
 from fastinfer.graph.tensor import Tensor
-from fastinfer.passes.attention import Attention
+from fastinfer.passes.attention import Attention, with_attention
 from fastinfer.passes.fuse import copy
 from fastinfer.passes.guards import Guards
 from fastinfer.passes.simplify import share_equal, simplify
@@ -17,33 +18,23 @@ _FEW_SCORES = 64  # so many fill too few lanes to pay for transposing the querie
 
 
 def attend(graph: Graph, guards: Guards) -> Graph | None:
-    users = graph.users()
-    found = {y: x for y in graph.tensors() if (x := Attention.at(y, users)) and _suits(x)}
-    new: dict[Tensor, Tensor] = {}
-
-    def rule(y: Tensor, original: Tensor) -> Tensor:
-        new[original] = substituted(_kernel(found[original], y), new) if original in found else y
-        return new[original]
-
-    return share_equal(simplify(graph.rebuild(rule), guards), guards) if found else None
+    found = with_attention(graph, _suits)
+    return found and share_equal(simplify(found.rebuild(_kernel), guards), guards)
 
 
-def _suits(x: Attention) -> bool:
-    has_features = all(isinstance(y.shape[-1], int) and y.shape[-1] in _FEATURES for y in (x.keys, x.values))
-    is_tiny = dims.surely_at_least(_FEW_SCORES, x.queries.shape[-2] * x.keys.shape[-2])
+def _suits(y: Tensor) -> bool:
+    queries, keys, values = (x.shape for x in y.inputs[:3])
     return (
-        has_features
-        and not is_tiny
-        and all(dims.surely_at_least(y.shape[-2], 1) for y in (x.queries, x.keys))
+        all(isinstance(size, int) and size in _FEATURES for size in (keys[-1], values[-1]))
+        and all(dims.surely_at_least(length, 1) for length in (queries[-2], keys[-2]))
+        and not dims.surely_at_least(_FEW_SCORES, queries[-2] * keys[-2])
     )
 
 
-def _kernel(x: Attention, y: Tensor) -> Tensor:
+def _kernel(y: Tensor, _: Tensor) -> Tensor | None:
+    if not isinstance(op := y.op, Attention):
+        return None
     # The lanes of a vector run along the queries, so a term that varies both ways is laid out anew.
-    swapped = [ops.move_axis(term, -1, -2) for term in x.terms]
+    swapped = [ops.move_axis(term, -1, -2) for term in y.inputs[3:]]
     terms = [term if term.is_static or 1 in term.shape[-2:] else copy(term) for term in swapped]
-    heads = y.shape[1:-2] if x.queries.rank == y.rank else x.queries.shape[1:-2]
-    shape = (*y.shape[:-2][:1], *heads, *y.shape[-2:])
-    op = Attend(x.logits, x.hidden, x.factor, x.zeroed)
-    result = Tensor(op, (x.queries, x.keys, x.values, *terms), shape, y.dtype, x.layers)
-    return result if shape == y.shape else Tensor(p.Reshape(), (result,), y.shape, y.dtype)
+    return replace(y, op=Attend(op.logits, op.hidden, op.factor, op.zeroed), inputs=(*y.inputs[:3], *terms))
