@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fastinfer.api.model import Model
-from fastinfer.errors import FastInferError, InputError, ModelFileError, UnsupportedError
+from fastinfer.errors import InputError, UnsupportedError
 from fastinfer.formats import FileSource, ModelFile, open_model
 from fastinfer.formats.files import rereadable
 from fastinfer.formats.keras.aliases import apply_aliases
@@ -58,18 +58,12 @@ def load(
     options = Options.checked(device, backend, threads, precision, seed, calibration)
     path, weights = rereadable(path), weights and rereadable(weights)
     with unforked, ExitStack() as closer:
-        outputs, edits = _names(outputs), _aliasing(custom_objects)
         folder = find_saved_model(Path(path)) if isinstance(path, str | os.PathLike) else None
         if folder is not None and weights is None:
-            from fastinfer.api.readings import readings_of_folder
-
-            readings = readings_of_folder(folder, signature, outputs, custom_objects or {}, edits, closer)
-            return _first_that_runs(readings, outputs, custom_objects, options)
+            return _from_graph(folder, signature, _names(outputs), custom_objects, options, closer)
         contents = open_contents(path, closer)
         if contents.graph is not None and weights is None:
-            from fastinfer.api.readings import readings_of_graph
-
-            return _first_that_runs(readings_of_graph(contents, signature, outputs), outputs, None, options)
+            return _from_graph(contents, signature, _names(outputs), None, options, closer)
         if signature is not None:
             raise InputError(
                 "signature= is for a SavedModel or a graph of TensorFlow.js, with its own weights"
@@ -111,27 +105,26 @@ def from_keras(
         return _from_live(keras_model, outputs, custom_objects, options)
 
 
-def _first_that_runs(
-    readings: Iterable[Callable[[], ModelFile]],
+def _from_graph(
+    source: Path | Contents,
+    signature: str | None,
     outputs: list[str] | None,
     custom_objects: Mapping[str, Any] | None,
     options: Options,
+    closer: ExitStack,
 ) -> Model:
-    from fastinfer.formats.tensorflow.keras_folder import StaleMetadataError
+    """From the folder of a SavedModel, or from a graph of TensorFlow.js."""
+    from fastinfer.api.readings import first_that_runs, readings_of_folder, readings_of_graph
+    from fastinfer.formats.tensorflow.saved_folder import SavedFolder
 
-    errors: dict[str, FastInferError] = {}
-    for read in readings:
-        try:
-            with read() as saved:
-                return _model(saved, None if saved.code.whole else outputs, custom_objects, options)
-        except StaleMetadataError:
-            raise
-        except (ModelFileError, UnsupportedError) as error:
-            errors.setdefault(str(error), error)
-    first, *others = errors.values()
-    if others:
-        raise type(first)(f"{first}\nRead in another way: {others[0]}") from first
-    raise first
+    if isinstance(source, Contents):
+        readings = readings_of_graph(source, signature, outputs)
+    else:
+        folder, edits = SavedFolder(source, closer), _aliasing(custom_objects)
+        readings = readings_of_folder(folder, signature, outputs, custom_objects or {}, edits)
+    return first_that_runs(  # a model that is one function has been cut down to its `outputs` by now
+        readings, lambda saved: _model(saved, None if saved.code.whole else outputs, custom_objects, options)
+    )
 
 
 def _from_file(

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from fastinfer.api.arguments import match_inputs
 from fastinfer.api.foreign_arrays import as_array
 from fastinfer.formats.traces import Shape, Whole
@@ -18,11 +20,8 @@ def layouts_for(whole: Whole, ports: Any, x: Any) -> Iterator[tuple[list[Shape],
     There are none if `x` does not have the ranks that the signature declares.
     """
     flat: list[Port] = flatten(ports)
-    items = [
-        item if hasattr(item, "shape") or port.dtype == "string" else as_array(port.name, item)
-        for port, item in zip(flat, match_inputs(ports, x), strict=True)
-    ]
-    given = [_shape_of(item) for item in items]
+    items = [_with_shape(port, item) for port, item in zip(flat, match_inputs(ports, x), strict=True)]
+    given = [tuple(item.shape) for item in items]
     pairs = list(zip(whole.input_shapes or (), given, strict=True))
     if any(shape is not None and len(shape) != len(sizes) for shape, sizes in pairs):
         return
@@ -34,11 +33,11 @@ def layouts_for(whole: Whole, ports: Any, x: Any) -> Iterator[tuple[list[Shape],
         yield batched, _as_one_row(flat, items) if whole.takes_one_row(batched) else items
 
 
-def _shape_of(item: Any) -> tuple[int, ...]:
-    """Lists of strings stay lists, since an array would pad each to the longest."""
-    if isinstance(item, list | tuple):
-        return (len(item), *(_shape_of(item[0]) if item else ()))
-    return tuple(getattr(item, "shape", ()))
+def _with_shape(port: Port, item: Any) -> Any:
+    """An array of NumPy's own strings would pad each to the longest."""
+    if hasattr(item, "shape"):
+        return item
+    return np.array(item, object) if port.dtype == "string" else as_array(port.name, item)
 
 
 def _as_one_row(ports: Sequence[Port], items: Sequence[Any]) -> list[Any]:

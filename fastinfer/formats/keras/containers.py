@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -50,7 +51,7 @@ class Contents:
     # The formats of TensorFlow
     is_tensorflow: bool = False
     vocabularies: Callable[[Network], dict[Layer, bytes]] | None = None
-    graph: Callable[[], tuple[Any, Program]] | None = None  # of TensorFlow.js, with its document
+    graph: Callable[[bool], Program] | None = None  # of TensorFlow.js: `read_graph_model`, given `is_listed`
 
 
 def open_model(
@@ -236,9 +237,7 @@ def _from_tfjs(document: dict[str, Any], file: File, closer: ExitStack) -> Conte
 
     if tfjs.is_graph_model(document):
         return Contents(
-            file.label,
-            is_tensorflow=True,
-            graph=lambda: (document, tfjs.read_graph_model(document, file, closer)),
+            file.label, is_tensorflow=True, graph=partial(tfjs.read_graph_model, document, file, closer)
         )
     model = tfjs.read_layers_model(document, file, closer)
     return Contents(

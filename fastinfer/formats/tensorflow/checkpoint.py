@@ -68,7 +68,7 @@ class Checkpoint:
         if header.endianness:
             raise UnsupportedError(f"{self.label} was written on a big-endian machine.")
         self._entries = {
-            key.decode(errors="replace"): parse("BundleEntry", value, self.label)
+            key.decode(errors="surrogateescape"): parse("BundleEntry", value, self.label)
             for key, value in table.items()
         }
         self._shards = [
@@ -82,7 +82,11 @@ class Checkpoint:
         return key in self._entries
 
     def names(self) -> list[str]:
-        return list(self._entries)
+        return [key for key in self._entries if not key.startswith("\0")]
+
+    def parts(self, key: str) -> list[str]:
+        """The keys of the slices in which a tensor is stored, in order; or else its own."""
+        return sorted((_slice_key(key, x) for x in self._entries[key].slices), key=_raw) or [key]
 
     def array(self, key: str) -> StoredArray:
         """The tensor of that key, and the same object every time. Strings are read as `bytes` objects."""
@@ -127,13 +131,10 @@ class Checkpoint:
                 f"{self.label} has no tensor {key!r}. Check that it was saved from this model."
             )
         entry = self._entries[key]
-        if entry.slices:
-            raise UnsupportedError(
-                f"The variable {key!r} in {self.label} is stored in slices, which is not implemented. "
-                "Save the model without a partitioner or a sharding policy."
-            )
         dtype = stored_dtype(dtype_name(entry.dtype), self.label)
         shape = checked_shape([dim.size for dim in entry.shape.dim], self.label)
+        if entry.slices:
+            return self._sliced_array(key, shape, dtype)
         count, is_text = math.prod(shape), dtype.kind == "O"
         if entry.size < count if is_text else entry.size != count * dtype.itemsize:
             raise damaged(self.label, f"{key!r} has {entry.size:,} bytes for the shape {shape}")
@@ -141,6 +142,32 @@ class Checkpoint:
             "MAX_TEXT_BYTES" if is_text else "MAX_WEIGHT_BYTES", entry.size, f"The size of {key!r}"
         )
         read = partial(self._read_strings, key, shape) if is_text else partial(self._read, key, shape, dtype)
+        return StoredArray(key, shape, dtype, read)
+
+    def _sliced_array(self, key: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> StoredArray:
+        """A partitioner or a sharding policy has cut the tensor into boxes, each with an entry of its own."""
+        boxes: list[tuple[tuple[slice, ...], StoredArray]] = []
+        for each in self._entries[key].slices:
+            box = tuple(slice(x.start, x.start + x.length if x.length else None) for x in each.extent)
+            name = _slice_key(key, each)
+            if name not in self or self._entries[name].slices:
+                raise damaged(self.label, f"a slice of {key!r} is missing")
+            sizes = tuple(len(range(size)[span]) for size, span in zip(shape, box, strict=False))
+            if len(box) != len(shape) or ((part := self.array(name)).shape, part.dtype) != (sizes, dtype):
+                raise damaged(self.label, f"a slice of {key!r} does not fit")
+            boxes.append((box, part))
+        incomplete = damaged(self.label, f"the slices of {key!r} do not make a whole")
+        if sum(math.prod(part.shape) for _, part in boxes) != math.prod(shape):
+            raise incomplete
+
+        def read() -> NDArray[Any]:
+            whole, is_filled = widened(np.empty(shape, dtype)), np.zeros(shape, bool)
+            for box, part in boxes:
+                whole[box], is_filled[box] = part.read(), True
+            if not is_filled.all():
+                raise incomplete
+            return whole
+
         return StoredArray(key, shape, dtype, read)
 
     def _read(self, key: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -168,3 +195,16 @@ class Checkpoint:
         entry = self._entries[key]
         if checksum(*parts) != entry.crc32c:
             raise self._mismatch(self._shards[entry.shard_id], f"{key!r} does not match its checksum")
+
+
+def _raw(key: str) -> bytes:
+    return key.encode(errors="surrogateescape")
+
+
+def _slice_key(key: str, box: Any) -> str:
+    """A zero, the tensor's key, the rank, and each start and length, in a code that sorts as they do."""
+    code = b"\0" + _raw(key) + b"\0\1\1" + bytes([len(box.extent) % 256])
+    for number in (n for x in box.extent for n in (x.start, x.length if x.WhichOneof("kind") else -1)):
+        size = max(number, ~number).bit_length() // 7 + 1  # in bytes, each of which flips one leading bit
+        code += ((number % 256**size) ^ ((2**size - 1) << 7 * size)).to_bytes(size)
+    return code.decode(errors="surrogateescape")

@@ -147,9 +147,7 @@ class GraphReader:
     def program(
         self, function: Function, captures: Iterable[Capture], inputs: Any, outputs: Any, names: Any = ()
     ) -> Program:
-        library = self.library(function)
-        attributes = {name: self._attributes(self._definitions[name].attr) for name in library}
-        return Program(function, library, attributes, tuple(captures), inputs, outputs, tuple(names))
+        return Program(function, self.library(function), tuple(captures), inputs, outputs, tuple(names))
 
     def _function(self, definition: Any) -> Function:
         signature = definition.signature

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import copy
 import json
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -25,14 +23,14 @@ from fastinfer.formats.tensorflow.layer_objects import locate_layers, named_weig
 from fastinfer.formats.tensorflow.program import Program, TensorSpec
 from fastinfer.formats.tensorflow.saved_code import SavedCode, Writes, stub, whole_model
 from fastinfer.formats.tensorflow.saved_folder import SavedFolder
-from fastinfer.formats.tensorflow.signatures import with_outputs
+from fastinfer.formats.tensorflow.signatures import numbered, only_call, with_outputs
 from fastinfer.formats.tensorflow.weights_by_name import WeightsByName
 from fastinfer.formats.traces import SAVED, Trace, Whole
 from fastinfer.formats.writer import Writer
 from fastinfer.util.nest import flatten, map_structure
 
-# The saved function shows a Lambda's globals, and the others keep their weights in ways of their own.
-_BETTER_BY_FUNCTION = ("Lambda", "DenseFeatures", "PruneLowMagnitude")
+# The saved function shows a Lambda's globals, and a pruned layer keeps its weights in a way of its own.
+_BETTER_BY_FUNCTION = ("Lambda", "PruneLowMagnitude")
 
 
 class StaleMetadataError(ModelFileError):
@@ -120,15 +118,10 @@ class KerasFolder:
         default = self.folder.function_traces(root.find("_default_save_signature"))
         shown = self.folder.output_structure(root.find("__call__"))
         if default and isinstance(default[0].outputs, dict):
-            program = _of_first_argument(default[0])
-            named = {key: replace(spec, name=key) for key, spec in program.outputs.items()}
-            if (outputs := self._structured(named, shown)) is not None:
-                return with_outputs(replace(program, outputs=named), outputs)
-        if not (called := self.folder.function_traces(root.find("__call__"))):
-            raise UnsupportedError(f"{self.folder.label} holds no function for a call of the model.")
-        program, numbers = _of_first_argument(called[0]), iter(range(1, len(called[0].function.results) + 1))
-        outputs = map_structure(lambda y: y and replace(y, name=f"output_{next(numbers)}"), program.outputs)
-        return replace(program, outputs=outputs)
+            program = only_call(default)
+            if (outputs := self._structured(program.outputs, shown)) is not None:
+                return with_outputs(program, outputs)
+        return only_call(self.folder.traces(root))
 
     def by_function(self) -> ModelFile:
         """Its layers are there to look at, with their names and weights."""
@@ -139,11 +132,13 @@ class KerasFolder:
         code = SavedCode(self._writes, self._weights_of(root))
         if not code.weights:
             code.adopt(program, ())
-        layers = [x for x in stored_layers(root).values() if x in self.model.metadata]
+        listed = root.find("keras_api", "layers") or root.find("layers")  # a subclassed model has only this
+        layers = list((listed.children if listed else stored_layers(root)).values())
+        layers = [x for x in layers if x in self.model.metadata]
         if self.model.metadata.get(root, {}).get("class_name") == "Sequential":  # Keras hides its input
             layers = [x for x in layers if self.model.metadata[x].get("class_name") != "InputLayer"]
         places = [[code.place(w.array) for w in self._weights_of(x)] for x in layers]
-        whole = Whole([y.name if y else "" for y in flatten(program.outputs)], None)
+        whole = Whole([y.name for y in flatten(program.outputs)], None)
         entry = self._stub(root, [self._stub(x) for x in layers])
         writer = identify_writer({}, self.model.version or "2.4.0", None, "tensorflow")
         return whole_model(entry, program, code, whole, [x.shape or () for x in specs], writer, places)
@@ -158,7 +153,7 @@ class KerasFolder:
             case {"config": {"output_layers": wired}}:
                 ends = _ends(wired)
                 shown = ends if shown is None else shown
-                names = _numbered(flatten(ends))
+                names = numbered(flatten(ends))
             case _:
                 shown = next(iter(named.values())) if shown is None and len(named) == 1 else shown
                 names = list(named) if len(named) == 1 else _path_names(shown, "")
@@ -176,17 +171,6 @@ def _units(network: Network) -> list[Layer]:
     return list(dict.fromkeys(found))
 
 
-def _of_first_argument(program: Program) -> Program:
-    """A traced call, with its first argument as its inputs, and a name for each."""
-    args, kwargs = program.inputs if isinstance(program.inputs, tuple) and program.inputs[1:] else ((), {})
-    specs = flatten(args[:1])
-    rest = [x for x in flatten([args[1:], kwargs]) if isinstance(x, TensorSpec)]
-    if rest or not specs or not all(isinstance(x, TensorSpec) for x in specs):
-        raise UnsupportedError("The model was saved with other arguments than its inputs: use signature=.")
-    names = iter(_numbered([x.name or "input" for x in specs]))
-    return replace(program, inputs=map_structure(lambda x: replace(x, name=next(names)), args[0]))
-
-
 def _ends(wired: Any) -> Any:
     """The layers' names in the structure of a config's `output_layers`."""
     match wired:
@@ -197,19 +181,6 @@ def _ends(wired: Any) -> Any:
         case dict():
             return {key: _ends(item) for key, item in wired.items()}
     return list(map(_ends, wired)) if isinstance(wired, list) else ""
-
-
-def _numbered(names: Sequence[str]) -> list[str]:
-    """Tells equal names apart as Keras does: "dense", "dense_1"."""
-    found: dict[str, None] = {}
-    counts = Counter[str]()
-    for name in names:
-        proposal = name
-        while proposal in found:
-            counts[name] += 1
-            proposal = f"{name}_{counts[name]}"
-        found[proposal] = None
-    return list(found)
 
 
 def _path_names(outputs: Any, path: str) -> list[str]:

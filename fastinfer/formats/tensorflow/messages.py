@@ -57,7 +57,7 @@ _SCHEMA = {
     "SavedModel": "meta_graphs=2:MetaGraph*",
     "MetaGraph": """meta_info_def=1:MetaInfo graph_def=2:GraphDef collection_def=4:Collection{}
         signature_def=5:SignatureDef{} asset_file_def=6:AssetFile* object_graph_def=7:SavedObjectGraph""",
-    "MetaInfo": "tags=4:string* tensorflow_version=5:string",
+    "MetaInfo": "tags=4:string*",
     "Collection": "node_list=1:NodeList any_list=5:AnyList",
     "NodeList": "value=1:string*",
     "AnyList": "value=1:Packed*",
@@ -89,7 +89,9 @@ _SCHEMA = {
     "CheckpointState": "model_checkpoint_path=1:string",
     "BundleHeader": "num_shards=1:int32 endianness=2:int32",
     "BundleEntry": """dtype=1:DataType shape=2:Shape shard_id=3:int32 offset=4:int64 size=5:int64
-        crc32c=6:fixed32 slices=7:Empty*""",
+        crc32c=6:fixed32 slices=7:Slice*""",
+    "Slice": "extent=1:Extent*",
+    "Extent": "start=1:int64 | length=2:int64",
     "TrackableGraph": "nodes=1:TrackableObject*",
     "TrackableObject": "children=1:Child* attributes=2:SavedTensor*",
     "SavedTensor": "name=1:string checkpoint_key=3:string",

@@ -54,7 +54,6 @@ class Program:
 
     function: Function
     library: Library  # only the functions that `function` reaches
-    attributes: dict[str, dict[str, Any]]  # of each of those, such as "api_implements"
     captures: tuple[Capture, ...]
     inputs: Any
     outputs: Any

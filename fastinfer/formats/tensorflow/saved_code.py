@@ -105,11 +105,11 @@ def whole_model(
     """
     specs: list[TensorSpec] = flatten(program.inputs)
     for name, spec in zip(whole.output_names, flatten(program.outputs), strict=True):
-        if spec is None or spec.dtype == "string":
+        if spec.dtype == "string":
             advice = " Choose the others with outputs=." * (
                 whole.is_signature and len(whole.output_names) > 1
             )
-            raise UnsupportedError(f"The output {name!r} is not a tensor of numbers.{advice}")
+            raise UnsupportedError(f"The output {name!r} is made of strings, and not of numbers.{advice}")
     layer = read_layer(entry, writer)
     declared = {spec.name: (spec.dtype, shape) for spec, shape in zip(specs, shapes, strict=True)}
     network = network_around(layer, map_structure(lambda x: x.name, program.inputs), declared)

@@ -25,6 +25,7 @@ from fastinfer.formats.tensorflow.tables import THIS_TABLE, Asset, checked_table
 from fastinfer.formats.tensorflow.tensors import Shape, dtype_name, fits, read_shape, stored_dtype
 from fastinfer.util.nest import flatten
 
+DEFAULT_SIGNATURE = "serving_default"
 _INIT_OP = "__saved_model_init_op"
 
 
@@ -40,7 +41,6 @@ class SavedFolder:
         self._saved = self._meta.object_graph_def
         self._captures: dict[Trackable | str, Capture] = {}
         self._asset_bytes = 0
-        self.tensorflow_version: str = self._meta.meta_info_def.tensorflow_version
         self.signatures: dict[str, Signature] = {
             name: read_signature(message)
             for name, message in sorted(self._meta.signature_def.items())
@@ -76,7 +76,7 @@ class SavedFolder:
 
     def signature(self, name: str | None = None) -> Program:
         """The signature of that name, or else "serving_default"."""
-        key = "serving_default" if name is None else name
+        key = DEFAULT_SIGNATURE if name is None else name
         if key not in self.signatures:
             choices = ", ".join(map(repr, self.signatures))
             advice = f"Choose one with signature=: {choices}." if choices else "It was saved without any."
@@ -261,7 +261,9 @@ class SavedFolder:
             return self._stored_table(node, node.name)
         if node.op in TABLE_OPS:
             return self._initialized_table(node)
-        key = node.name if node.name in self.checkpoint else node.name.removesuffix("/part_0")
+        key, (whole, _, number) = node.name, node.name.rpartition("/part_")
+        if key not in self.checkpoint and whole in self.checkpoint:  # a partitioned variable
+            key = {str(i): part for i, part in enumerate(self.checkpoint.parts(whole))}.get(number, key)
         # Before TensorFlow 1.0, the shape of a scalar stood for an unknown one too.
         shape = node.attributes.get("shape") if node.op != "Variable" else None
         return self._variable(node.name, key, str(node.attributes.get("dtype")), shape)
@@ -292,7 +294,8 @@ def _read_meta_graph(file: File) -> Any:
     limits.enforce("MAX_GRAPH_BYTES", file.size, f"The size of {file.label}")
     refuse_stand_in(file.label, file.read(0, 256))
     graphs = parse("SavedModel", file.read(0, file.size), file.label).meta_graphs
-    serving = [graph for graph in graphs if list(graph.meta_info_def.tags) == ["serve"]]
+    # A module of TensorFlow 1's Hub has no tag on its graph for inference.
+    serving = [x for tags in (["serve"], []) for x in graphs if list(x.meta_info_def.tags) == tags]
     if not graphs:
         raise damaged(file.label, "it holds no graph")
     if not serving and len(graphs) > 1:

@@ -1,51 +1,100 @@
-"""A signature as a model."""
+"""A signature, or a traced call, as a model."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fastinfer.errors import InputError, UnsupportedError
 from fastinfer.formats.model_file import ModelFile
 from fastinfer.formats.tensorflow.program import Program, TensorSpec, Variable
 from fastinfer.formats.tensorflow.saved_code import SavedCode, Writes, stub, whole_model
-from fastinfer.formats.traces import Whole
-from fastinfer.util.nest import flatten
+from fastinfer.formats.traces import TENSOR, Whole
+from fastinfer.util.nest import flatten, map_structure
+
+Reading = Callable[[], ModelFile]  # one way to run a model. If it is refused, the next is tried
 
 _LIKELY_RANKS = (2, 4, 3, 1, 5)
 
 
 def by_signature(
     name: str, program: Program, writes: Writes, order: Sequence[Variable] = ()
-) -> Iterator[ModelFile]:
-    """One model; or, if an input's rank is unknown, one for each rank to try.
+) -> list[Reading]:
+    """One reading; or, if an input's rank is unknown, one for each rank to try.
 
     The specs of `program` have the names that callers use. `order` is that of the weights.
     """
-    specs: list[TensorSpec] = flatten(program.inputs)
-    if not specs:
+    declared = [spec.shape for spec in flatten(program.inputs)]
+    if not declared:
         raise UnsupportedError(f"The signature {name!r} has no input.")
     code = SavedCode(writes)
     code.adopt(program, order)
-    whole = Whole([y.name for y in flatten(program.outputs)], [x.shape for x in specs])
-    for rank in _LIKELY_RANKS if any(x.shape is None for x in specs) else [0]:
-        shapes = whole.batched([(None,) * rank if x.shape is None else x.shape for x in specs])
-        yield whole_model(stub(name, "Signature"), program, code, whole, shapes)
+    whole = Whole([y.name for y in flatten(program.outputs)], declared)
+    ranks = _LIKELY_RANKS if None in declared else [0]
+    guesses = [whole.batched([(None,) * rank if x is None else x for x in declared]) for rank in ranks]
+    return [partial(whole_model, stub(name, "Signature"), program, code, whole, each) for each in guesses]
 
 
-def by_keys(program: Program, outputs: Sequence[str] | None) -> Program:
-    """Names each spec of a signature after its key, and keeps only `outputs`, as a list, if there are any."""
-    inputs, results = (
+def by_keys(program: Program) -> Program:
+    """Names each spec of a signature after its key."""
+    inputs, outputs = (
         {key: replace(spec, name=key) for key, spec in side.items()}
         for side in (program.inputs, program.outputs)
     )
-    program = replace(program, inputs=inputs, outputs=results)
-    if outputs is None:
+    return replace(program, inputs=inputs, outputs=outputs)
+
+
+def only_call(traces: Sequence[Program]) -> Program:
+    """A function, with a name for each tensor. Its inputs are those of its arguments that hold tensors."""
+    settings = [
+        [TENSOR if isinstance(x, TensorSpec) else x or None for x in flatten(y.inputs)] for y in traces
+    ]
+    if not traces or any(each != settings[0] for each in settings):
+        raise UnsupportedError(
+            "The model was saved with no function for a call outside training, or with several that differ "
+            "in their other arguments. Save it with a signature."
+        )
+    (args, kwargs), outputs = traces[0].inputs, traces[0].outputs
+    given = [x for x in (*args, *kwargs.values()) if any(isinstance(y, TensorSpec) for y in flatten(x))]
+    if not given or not all(isinstance(x, TensorSpec) for x in flatten([given, outputs])):
+        raise UnsupportedError("The model's call takes or gives more than tensors. Save it with a signature.")
+    input_names = numbered([x.name or "input" for x in flatten(given)])
+    output_names = [f"output_{i}" for i in range(1, len(flatten(outputs)) + 1)]
+    if isinstance(outputs, dict) and len(outputs) == len(output_names):
+        output_names = sorted(outputs)
+    inputs = given[0] if len(given) == 1 else given
+    return replace(traces[0], inputs=_named(inputs, input_names), outputs=_named(outputs, output_names))
+
+
+def _named(specs: Any, names: Sequence[str]) -> Any:
+    remaining = iter(names)
+    return map_structure(lambda spec: replace(spec, name=next(remaining)), specs)
+
+
+def numbered(names: Sequence[str]) -> list[str]:
+    """Tells equal names apart as Keras does: "dense", "dense_1"."""
+    found: dict[str, None] = {}
+    counts = Counter[str]()
+    for name in names:
+        proposal = name
+        while proposal in found:
+            counts[name] += 1
+            proposal = f"{name}_{counts[name]}"
+        found[proposal] = None
+    return list(found)
+
+
+def only_outputs(program: Program, names: Sequence[str] | None) -> Program:
+    """The program with a list of the outputs of those names."""
+    if names is None:
         return program
-    if unknown := [name for name in outputs if name not in results]:
-        raise InputError(f"outputs: the signature has no output {unknown[0]!r}, but {list(results)}")
-    return with_outputs(program, [results[name] for name in outputs])
+    specs = {spec.name: spec for spec in flatten(program.outputs)}
+    if unknown := [name for name in names if name not in specs]:
+        raise InputError(f"outputs: the signature has no output {unknown[0]!r}, but {list(specs)}")
+    return with_outputs(program, [specs[name] for name in names])
 
 
 def with_outputs(program: Program, outputs: Any) -> Program:

@@ -44,6 +44,9 @@ class WeightsByName:
         stored = self._distinct(layer)
         if [spec.name for spec in needs.weights] == [f"weight_{i}" for i in range(len(stored))]:
             return bind_layer(layer, needs, needs.weights, stored)  # a custom layer takes what there is
+        if layer.class_name == "DenseFeatures":  # "column/embedding_weights", by the order of the columns
+            names = sorted(self._named[layer], key=lambda name: name.rpartition("/")[0])
+            return bind_layer(layer, needs, needs.weights, [self._named[layer][name] for name in names])
         arrays = [self._find(layer, spec) for spec in needs.weights]
         for array in stored:
             if array not in arrays:

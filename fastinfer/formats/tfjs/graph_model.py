@@ -13,7 +13,7 @@ from fastinfer.formats.files import File
 from fastinfer.formats.tensorflow.graph_def import GraphReader, read_signature
 from fastinfer.formats.tensorflow.messages import damaged, parse_dict
 from fastinfer.formats.tensorflow.program import Program, TensorSpec
-from fastinfer.formats.tensorflow.signatures import with_inputs, with_outputs
+from fastinfer.formats.tensorflow.signatures import by_keys, with_inputs, with_outputs
 from fastinfer.formats.tensorflow.tensors import dtype_name, read_shape, stored_dtype
 from fastinfer.formats.tfjs.manifest import read_manifest
 from fastinfer.util.nest import flatten
@@ -25,8 +25,11 @@ def is_graph_model(document: dict[str, Any]) -> bool:
     return isinstance(topology, dict) and "node" in topology
 
 
-def read_graph_model(document: dict[str, Any], file: File, closer: ExitStack) -> Program:
-    """`document` is the parsed `file`. The result captures nothing: its weights are Const nodes."""
+def read_graph_model(document: dict[str, Any], file: File, closer: ExitStack, is_listed: bool) -> Program:
+    """`document` is the parsed `file`. The result captures nothing: its weights are Const nodes.
+
+    Its inputs and outputs are dicts; or if it `is_listed`, as `predict` of TensorFlow.js has them.
+    """
     if document.get("modelInitializer"):
         raise UnsupportedError(f"{file.label} has lookup tables. Load the SavedModel that it was made from.")
     arrays = {array.name: array for array in read_manifest(document, file, closer)}
@@ -47,11 +50,12 @@ def read_graph_model(document: dict[str, Any], file: File, closer: ExitStack) ->
     )
     if captured:
         raise UnsupportedError(f"{file.label} is not frozen: {captured[0].name!r} is a {captured[0].op}.")
-    return graph.program(function, (), inputs, outputs)
+    program = by_keys(graph.program(function, (), inputs, outputs))
+    return _as_predict_takes(document, program) if is_listed else program
 
 
-def as_predict_takes(document: dict[str, Any], program: Program) -> Program:
-    """TensorFlow.js lists inputs and outputs in the file's order. The specs are named after their keys."""
+def _as_predict_takes(document: dict[str, Any], program: Program) -> Program:
+    """TensorFlow.js lists inputs and outputs in the file's order."""
     nodes = [node.get("name") for node in document["modelTopology"]["node"]]
 
     def listed(specs: dict[str, TensorSpec], side: str) -> Any:
@@ -60,8 +64,6 @@ def as_predict_takes(document: dict[str, Any], program: Program) -> Program:
         return found[0] if len(found) == 1 else found
 
     program = with_inputs(program, listed(program.inputs, "inputs"))
-    if not isinstance(program.outputs, dict):  # the caller has chosen some
-        return program
     outputs = listed(program.outputs, "outputs")
     match document:
         case {"userDefinedMetadata": {"structuredOutputKeys": list(keys)}}:

@@ -29,6 +29,7 @@ _REASONS = {
     **dict.fromkeys(("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"), "export the model on a machine without a GPU"),
     **dict.fromkeys(("DecodeBase64", "DecodeImage", "DecodeJpeg", "DecodePng"), "it decodes a file's bytes"),
     **dict.fromkeys(("ParseExample", "ParseExampleV2"), "it parses serialized tf.Example records"),
+    "XlaCallModule": "it holds a program of JAX. Export the model with TensorFlow as the backend of Keras",
     "Placeholder": "nothing feeds it",
 }
 

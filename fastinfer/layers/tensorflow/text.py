@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from fastinfer.formats.tensorflow.graph import Node
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
-from fastinfer.layers.hashes.integers import integer_bucket
-from fastinfer.layers.preprocessing.hashing import string_bucket
+from fastinfer.layers.hashes.integers import crossed, integer_bucket
+from fastinfer.layers.preprocessing.hashing import crossable, string_bucket
 from fastinfer.layers.preprocessing.lookups import find_integers
 from fastinfer.layers.preprocessing.vocabulary import as_bytes
 from fastinfer.layers.tensorflow.kernels import kernel
@@ -36,6 +36,13 @@ class Digits:
     """Integers as strings, which can only be hashed."""
 
     numbers: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class _Crossing:
+    """Each part of a sparse tensor with one bucket in each row. It can only be made dense."""
+
+    buckets: Tensor
 
 
 def is_text(x: Any) -> bool:
@@ -71,7 +78,7 @@ def compare_text(scope: Scope, node: Node, x: Any, y: Any) -> Tensor:
     return is_equal if node.op == "Equal" else ~is_equal
 
 
-@kernel("LookupTableFindV2")
+@kernel("LookupTableFind", "LookupTableFindV2")
 def look_up(scope: Scope, node: Node, table: Table, keys: Any, default: Any) -> Tensor:
     if table.values.dtype.kind in "OSU" or table.values.ndim != 1:
         raise Refusal("a table is implemented only with one number for each key")
@@ -87,7 +94,7 @@ def look_up(scope: Scope, node: Node, table: Table, keys: Any, default: Any) -> 
     return ops.where(is_known, ops.gather(ops.constant(table.values, dtype), positions), default)
 
 
-@kernel("LookupTableSizeV2")
+@kernel("LookupTableSize", "LookupTableSizeV2")
 def table_size(scope: Scope, node: Node, table: Table) -> Tensor:
     return ops.constant(len(table.keys), "int64")
 
@@ -113,6 +120,25 @@ def hash_bucket(scope: Scope, node: Node, x: Any) -> Tensor:
     if isinstance(x, Digits):
         return integer_bucket(x.numbers, buckets, salt)
     return _numbered(scope, x, lambda token: string_bucket(token, buckets, salt))
+
+
+@kernel("SparseCross")
+def cross(scope: Scope, node: Node, *features: Any) -> list[_Crossing]:
+    settings = node.attributes
+    are_columns = all(isinstance(x, Tensor | Text) and x.shape[1:] == (1,) for x in features)
+    if settings["sparse_types"] or not (
+        are_columns and settings["hashed_output"] and settings["num_buckets"]
+    ):
+        raise Refusal("it is implemented only for dense features with one value in a row, and with buckets")
+    numbers = [crossable(scope.call, x) for x in features]
+    return [_Crossing(crossed(numbers, int(settings["num_buckets"]), settings["hash_key"] % 2**64))] * 3
+
+
+@kernel("SparseToDense")
+def to_dense(scope: Scope, node: Node, indices: Any, shape: Any, values: Any, default: Any) -> Tensor:
+    if not (isinstance(values, _Crossing) and indices is shape is values):
+        raise Refusal("sparse tensors are implemented only for a crossing of dense features")
+    return values.buckets
 
 
 @kernel("StringLower", "StringUpper", "StringStrip")
