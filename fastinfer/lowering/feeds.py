@@ -46,6 +46,7 @@ class Feeds(Record, frozen=False):
     readers: list[Reader] = field(default_factory=list)  # one for each tensor
     needs_python: bool = False
     pads_to_longest: bool = False  # of a batch, so that a row's result depends on its batch
+    has_one_row: bool = False  # as the inputs are declared
     first_states: dict[int, NDArray[Any]] = field(default_factory=dict)  # as in `Lowered`
 
     def connect(self, port: Port, position: int) -> Masked:
@@ -57,6 +58,7 @@ class Feeds(Record, frozen=False):
             dims.BATCH if axis == 0 else dims.symbol(f"in{position}_{axis}") if size is None else size
             for axis, size in enumerate(port.shape)
         )
+        self.has_one_row = port.shape[0] == 1
         if port.dtype == "string":
             self.needs_python = True
             return Masked(Text(port.name, shape, lambda given: _strings(port, given[position])))
@@ -68,6 +70,8 @@ class Feeds(Record, frozen=False):
         self.needs_python = True
         self.pads_to_longest |= None in shape
         sizes = [dims.symbol(f"text{len(self.tensors)}") if size is None else size for size in shape]
+        if self.has_one_row and str(dims.BATCH) not in dims.symbols_in(*sizes):  # it comes from `only_row`
+            return _only_row(self._add(name, (dims.BATCH, *sizes), dtype, lambda given: read(given)[None]))
         return self._add(name, tuple(sizes), dtype, read)
 
     def open_size(self) -> dims.Symbolic:
@@ -95,10 +99,14 @@ class Feeds(Record, frozen=False):
 
 def only_row(port: Port, x: Masked) -> Masked:
     """The value of an input that is no batch, and has come as the one row of one."""
-    if not isinstance(x.value, Tensor):
-        raise UnsupportedError(f"input {port.name!r}: strings must come in a batch, as must the other inputs")
-    checked = ops.require(x.value, dims.BATCH, "==", 1, "its inputs are no batch, so they make one row")
-    return Masked(ops.reshape(checked, checked.shape[1:]), half=x.half)
+    if isinstance(text := x.value, Text):
+        return Masked(Text(port.name, text.shape[1:], lambda given: text.read(given)[0, ...]))
+    return Masked(_only_row(x.value), half=x.half)
+
+
+def _only_row(x: Tensor) -> Tensor:
+    checked = ops.require(x, dims.BATCH, "==", 1, "its inputs are no batch, so they make one row")
+    return ops.reshape(checked, x.shape[1:])
 
 
 def _strings(port: Port, given: Any) -> NDArray[np.object_]:

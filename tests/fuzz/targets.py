@@ -17,6 +17,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+from folder_targets import checkpoints, saved_models, tfjs
 
 import fastinfer
 from fastinfer.compiler import Build
@@ -397,7 +398,10 @@ def tables(choices):
             flatten([part.inputs for part in parts])
 
 
-TARGETS = {x.__name__: x for x in (config_and_wiring, weight_binding, bytecode, requests, tables)}
+TARGETS = {
+    x.__name__: x
+    for x in (config_and_wiring, weight_binding, saved_models, checkpoints, tfjs, bytecode, requests, tables)
+}
 
 
 def is_accepted(target, data):

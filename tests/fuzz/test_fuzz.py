@@ -8,6 +8,7 @@ from targets import TARGETS, Choices, is_accepted
 from fastinfer import InputError
 
 CASES = {"config_and_wiring": 60, "weight_binding": 40, "bytecode": 300, "requests": 1500, "tables": 300}
+CASES |= {"saved_models": 60, "checkpoints": 100, "tfjs": 100}
 # The inputs of the target "tables", each with the message that refuses it.
 REFUSED_TABLES = {
     "0ad30ad30a": "no readable Parquet file",

@@ -20,7 +20,8 @@ def saved_operands(call: LayerCall, args: Sequence[Any], kwargs: dict[str, Any])
     traces = call.walker.saved.code.traces[call.layer]
     found = [(x, pairs) for x in traces if (pairs := _filled(x, args, kwargs, call.training)) is not None]
     if not found:
-        raise call.unsupported("none of its saved functions takes the arguments of this call")
+        mode = ", with training=True" * call.training
+        raise call.unsupported(f"none of its saved functions takes the arguments of this call{mode}")
     # The config leaves out the arguments that are at their defaults, and the functions do not mark those.
     settings = [[x for x in flatten([value for _, value in pairs]) if _is_setting(x)] for _, pairs in found]
     if any(each != settings[0] for each in settings):

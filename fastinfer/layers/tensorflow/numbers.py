@@ -165,6 +165,13 @@ def _item(vector: Tensor, i: int) -> Tensor:
     return ops.reshape(vector, ()) if vector.shape == (1,) else ops.index(vector, [i])
 
 
+@kernel("SparseMatMul")
+def product_with_zeros(scope: Scope, node: Node, a: Tensor, b: Tensor) -> Any:
+    """Its operands are dense, and only hinted to hold many zeros."""
+    attributes = {key: value for key, value in node.attributes.items() if key.startswith("transpose")}
+    return scope.by_table(node._replace(op="MatMul", attributes=attributes), a, b)
+
+
 @kernel("Erfc")
 def erfc(scope: Scope, node: Node, x: Tensor) -> Any:
     [y] = scope.by_table(node, x)

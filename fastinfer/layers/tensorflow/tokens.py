@@ -37,7 +37,8 @@ _ON_EACH_TOKEN = (
 _WHOLE_PARTITIONS = (["FIRST_DIM_SIZE", "VALUE_ROWIDS"], ["ROW_SPLITS"])
 _REFUSAL = "the tokens of a split text can only be looked up or hashed, and then padded or counted"
 _ON_SIZES = (
-    "Add", "AddV2", "Cast", "ConcatV2", "Greater", "Max", "Mul", "Pack", "Prod", "Shape", "Size", "StridedSlice",
+    "Add", "AddV2", "Cast", "ConcatV2", "Greater", "Max", "Mul", "Pack", "Prod", "Shape", "Size",
+    "StridedSlice",
 )  # fmt: skip
 
 

@@ -1,32 +1,26 @@
-"""Runs what the readers give: a `Program` node by node in TensorFlow, and a config with its weights."""
+"""Models to save in TensorFlow's formats, and ways to compare what comes back."""
 
-import inspect
-import json
-import os
-import random
-from contextlib import ExitStack
+import pickle
 
 import numpy as np
-from fuzz.targets import Choices
+from reference import assert_close, normal
 
-from fastinfer.errors import FastInferError
-from fastinfer.formats import ModelFile
-from fastinfer.formats.keras.config import read_network
-from fastinfer.formats.keras.releases import identify_writer
-from fastinfer.formats.tensorflow.program import Table, Variable
-from fastinfer.lowering.lower import lower
+import fastinfer
+
+WORDS = np.array([b"b", b"caf\xc3\xa9", b"?", b"a"], object)
 
 
-def network_of(config, version=None):
-    writer = identify_writer(config, version, None, "tensorflow")
-    return read_network(config, writer), writer
+def assert_signature_agrees(folder, *calls, signature="serving_default"):
+    """The model and its pickle give what TensorFlow does, in one call after the other."""
+    import tensorflow as tf
 
-
-def weights_of(config, store_for, version=None):
-    """What `get_weights()` would give, once the lowering has said what each layer needs."""
-    network, writer = network_of(config, version)
-    saved = ModelFile(json.dumps(config), network, writer, store_for(network), {}, ExitStack())
-    return list(saved.read_weights(lower(saved).needs).values())
+    loaded, model = tf.saved_model.load(folder), fastinfer.load(folder, signature=signature)
+    twin = pickle.loads(pickle.dumps(model))
+    for x in calls:
+        results = loaded.signatures[signature](**{key: tf.constant(each) for key, each in x.items()})
+        for each in (model, twin):
+            assert_close(each.predict(x), {key: np.asarray(y) for key, y in results.items()})
+    return model
 
 
 def randomize(model):
@@ -62,7 +56,7 @@ def varied_model(keras, shares=True):
         layers.Dense(4, activation=layers.PReLU()),
         layers.DepthwiseConv1D(1),
         layers.SeparableConv1D(4, 1),
-        layers.Normalization(),
+        normalization := layers.Normalization(),
         layers.LayerNormalization(),
     ):
         x = layer(x)
@@ -70,81 +64,106 @@ def varied_model(keras, shares=True):
     x = layers.AdditiveAttention()([x, x])
     model = keras.Model(first, x)
     model(np.ones((1, 3, 4), "float32"))  # only a call builds an activation
-    return randomize(model)
+    randomize(model)
+    normalization.finalize_state()  # Keras 3 would go on with the statistics from before
+    return model
 
 
-def run(program, *inputs):
+def edit(folder, change):
+    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+    message = SavedModel.FromString((folder / "saved_model.pb").read_bytes())
+    change(message.meta_graphs[0])
+    (folder / "saved_model.pb").write_bytes(message.SerializeToString())
+
+
+def lookup_tables(folder):
+    """Tables that are filled from constants and from files."""
     import tensorflow as tf
 
-    def captured(capture):
-        if isinstance(capture, Variable):
-            return tf.Variable(capture.array.read())
-        if isinstance(capture, Table):
-            columns = [x.tolist() if x.dtype == object else x for x in (capture.keys, capture.values)]
-            return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(*columns), columns[1][0])
-        return tf.constant(capture)
-
-    alive = [captured(capture) for capture in program.captures]
-    handles = [getattr(x, "handle", getattr(x, "resource_handle", x)) for x in alive]
-    results = _call(program.function, program.library, [*map(tf.constant, inputs), *handles])
-    return [result.numpy() for result in results]
-
-
-def _call(function, library, arguments):
-    values = {name: [value] for name, value in zip(function.parameters, arguments, strict=True)}
-
-    def value(edge):
-        if edge.node not in values:
-            node = function.nodes[edge.node]
-            values[edge.node] = _apply(node, library, [value(source) for source in node.inputs])
-        return values[edge.node][edge.position]
-
-    return [value(edge) for edge in function.results]
+    (folder / "words.txt").write_bytes(b"a\r\nb\r\ncaf\xc3\xa9")
+    (folder / "pairs.txt").write_bytes(b"7,a\n9,b\n1,?\n")
+    from_file = tf.lookup.TextFileInitializer
+    initializers = [
+        tf.lookup.KeyValueTensorInitializer(["a", "b", "a"], tf.constant([5, 6, 5], tf.int64)),
+        from_file(str(folder / "words.txt"), tf.string, -2, tf.int64, -1, value_index_offset=2),
+        from_file(
+            str(folder / "pairs.txt"),
+            tf.string,
+            1,
+            tf.int64,
+            0,
+            vocab_size=2,
+            delimiter=",",
+            value_index_offset=1,
+        ),
+    ]
+    return [tf.lookup.StaticHashTable(initializer, -1) for initializer in initializers]
 
 
-def _apply(node, library, inputs):
+def save_module(folder, width=4):
     import tensorflow as tf
-    from tensorflow.python.framework import op_def_registry
 
-    attributes = dict(node.attributes)
-    if node.op == "Const":
-        return [tf.constant(attributes["value"], attributes["dtype"])]
-    if node.op.endswith("PartitionedCall"):
-        return _call(library[attributes["f"]], library, inputs)
-    if node.op.endswith("While"):
-        while _call(library[attributes["cond"]], library, inputs)[0]:
-            inputs = _call(library[attributes["body"]], library, inputs)
-        return inputs
-    if node.op.endswith("If"):
-        return _call(library[attributes["then_branch" if inputs[0] else "else_branch"]], library, inputs[1:])
-    operation, arguments = getattr(tf.raw_ops, node.op), {}
-    names = inspect.signature(operation).parameters  # Python renames some
-    for name, argument in zip(names, op_def_registry.get(node.op).input_arg, strict=False):
-        if argument.number_attr or argument.type_list_attr:
-            count = node.attributes.get(argument.number_attr) or len(attributes[argument.type_list_attr])
-            arguments[name], inputs = inputs[:count], inputs[count:]
-        else:
-            arguments[name], *inputs = inputs
-        for inferred in (argument.type_attr, argument.number_attr, argument.type_list_attr):
-            attributes.pop(inferred, None)
-    if "squeeze_dims" in attributes:
-        attributes["axis"] = attributes.pop("squeeze_dims")
-    for name in attributes.keys() & {"shape", "element_shape"}:
-        attributes[name] = tf.TensorShape(attributes[name])
-    return tf.nest.flatten(operation(**arguments, **attributes))
+    module = tf.Module()
+    module.weight = tf.Variable(np.linspace(-1, 1, width, dtype="float32"), name="weight")
+    module.tables = [
+        *lookup_tables(folder.parent),
+        tf.lookup.experimental.MutableHashTable(tf.string, tf.int64, 0),
+    ]
+    module.tables[-1].insert(["b", "?"], tf.constant([3, 4], tf.int64))
+    offset = tf.constant([1.0, 2.0])
+
+    @tf.function(
+        input_signature=[tf.TensorSpec([None, 3, width], name="x"), tf.TensorSpec([], tf.int32, "n")]
+    )
+    def numbers(x, n):
+        x = tf.while_loop(
+            lambda i, x: i < n, lambda i, x: (i + 1, x * module.weight + 1), (0, x), maximum_iterations=5
+        )[1]
+        values, indices = tf.math.top_k(tf.split(x, 3, axis=1)[2], 2)
+        return {"values": values + offset, "indices": indices}
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.string)])
+    def ids(words):
+        return {"ids": tf.stack([table.lookup(words) for table in module.tables])}
+
+    tf.saved_model.save(module, folder, {"numbers": numbers, "ids": ids})
+    return folder
 
 
-def fuzz(target, count):
-    """Calls `target` with seeded choices. FUZZ_FACTOR in the environment multiplies how often."""
-    rng, outcomes = random.Random(0), set()
-    for _ in range(count * int(os.environ.get("FUZZ_FACTOR", 1))):
-        data = rng.randbytes(64)
-        try:
-            target(Choices(data))
-            outcomes.add(True)
-        except FastInferError:
-            outcomes.add(False)
-        except Exception as error:
-            error.add_note(f"input {data.hex()}")
-            raise
-    assert outcomes == {True, False}
+def save_session(folder):
+    """Gives an input and its results for each signature."""
+    import tensorflow as tf
+
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        x, words = v1.placeholder("float32", (None, 3, 4)), v1.placeholder("string", (None,))
+        old = v1.get_variable("old", (4,), use_resource=False)
+        new = v1.get_variable("new", (4,), use_resource=True)
+        [part] = v1.get_variable("whole", (4,), partitioner=v1.fixed_size_partitioner(1))
+        halves = tf.split(x, 2)
+        y = (halves[0] * old + new) * part + halves[1]
+        ids = tf.stack([table.lookup(words) for table in lookup_tables(folder.parent)])
+        v1.train.AdamOptimizer().minimize(tf.reduce_sum(y))
+        session.run([v1.global_variables_initializer(), v1.tables_initializer()])
+        signature = v1.saved_model.predict_signature_def
+        builder = v1.saved_model.Builder(str(folder))
+        builder.add_meta_graph_and_variables(
+            session,
+            ["serve"],
+            {
+                "serving_default": signature({"x": x, "words": words}, {"y": y, "ids": ids}),
+                "inner": signature({"x": x, "half": halves[1]}, {"y": y}),
+            },
+            assets_collection=v1.get_collection(v1.GraphKeys.ASSET_FILEPATHS),
+            main_op=v1.tables_initializer(),
+        )
+        builder.save()
+        rows, half = normal(2, 3, 4), normal(1, 3, 4, seed=1)
+        return {
+            "serving_default": (
+                {"x": rows, "words": WORDS},
+                session.run({"ids": ids, "y": y}, {x: rows, words: WORDS}),
+            ),
+            "inner": ({"x": rows, "half": half}, session.run({"y": y}, {x: rows, halves[1]: half})),
+        }

@@ -1,20 +1,21 @@
 """Checkpoints that TensorFlow and both generations of Keras wrote."""
 
-import json
 import shutil
 import struct
+import textwrap
 from contextlib import ExitStack
 
 import cramjam
 import numpy as np
 import pytest
-from formats.saved_models.support import assert_same_arrays, network_of, randomize, varied_model, weights_of
+from formats.saved_models.support import assert_same_arrays, randomize, varied_model
+from reference import assert_close, normal
 
-from fastinfer.errors import ModelFileError, UnsupportedError
+import fastinfer
+from fastinfer.errors import ModelFileError
 from fastinfer.formats import limits
 from fastinfer.formats.files import open_file
 from fastinfer.formats.tensorflow.checkpoint import Checkpoint
-from fastinfer.formats.tensorflow.layer_objects import checkpoint_weights
 from fastinfer.formats.tensorflow.paths import find_checkpoint
 from fastinfer.formats.tensorflow.sorted_table import MAGIC, checksum, read_table
 
@@ -36,11 +37,7 @@ def read(folder):
 
 
 def restored(model, folder):
-    with ExitStack() as closer:
-        checkpoint = Checkpoint(folder, "c", closer)
-        return weights_of(
-            json.loads(model.to_json()), lambda network: checkpoint_weights(checkpoint, network)
-        )
+    return fastinfer.load(model.to_json().encode(), weights=folder / "c").get_weights()
 
 
 def dense_model(keras, *units):
@@ -121,12 +118,48 @@ def test_damage_names_the_file(tmp_path, name):
         read(tmp_path)
 
 
-def test_a_variable_in_slices_is_refused(tmp_path):
+def save_slices(folder, whole, *boxes):
+    texts = [":".join(f"{x.start},{x.stop - x.start}" if x.stop else "-" for x in box) for box in boxes]
     tf.raw_ops.SaveV2(
-        prefix=str(tmp_path / "c"), tensor_names=["w"], shape_and_slices=["4 0,2"], tensors=[[1.0, 2.0]]
+        prefix=str(folder / "c"),
+        tensor_names=["w"] * len(boxes),
+        shape_and_slices=[" ".join([*map(str, whole.shape), text]) for text in texts],
+        tensors=[whole[box] for box in boxes],
     )
-    with ExitStack() as closer, pytest.raises(UnsupportedError, match="slices"):
-        Checkpoint(tmp_path, "c", closer).array("w")
+
+
+def test_a_variable_in_slices(tmp_path):
+    whole, at = normal(9000, 3), np.s_
+    save_slices(tmp_path, whole, at[8200:9000, :], at[0:63, :], at[63:8200, 0:1], at[63:8200, 1:3])
+    np.testing.assert_array_equal(read(tmp_path)["w"], whole, strict=True)
+    for boxes in ([at[0:63, :]], [at[0:4500, :], at[4000:8500, :]]):
+        save_slices(tmp_path, whole, *boxes)
+        with pytest.raises(ModelFileError, match=r"c\.index.*do not make a whole"):
+            read(tmp_path)
+
+
+def test_a_sharding_policy_and_every_spelling_of_the_path(keras, tmp_path):
+    model, policy = dense_model(keras, 50, 2), tf.train.experimental.MaxShardSizePolicy(300)
+    options = tf.train.CheckpointOptions(experimental_sharding_callback=policy)
+    tf.train.Checkpoint(model=model).save(tmp_path / "c", options)
+    assert len(list(tmp_path.glob("*.data-*"))) > 3
+    for name in ("", "c-1", "c-1.index"):
+        fast = fastinfer.load(model.to_json().encode(), weights=tmp_path / name)
+        assert_close(fast.predict(normal(2, 3)), model(normal(2, 3)).numpy())
+
+
+def test_the_two_lines_for_weights_that_come_alone(keras2, tmp_path):
+    trained = dense_model(keras2, 2)
+    for written, given in (("c", "c.index"), ("w.h5", "w.h5")):
+        trained.save_weights(str(tmp_path / written))
+        with pytest.raises(ModelFileError, match="only weights") as caught:
+            fastinfer.load(tmp_path / given)
+        model = keras2.models.clone_model(trained)
+        exec(
+            textwrap.dedent(str(caught.value).partition("\n")[2]),
+            names := {"model": model, "fastinfer": fastinfer},
+        )
+        assert_same_arrays(names["fast"].get_weights(), trained.get_weights())
 
 
 def test_every_way_to_name_a_checkpoint(tmp_path):
@@ -201,12 +234,11 @@ def test_one_of_several_models(keras, tmp_path):
         restored(small, tmp_path)
 
 
-def test_forgotten_layers_need_no_account(keras, tmp_path):
-    model = dense_model(keras, 4, 2)
-    tf.train.Checkpoint(model).write(str(tmp_path / "c"))
-    network, _ = network_of(json.loads(model.to_json()))
-    with ExitStack() as closer:
-        store = checkpoint_weights(Checkpoint(tmp_path, "c", closer), network)
-    assert store.found_for(network.layers[2]) == [("", (4, 2), ""), ("", (2,), "")]
-    store.forget(network.layers[2:])
-    assert [array.shape for array in store.arrays()] == [(3, 4), (4,)]
+def test_outputs_need_no_account_of_a_later_layer(keras, tmp_path):
+    class Custom(keras.layers.Dense):
+        pass
+
+    model = keras.Sequential([keras.Input((3,)), first := keras.layers.Dense(4), Custom(2)])
+    tf.train.Checkpoint(randomize(model)).write(str(tmp_path / "c"))
+    fast = fastinfer.load(model.to_json().encode(), weights=tmp_path / "c", outputs=[first.name])
+    assert_same_arrays(fast.get_weights(), first.get_weights())

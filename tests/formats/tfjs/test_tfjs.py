@@ -1,23 +1,17 @@
 """TensorFlow.js models, written here as its converter and its own `save` write them."""
 
 import json
+import pickle
 import struct
 from contextlib import ExitStack
 
 import numpy as np
 import pytest
-from formats.saved_models.support import (
-    assert_same_arrays,
-    fuzz,
-    network_of,
-    randomize,
-    run,
-    varied_model,
-    weights_of,
-)
+from formats.saved_models.support import assert_same_arrays, randomize, varied_model
+from reference import assert_close
 
+import fastinfer
 from fastinfer.errors import ModelFileError
-from fastinfer.formats import tfjs
 from fastinfer.formats.files import open_file
 from fastinfer.formats.tfjs.manifest import read_manifest
 
@@ -50,20 +44,14 @@ def write(folder, document, weights, quantization=None, shard_bytes=100):
     return document
 
 
-def read(folder, reader, closer):
-    file = open_file(folder / "model.json", closer)
-    return reader(json.loads(file.read_text()), file, closer)
-
-
 def arrays(folder):
     with ExitStack() as closer:
-        return [array.read() for array in read(folder, read_manifest, closer)]
+        file = open_file(folder / "model.json", closer)
+        return [array.read() for array in read_manifest(json.loads(file.read_text()), file, closer)]
 
 
 def restored(folder):
-    with ExitStack() as closer:
-        model = read(folder, tfjs.read_layers_model, closer)
-        return weights_of(model.config, model.weights, model.version)
+    return fastinfer.load(folder).get_weights()
 
 
 def convert(keras, model, folder):
@@ -111,7 +99,10 @@ def test_a_shard_outside_the_folder_is_not_opened(tmp_path):
 def test_a_converted_model(keras, tmp_path):
     model = varied_model(keras, shares=False)
     convert(keras, model, tmp_path)
-    assert_same_arrays(restored(tmp_path), model.get_weights())
+    fast, x = pickle.loads(pickle.dumps(fastinfer.load(tmp_path))), np.stack([X] * 3, 1)
+    assert_same_arrays(fast.get_weights(), model.get_weights())
+    assert_close(fast.predict(x), model(x).numpy(), 1e-4)
+    assert "model.o" in [path.name for path in fast.export(tmp_path / "c")]
 
 
 def test_namesakes_in_nested_models(keras, tmp_path):
@@ -163,7 +154,6 @@ def saved_by_tfjs(folder):
 
 def test_a_model_that_tfjs_saved(tmp_path):
     document, weights = saved_by_tfjs(tmp_path)
-    assert not tfjs.is_graph_model(document)
     assert_same_arrays(restored(tmp_path), list(weights.values()))
     write(tmp_path, document, [*weights.items(), ("other/kernel", X)])
     with pytest.raises(ModelFileError, match=r"'other/kernel'.*left over"):
@@ -202,28 +192,8 @@ def graph_model(folder, has_signature=True):
 
 @pytest.mark.parametrize(("has_signature", "output"), [(True, "best"), (False, "Identity")])
 def test_a_graph_model(tmp_path, has_signature, output):
-    document, expected = graph_model(tmp_path, has_signature)
-    assert tfjs.is_graph_model(document)
-    with ExitStack() as closer:
-        program = read(tmp_path, tfjs.read_graph_model, closer)
-    assert [(key, x.dtype, x.shape) for key, x in program.inputs.items()] == [("x", "float32", (None, 4))]
-    assert list(program.outputs) == [output]
-    assert_same_arrays(run(program, X), [expected])
-
-
-@pytest.mark.parametrize("make", [saved_by_tfjs, graph_model])
-def test_random_damage_gives_a_result_or_a_clear_error(tmp_path, make):
-    whole, _ = make(tmp_path)
-
-    def target(choices):
-        document = choices.damaged_json(whole)
-        with ExitStack() as closer:
-            file = open_file(tmp_path / "model.json", closer)
-            if tfjs.is_graph_model(document):
-                tfjs.read_graph_model(document, file, closer)
-            else:
-                model = tfjs.read_layers_model(document, file, closer)
-                for array in model.weights(network_of(model.config, model.version)[0]).arrays():
-                    array.read()
-
-    fuzz(target, 200)
+    expected = graph_model(tmp_path, has_signature)[1].numpy()
+    model = fastinfer.load(tmp_path / "model.json")
+    assert [(x.name, x.dtype, x.shape) for x in model.inputs] == [("x", "float32", (None, 4))]
+    assert_close(pickle.loads(pickle.dumps(model)).predict(X), expected)
+    assert_close(fastinfer.load(tmp_path, signature="serving_default").predict({"x": X}), {output: expected})
