@@ -71,3 +71,10 @@ def workers_of(server: subprocess.Popen[bytes]) -> list[int]:
             if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes():
                 workers.append(int(pid))
     return workers
+
+
+def processor_seconds(server: subprocess.Popen[bytes]) -> float:
+    """What it and its workers have used so far. Only on Linux."""
+    statuses = (Path(f"/proc/{pid}/stat").read_text() for pid in (server.pid, *workers_of(server)))
+    ticks = sum(int(field) for status in statuses for field in status.rpartition(")")[2].split()[11:13])
+    return ticks / os.sysconf("SC_CLK_TCK")

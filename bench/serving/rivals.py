@@ -1,16 +1,11 @@
 """The servers that `fastinfer serve` is measured against:  python -m bench.serving.rivals NAME PORT MODEL"""
 
+import asyncio
 import sys
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 _CONSTANT = b'{"predictions":[[0.5]]}'
-
-
-async def granian_constant(scope: Any, protocol: Any) -> None:
-    if scope.method == "POST":
-        await protocol()
-    protocol.response_bytes(200, [("content-type", "application/json")], _CONSTANT)
 
 
 async def uvicorn_constant(scope: Any, receive: Any, send: Any) -> None:
@@ -21,43 +16,55 @@ async def uvicorn_constant(scope: Any, receive: Any, send: Any) -> None:
     await send({"type": "http.response.body", "body": _CONSTANT})
 
 
-def _load_constant() -> Any:
-    from fastinfer.serve.worker import tune_interpreter
+async def empty_grpc(port: str) -> None:
+    import grpc
 
-    tune_interpreter()
-    return granian_constant
+    async def predict(request: bytes, context: object) -> bytes:
+        return b""
+
+    server, methods = grpc.aio.server(), {"Predict": grpc.unary_unary_rpc_method_handler(predict)}
+    service = grpc.method_handlers_generic_handler("tensorflow.serving.PredictionService", methods)
+    server.add_generic_rpc_handlers([service])
+    server.add_insecure_port(f"127.0.0.1:{port}")
+    await server.start()
+    await asyncio.Future()
 
 
-def keras_application(path: str) -> Any:
+def fastapi_application(run: Callable[[Any], Any]) -> Any:
     """At its quickest: on the event loop, and without validation."""
-    import keras
     import numpy as np
     from fastapi import FastAPI, Request
     from fastapi.responses import JSONResponse
 
-    model, application = keras.saving.load_model(path), FastAPI()
-
     async def predict(request: Request) -> JSONResponse:
-        results = model.predict_on_batch(np.array((await request.json())["instances"], "float32"))
-        return JSONResponse({"predictions": [y.tolist() for y in keras.tree.flatten(results)]})
+        results = run(np.array((await request.json())["instances"], "float32"))
+        outputs = results if isinstance(results, list | tuple) else [results]
+        return JSONResponse({"predictions": [y.tolist() for y in outputs]})
 
+    application = FastAPI()
     application.add_api_route("/v1/models/model:predict", predict, methods=["POST"])
     return application
 
 
+def _application(name: str, model: str) -> Any:
+    if name == "keras":
+        import keras
+
+        return fastapi_application(keras.saving.load_model(model).predict_on_batch)
+    import fastinfer
+
+    return fastapi_application(fastinfer.load(model).predict) if name == "fastapi" else uvicorn_constant
+
+
 def main(name: str, port: str, model: str) -> None:
-    if name == "granian":
-        from fastinfer.serve.launch import Http, http_server
-
-        http_server(Http("127.0.0.1", int(port)), 1, 30, Path()).serve(
-            None, _load_constant, wrap_loader=False
-        )
-        return
     import uvicorn
+    import uvloop
 
-    application = keras_application(model) if name == "keras" else uvicorn_constant
+    if name == "grpc":
+        uvloop.run(empty_grpc(port))
+        return
     uvicorn.run(
-        application,
+        _application(name, model),
         port=int(port),
         loop="uvloop",
         http="httptools",

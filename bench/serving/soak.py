@@ -1,4 +1,4 @@
-"""Soak the server on loopback: many connections, malformed requests, version swaps and a killed worker.
+"""Soak the server on loopback: many connections, malformed requests, swaps, SIGHUP and killed workers.
 
 Every answer is checked against Keras. It needs Linux, and exits with 1 if anything went wrong.
 """
@@ -23,7 +23,7 @@ from bench.serving.process import free_port, running, workers_of
 from fastinfer.graph.oracle import Array
 
 CONNECTIONS, SWAPS, WORKERS = 64, 20, 2
-_KILL_AFTER_SWAP, _SETTLED_AFTER_SWAP = 3, 8
+_KILLS_AFTER_SWAPS, _SETTLED_AFTER_SWAP = (3, 6), 12
 _FLAT_MEGABYTES = 8
 _FEATURES, _ROW_COUNTS = 16, (1, 1, 1, 2, 40)  # one row runs inline, and forty go through the queue
 _MALFORMED = [
@@ -107,27 +107,36 @@ class Soak:
             self.serving[number] = fitting[0] if fitting else 0
 
     async def run(self, server: Popen[bytes]) -> int:
-        """Returns how many requests were lost outside the killed worker."""
+        """Returns how many requests were lost outside a killed worker."""
         clients = [asyncio.create_task(self.client(number)) for number in range(CONNECTIONS)]
+        kills: list[tuple[float, set[int]]] = []  # when, and the clients of the other worker
         for swap in range(1, SWAPS + 1):
             for _ in range(2):
                 self.publish(swap + 1)
                 await asyncio.sleep(0.5)
+                server.send_signal(signal.SIGHUP)
             async with asyncio.timeout(60):
                 while list(self.serving.values()) != [swap + 1] * CONNECTIONS:
                     await asyncio.sleep(0.05)
-            if swap == _KILL_AFTER_SWAP:
+            if swap in _KILLS_AFTER_SWAPS:
+                while not all(
+                    map(_client_ports, workers_of(server))
+                ):  # the last replacement has yet to serve
+                    await asyncio.sleep(0.05)
                 survivor, victim = workers_of(server)
                 os.kill(victim, signal.SIGSTOP)
                 killed_at = time.monotonic()
                 await asyncio.sleep(0.3)  # so that the survivor has accepted all that are its own
-                spared = _client_ports(survivor)
+                kills.append((killed_at, _client_ports(survivor)))
                 os.kill(victim, signal.SIGKILL)
             elif swap >= _SETTLED_AFTER_SWAP:
                 self.megabytes.append(max(map(_resident_megabytes, workers_of(server))))
         for client in clients:
             client.cancel()
-        return sum(port in spared or not 0 <= when - killed_at < 2 for port, when in self.losses)
+        return sum(
+            all(port in spared or not 0 <= when - killed_at < 2 for killed_at, spared in kills)
+            for port, when in self.losses
+        )
 
 
 def _client_ports(pid: int) -> set[int]:
@@ -136,7 +145,7 @@ def _client_ports(pid: int) -> set[int]:
         with suppress(OSError):
             sockets.add(str(descriptor.readlink()))
     connections = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
-    return {int(x[2].split(":")[1], 16) for x in connections if f"socket:[{x[9]}]" in sockets}
+    return {int(x[2].split(":")[1], 16) for x in connections if f"socket:[{x[9]}]" in sockets} - {0}
 
 
 def _resident_megabytes(pid: int) -> float:
@@ -161,7 +170,7 @@ def main() -> int:
     half = len(soak.megabytes) // 2
     early, late = max(soak.megabytes[:half]), max(soak.megabytes[half:])
     print(f"{CONNECTIONS} connections, {SWAPS} swaps: {dict(soak.counts)}")
-    print(f"Lost: {len(soak.losses) - stray_losses} in the killed worker, and {stray_losses} elsewhere")
+    print(f"Lost: {len(soak.losses) - stray_losses} in killed workers, and {stray_losses} elsewhere")
     print(
         f"{workers} workers at the end. The larger had up to {early:.1f} MB early on, and {late:.1f} MB late"
     )

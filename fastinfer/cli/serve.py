@@ -8,24 +8,35 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+from fastinfer import __version__
 from fastinfer.cli.arguments import add_loading, positive_int, running_options
 from fastinfer.errors import InputError, UnsupportedError
 from fastinfer.runtime.cores import usable_cores
 from fastinfer.runtime.options import Options
-from fastinfer.serve.settings import METRICS_PATH, Batching, Grpc, Limits, Loading, ModelSource, Settings, Tls
+from fastinfer.serve.settings import (
+    METRICS_PATH,
+    Batching,
+    Grpc,
+    Http,
+    Limits,
+    Loading,
+    ModelSource,
+    Settings,
+    Tls,
+)
 from fastinfer.serve.status import log, start_logging
 
-_PACKAGES = ("granian", "grpc", "orjson", "prometheus_client")
+_PACKAGES = ("grpc", "httptools", "orjson", "prometheus_client", "uvloop")
 
 # TensorFlow Serving's flags that have no meaning here.
 _IGNORED = """
-    allow_version_labels_for_unavailable_models enable_grpc_healthcheck_service enable_model_warmup
+    allow_version_labels_for_unavailable_models skip_initialize_tpu
     enable_per_model_batching_parameters enable_profiler enable_signature_method_name_check
     flush_filesystem_caches grpc_max_threads load_retry_interval_micros max_num_load_retries mixed_precision
     num_load_threads num_request_iterations_for_warmup num_tflite_interpreters_per_pool num_tflite_pools
     num_unload_threads per_process_gpu_memory_fraction platform_config_file prefer_tflite_model
     remove_unused_fields_from_bundle_metagraph rest_api_num_threads saved_model_tags
-    tensorflow_inter_op_parallelism tensorflow_session_config_file tensorflow_session_parallelism
+    tensorflow_inter_op_parallelism tensorflow_session_config_file
     thread_pool_factory_config_file xla_cpu_compilation_enabled xla_gpu_compilation_enabled
 """
 
@@ -33,6 +44,7 @@ _IGNORED = """
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", nargs="?", metavar="MODEL", help="one model, or a folder of numbered versions")
+    add("--model_dir", metavar="FOLDER", help="as in KServe: numbered versions, or the files of one model")
     add_loading(parser)
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--workers", type=positive_int, default=1, metavar="N", help="processes (default: 1)")
@@ -57,19 +69,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("as in TensorFlow Serving").add_argument
     add("--model_name", metavar="NAME", help="default: the name of MODEL, or else 'default'")
     add("--model_base_path", metavar="FOLDER")
-    add("--port", type=_port, default=8500, metavar="N", help="of gRPC; 0 for none (default: 8500)")
-    add("--rest_api_port", type=_port, default=8501, metavar="N", help="0 for none (default: 8501)")
-    add("--rest_api_timeout_in_ms", type=positive_int, default=30_000, metavar="N")
+    add(
+        "--port",
+        "--grpc_port",
+        type=_port,
+        default=8500,
+        metavar="N",
+        help="of gRPC; 0 for none (default: 8500)",
+    )
+    add(
+        "--rest_api_port",
+        "--http_port",
+        type=_port,
+        default=8501,
+        metavar="N",
+        help="0 for none (default: 8501)",
+    )
+    add("--rest_api_timeout_in_ms", type=_timeout, default=30_000, metavar="N")
     add("--file_system_poll_wait_seconds", type=_period, default=1, metavar="SECONDS")
     add("--model_config_file_poll_wait_seconds", type=_period, default=0, metavar="SECONDS")
-    add("--tensorflow_intra_op_parallelism", type=int, default=0, metavar="N", help="the same as --threads")
+    threads = "--tensorflow_intra_op_parallelism", "--tensorflow_session_parallelism"
+    add(*threads, type=int, default=0, metavar="N", help="the same as --threads")
     add("--grpc_socket_path", metavar="FILE")
     add("--grpc_channel_arguments", default="", metavar="KEY=VALUE,...")
     for name in ("model_config", "batching_parameters", "monitoring_config", "ssl_config"):
         add(f"--{name}_file", type=lambda text: Path(text) if text else None, metavar="FILE")
     for name in ("enable_batching", "rest_api_enable_cors_support", "enable_serialization_as_tensor_content"):
         add(f"--{name}", nargs="?", type=_boolean, const=True, default=False, metavar="BOOL")
-    add("--use_alts_credentials", nargs="?", type=_boolean, const=True, help=argparse.SUPPRESS)
+    add("--enable_model_warmup", nargs="?", type=_boolean, const=True, default=True, metavar="BOOL")
+    add("--version", action="version", version=f"fastinfer {__version__}")
+    for name in ("use_alts_credentials", "enable_grpc_healthcheck_service"):  # that service is always on
+        add(f"--{name}", nargs="?", type=_boolean, const=True, help=argparse.SUPPRESS)
     for name in _IGNORED.split():
         add(f"--{name}", nargs="?", const="true", help=argparse.SUPPRESS)
 
@@ -85,6 +115,11 @@ def _port(text: str) -> int:
     if not (text.isdecimal() and int(text) < 1 << 16):
         raise argparse.ArgumentTypeError(f"{text!r} is not a port number")
     return int(text)
+
+
+def _timeout(text: str) -> int:
+    """To TensorFlow Serving, 0 means none."""
+    return milliseconds if (milliseconds := int(text)) > 0 else 86_400_000
 
 
 def _period(text: str) -> float:
@@ -107,22 +142,21 @@ def run(options: argparse.Namespace) -> None:
         )
     if not all(map(find_spec, _PACKAGES)):
         raise UnsupportedError("serving needs more packages: pip install 'fastinfer[serve]'")
-    from fastinfer.serve import launch
+    from fastinfer.serve import launch, ports
 
     start_logging()
     for name in _IGNORED.split():
         if getattr(options, name) is not None:
             log.warning("--%s has no meaning here, and is ignored", name)
-    host = launch.resolve(options.host)
-    settings = _settings(options, f"[{host}]" if ":" in host else host)
+    host = ports.resolve(options.host)
+    settings = _settings(options, host)
     if options.port == options.rest_api_port and (options.port or not options.grpc_socket_path):
         raise InputError("--port and --rest_api_port must differ")
     for protocol, port in (("gRPC", options.port), ("REST", options.rest_api_port)):
         if port:
-            launch.require_free(host, port)
+            ports.require_free(host, port)
             log.info("%s will be on port %d of %s", protocol, port, host)
-    http = launch.Http(host, options.rest_api_port, options.tls_cert, options.tls_key, options.tls_client_ca)
-    launch.serve(settings, http, options.workers)
+    launch.serve(settings, lambda: _settings(options, host), options.workers)
 
 
 def _settings(options: argparse.Namespace, host: str) -> Settings:
@@ -147,17 +181,27 @@ def _settings(options: argparse.Namespace, host: str) -> Settings:
         options.model_config_file_poll_wait_seconds,
         Limits(options.max_body_bytes, options.max_rows, *seconds),
         config_files.read_batching(batching) if batching else Batching(),
-        _grpc(options, host),
+        _grpc(options, f"[{host}]" if ":" in host else host),
         options.rest_api_enable_cors_support,
         config_files.read_metrics_path(monitoring) if monitoring else METRICS_PATH,
         options.calibration,
         loading,
+        Http(host, options.rest_api_port, options.tls_cert, options.tls_key, options.tls_client_ca),
+        options.enable_model_warmup,
     )
 
 
 def _models(options: argparse.Namespace, loading: Loading) -> tuple[ModelSource, ...]:
-    from fastinfer.serve import config_files
+    from fastinfer.serve import config_files, folders
 
+    if options.model_dir:
+        if options.model or options.model_base_path or options.model_config_file:
+            raise InputError(
+                "--model_dir takes the place of MODEL, --model_base_path and --model_config_file"
+            )
+        folder = config_files.local_path(options.model_dir)
+        path = folder if folders.find_versions(folder) else folders.model_in(folder)
+        return (ModelSource(options.model_name or "model", path, loading=loading),)
     if options.weights and not (options.model and Path(options.model).is_file()):
         raise InputError("--weights needs one file as MODEL")
     if options.model_config_file and not options.model:  # it wins over the base path that a container passes
@@ -168,8 +212,6 @@ def _models(options: argparse.Namespace, loading: Loading) -> tuple[ModelSource,
     if options.model:
         path.stat()  # a base path may appear later, but this is more likely a typing error
     name = options.model_name or (_name_of(path) if options.model else "default")
-    if {"/", ":"} & set(name):
-        raise InputError(f"{name!r} cannot be part of a route: pass another --model_name")
     return (ModelSource(name, path, loading=loading),)
 
 

@@ -1,6 +1,8 @@
 """`fastinfer serve`: TensorFlow Serving's API and the Open Inference Protocol.
 
-launch ──▶ worker ──▶ http ──▶ tf_rest, open_inference ──┐
-              ├─────▶ tf_grpc ───────────────────────────┼──▶ servable ──▶ batching
-              └─────▶ repository: loads the versions ────┘
+launch ──▶ supervisor ──▶ worker, which has three parts:
+
+connection ──▶ http ──▶ tf_rest, open_inference ──┐
+grpc_server ──▶ tf_grpc, open_inference_grpc ─────┼──▶ version ──▶ servable ──▶ batching
+repository ──▶ loader, which makes each version ──┘
 """

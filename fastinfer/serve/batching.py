@@ -38,7 +38,7 @@ class _Job:
     future: asyncio.Future[list[Array]]
 
     def __post_init__(self) -> None:
-        self.rows, self.row_shapes = len(self.arrays[0]), [x.shape[1:] for x in self.arrays]
+        self.rows, self.row_shapes = (*self.arrays[0].shape, 1)[0], [x.shape[1:] for x in self.arrays]
         nbytes = sum(x.nbytes for x in self.arrays) + _text_bytes(self.arrays)
         self.load = np.array([self.rows, elements_in(self.arrays), nbytes])
 

@@ -21,7 +21,8 @@ _SCHEMA = {
     "Specific": "versions=1:int64*",
     "Policy": "latest=1:Latest all=2:All specific=3:Specific",
     "ModelConfig": """name=1:string base_path=2:string model_platform=3:string model_version_policy=4:Policy
-        version_labels=5:int64{} custom_objects=6:string* signature=7:string input_spec=8:string*""",
+        version_labels=5:int64{} model_type=6:ModelType custom_objects=7:string* signature=8:string
+        input_spec=9:string*""",
     "ModelConfigList": "config=1:ModelConfig*",
     "ServerConfig": "model_config_list=1:ModelConfigList",
     "BoolValue": "value=1:bool",
@@ -35,13 +36,17 @@ _SCHEMA = {
     "MonitoringConfig": "prometheus_config=1:PrometheusConfig",
     "SslConfig": "server_key=1:bytes server_cert=2:bytes custom_ca=3:bytes client_verify=4:bool",
 }
-_MESSAGES = message_classes("tensorflow.serving", _SCHEMA)
+_ENUMS = {"ModelType": {"MODEL_TYPE_UNSPECIFIED": 0, "TENSORFLOW": 1, "OTHER": 2}}
+_MESSAGES = message_classes("tensorflow.serving", _SCHEMA, _ENUMS)
 
 
 def read_models(path: Path, defaults: Loading = DEFAULT_LOADING) -> tuple[ModelSource, ...]:
-    configs = _parse(path, "ServerConfig").model_config_list.config
-    names = [config.name for config in configs]
-    if not names or len(set(names)) < len(names) or not all(x.name and x.base_path for x in configs):
+    server = _parse(path, "ServerConfig")
+    configs = server.model_config_list.config
+    is_unique = len({config.name for config in configs}) == len(configs)
+    if not (server.HasField("model_config_list") and is_unique) or not all(
+        x.name and x.base_path for x in configs
+    ):
         raise InputError(f"{path} must list models, each with a name of its own and a base_path")
     return tuple(_source(config, defaults) for config in configs)
 
@@ -60,7 +65,7 @@ def _source(config: Any, defaults: Loading) -> ModelSource:
 
 
 def local_path(text: str) -> Path:
-    if "://" in text:
+    if "://" in (text := text.removeprefix("file://")):
         raise InputError(f"{text} is not a local path: copy or mount the folder")
     return Path(text).absolute()
 

@@ -1,163 +1,136 @@
-"""The HTTP application, in Granian's RSGI interface."""
+"""Answers the requests of the REST port."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable
 from time import perf_counter
 from typing import Any
 
-from granian.rsgi import ProtocolClosed  # type: ignore[attr-defined]
-
-from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
-from fastinfer.serve import open_inference, tf_rest
-from fastinfer.serve.bodies import SMALL_BYTES, Receiver, in_thread
-from fastinfer.serve.disconnects import while_connected
+from fastinfer.serve import bodies, open_inference, tf_rest
+from fastinfer.serve.connection import Headers, Pending, Reply
 from fastinfer.serve.metrics import Metrics
-from fastinfer.serve.open_inference import JSON_LENGTH_HEADER
-from fastinfer.serve.repository import ModelVersions, Repository
+from fastinfer.serve.repository import Repository
 from fastinfer.serve.routes import Route, route_of
 from fastinfer.serve.servable import Servable
 from fastinfer.serve.settings import Settings
-from fastinfer.serve.status import Code, Refusal, as_refusal
+from fastinfer.serve.status import Refusal, as_refusal
 from fastinfer.serve.tensors import to_json
+from fastinfer.serve.version import Version
 
-Headers = list[tuple[str, str]]
+_Parsed = tuple[Servable, list[Array], Any]  # with what the protocol needs to know for its reply
 
-_ANY_ORIGIN = [
-    ("access-control-allow-origin", "*"),
-    ("access-control-allow-methods", "GET, POST"),
-    ("access-control-allow-headers", "Content-Type"),
-]
-
-
-def _queued(servable: Servable, arrays: list[Array], protocol: Any, task: Any) -> Awaitable[list[Array]]:
-    return while_connected(protocol, servable.queue.submit(arrays), task)
+_JSON_LENGTH = b"inference-header-content-length"
+_ANY_ORIGIN = (
+    b"access-control-allow-origin: *\r\n"
+    b"access-control-allow-methods: GET, POST\r\n"
+    b"access-control-allow-headers: Content-Type\r\n"
+)
 
 
 class Application:
     def __init__(self, repository: Repository, metrics: Metrics, settings: Settings) -> None:
         self._repository, self._metrics, self._settings = repository, metrics, settings
-        self._receiver, self._small_bytes = (
-            Receiver(settings.limits),
-            min(SMALL_BYTES, settings.limits.body_bytes),
-        )
-        self._common: Headers = _ANY_ORIGIN if settings.allows_any_origin else []
-        self._json = [("content-type", "application/json"), *self._common]
-        self.loop: asyncio.AbstractEventLoop | None = None  # looking it up would cost a system call
-        self._started: dict[Any, float] = {}  # by task. A timer for each would cost more than a small model
+        self._common = _ANY_ORIGIN if settings.allows_any_origin else b""
+        self._json = b"content-type: application/json\r\n" + self._common
 
-    async def handle(self, scope: Any, protocol: Any) -> None:
-        """Answers one request. The usual path is inline, since each further coroutine lowers the rate."""
-        task, servable, body, status = asyncio.current_task(self.loop), None, None, "OK"
-        self._started[task] = start = perf_counter()
+    def answer(self, method: bytes, target: bytes, headers: Headers, body: bytes) -> Reply | Pending:
+        """The reply, if it takes no time. Otherwise a coroutine that gives it."""
+        start, version, status = perf_counter(), None, "OK"
         try:
-            if scope.method != "POST":
-                protocol.response_bytes(*self._describe(scope.method, scope.path))
-                return
-            route = route_of("POST", scope.path)
-            header = scope.headers.get
-            stated = int(header("content-length") or -1)  # Granian checks it, and drops it if chunks follow
-            if 0 <= stated <= self._small_bytes:
-                body = await protocol()
+            if method != b"POST":
+                return self._describe(b"GET" if method == b"HEAD" else method, target)
+            route = route_of(method, target)
+            version = self._repository.find(route.model, route.version, route.label)
+            small = bodies.decoded_if_small(body, headers.get(b"content-encoding"), version.limits)
+            if small is None:
+                return self._later(route, version, headers, body, start)
+            if route.action == "predict" and version.shortcut and (text := version.shortcut.answer(small)):
+                reply = 200, self._json, text
             else:
-                body = await self._receiver.receive(protocol, stated, bool(header("trailer")))
-            servable = self._repository.find(route.model, route.version, route.label)
-            if (small := self._receiver.decoded_if_small(body, header("content-encoding"))) is None:
-                protocol.response_bytes(200, *await self._large(body, header, route, servable, protocol))
-            elif route.action == "infer":
-                arrays, layout = open_inference.read_request(small, header(JSON_LENGTH_HEADER), servable)
-                results = servable.try_inline(arrays) or await _queued(servable, arrays, protocol, task)
-                answer, json_length = open_inference.write_reply(results, layout, servable)
-                protocol.response_bytes(200, self._infer_headers(json_length), answer)
-            elif servable.shortcut and (reply := servable.shortcut.answer(small)):
-                protocol.response_bytes(200, self._json, reply)
+                servable, arrays, _ = parsed = _read(route, version, headers, small)
+                if (results := servable.try_inline(arrays)) is None:
+                    return self._later(route, version, headers, parsed, start)
+                reply = self._write(route, parsed, results)
+        except Exception as error:
+            refusal = as_refusal(error)
+            reply, status = self.refuse(refusal), refusal.code.grpc
+        if version is not None:
+            self._metrics.record(version.name, "REST", status, start)
+        return reply
+
+    def refuse(self, refusal: Refusal) -> Reply:
+        return refusal.code.http, self._json, to_json({"error": str(refusal)})
+
+    async def _later(
+        self, route: Route, version: Version, headers: Headers, request: bytes | _Parsed, start: float
+    ) -> Reply:
+        """Answers a request that waits for the model, or a large one, which a thread reads and writes."""
+
+        def read(body: bytes) -> _Parsed:
+            whole = bodies.decoded(body, headers.get(b"content-encoding"), version.limits)
+            return _read(route, version, headers, whole)
+
+        status = "OK"
+        try:
+            if isinstance(request, bytes):
+                servable, arrays, _ = parsed = await bodies.in_thread(read, request)
+                reply = await bodies.in_thread(self._write, route, parsed, await servable.predict(arrays))
             else:
-                arrays, by_rows = tf_rest.read_request(small, servable)
-                results = servable.try_inline(arrays) or await _queued(servable, arrays, protocol, task)
-                protocol.response_bytes(
-                    200, self._json, tf_rest.write_reply(results, servable.signature, by_rows)
-                )
+                reply = self._write(route, request, await request[0].submit(request[1]))
         except (Exception, asyncio.CancelledError) as error:
-            refusal = self._refusal(error, has_body=body is not None)
-            status = refusal.code.grpc
-            protocol.response_bytes(refusal.code.http, self._json, to_json({"error": str(refusal)}))
-        finally:
-            self._started.pop(task, None)
-        if servable is not None:
-            self._metrics.record(servable.name, "REST", status, start)
+            if not (isinstance(error, Exception) or error.args):  # the worker is ending
+                raise
+            refusal = as_refusal(error if isinstance(error, Exception) else error.args[0])
+            reply, status = self.refuse(refusal), refusal.code.grpc
+        self._metrics.record(version.name, "REST", status, start)
+        return reply
 
-    async def _large(
-        self, body: bytes, header: Any, route: Route, servable: Servable, protocol: Any
-    ) -> tuple[Headers, bytes]:
-        """Answers a large request, which is parsed and serialised on a thread."""
-        encoding, json_length = header("content-encoding"), header(JSON_LENGTH_HEADER)
-
-        def read() -> tuple[list[Array], Any]:
-            whole = self._receiver.decoded(body, encoding)
-            if route.action == "infer":
-                return open_inference.read_request(whole, json_length, servable)
-            return tf_rest.read_request(whole, servable)
-
-        with self._receiver.holding(body):
-            arrays, layout = await in_thread(read)
-        task = asyncio.current_task()
-        results = servable.try_inline(arrays) or await _queued(servable, arrays, protocol, task)
-        if route.action != "infer":
-            return self._json, await in_thread(tf_rest.write_reply, results, servable.signature, layout)
-        answer, length = await in_thread(open_inference.write_reply, results, layout, servable)
-        return self._infer_headers(length), answer
-
-    def end_overdue(self) -> None:
-        oldest = perf_counter() - self._settings.limits.request_seconds
-        for task in [task for task, start in self._started.items() if start < oldest]:
-            del self._started[task]
-            task.cancel()
-
-    def _refusal(self, error: BaseException, has_body: bool) -> Refusal:
-        limit = f"{self._settings.limits.request_seconds:g} s"
-        if not isinstance(error, Exception):
-            if has_body:
-                return Refusal(Code.TIMED_OUT, f"the request was not answered within {limit}")
-            return Refusal(Code.TOO_SLOW, f"the body did not arrive within {limit}")
-        return as_refusal(InputError("the body is cut off") if isinstance(error, ProtocolClosed) else error)
-
-    def _infer_headers(self, json_length: int | None) -> Headers:
+    def _write(self, route: Route, parsed: _Parsed, results: list[Array]) -> Reply:
+        servable, _, layout = parsed
+        if route.action == "predict":
+            return 200, self._json, tf_rest.write_reply(results, servable.signature, layout)
+        body, json_length = open_inference.write_reply(results, layout, servable)
         if json_length is None:
-            return self._json
-        return [
-            ("content-type", "application/octet-stream"),
-            (JSON_LENGTH_HEADER, str(json_length)),
-            *self._common,
-        ]
+            return 200, self._json, body
+        headers = b"content-type: application/octet-stream\r\n%b: %d\r\n" % (_JSON_LENGTH, json_length)
+        return 200, headers + self._common, body
 
-    def _describe(self, method: str, path: str) -> tuple[int, Headers, bytes]:
-        method = "GET" if method == "HEAD" else method  # Granian leaves the body out
-        if method == "OPTIONS" and self._common:
+    def _describe(self, method: bytes, target: bytes) -> Reply:
+        if method == b"OPTIONS" and self._common:
             return 200, self._common, b""
-        if (method, path) == ("GET", self._settings.metrics_path):
-            return 200, [("content-type", "text/plain; version=0.0.4; charset=utf-8")], self._metrics.page()
-        route = route_of(method, path)
-        if route.action not in ("live", "ready", "model_ready"):
-            return 200, self._json, self._description(route)
+        if (method, target.partition(b"?")[0].decode("latin-1")) == (b"GET", self._settings.metrics_path):
+            return 200, b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n", self._metrics.page()
+        route, repository = route_of(method, target), self._repository
         if route.action == "model_ready":
-            model = self._repository.models.get(route.model)
-            if model is None:
-                raise Refusal(Code.NOT_FOUND, f"Could not find any versions of model {route.model}")
-            is_ready = bool(model.versions) and route.version in (None, *model.versions)
+            is_ready = repository.has_ready(route.model, route.version)
             return 200 if is_ready else 503, self._json, to_json({"name": route.model, "ready": is_ready})
-        is_ready = self._repository.is_ready
-        status = 200 if is_ready or route.action == "live" else 503
-        return status, self._json, to_json({"live": True, "ready": is_ready})
+        status = 503 if route.action == "ready" and not repository.is_ready else 200
+        return status, self._json, to_json(self._description(route))
 
-    def _description(self, route: Route) -> bytes:
-        if route.action == "server_metadata":
-            return open_inference.SERVER_METADATA
-        if route.action == "status":
-            return tf_rest.write_status(self._repository.statuses(route.model, route.version, route.label))
-        versions = sorted(self._repository.models.get(route.model, ModelVersions()).versions)
-        servable = self._repository.find(route.model, route.version, route.label)
-        if route.action == "metadata":
-            return tf_rest.write_metadata(servable)
-        return open_inference.write_metadata(servable, versions)
+    def _description(self, route: Route) -> object:
+        repository, address = self._repository, (route.model, route.version, route.label)
+        match route.action:
+            case "alive":
+                return {"status": "alive"}
+            case "live" | "ready":
+                return {"live": True, "ready": repository.is_ready}
+            case "models":
+                return {"models": list(repository.models)}
+            case "server_metadata":
+                return open_inference.SERVER_METADATA
+            case "metadata":
+                return tf_rest.metadata(repository.find(*address))
+            case "model_metadata":
+                return open_inference.metadata(repository, route.model, route.version)
+        status = tf_rest.status(repository.statuses(*address))
+        if route.version is None and route.label is None:  # KServe asks the same route for these
+            status |= {"name": route.model, "ready": repository.has_ready(route.model, None)}
+        return status
+
+
+def _read(route: Route, version: Version, headers: Headers, body: bytes) -> _Parsed:
+    if route.action == "predict":
+        return tf_rest.read_request(body, version)
+    servable = version.choose("")
+    return servable, *open_inference.read_request(body, headers.get(_JSON_LENGTH), servable)

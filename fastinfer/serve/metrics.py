@@ -21,6 +21,7 @@ from prometheus_client.core import HistogramMetricFamily, Metric
 from fastinfer.graph.oracle import Array
 
 _BOUNDS = [10 * 1.8**i for i in range(33)]  # microseconds
+_APIS = {"GRPC": "Predict", "REST": "predict"}  # as the method or the route spells it
 
 
 class Metrics:
@@ -66,5 +67,5 @@ class Metrics:
         bounds = [*(f"{bound:g}" for bound in _BOUNDS), "+Inf"]
         for (model, entry_point), counts in sorted(latencies.items()):
             buckets = list(zip(bounds, counts[:-1].cumsum(), strict=True))
-            latency.add_metric([model, "Predict", entry_point], buckets, counts[-1])
+            latency.add_metric([model, _APIS[entry_point], entry_point], buckets, counts[-1])
         yield latency

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,11 +15,11 @@ from fastinfer.graph.oracle import Array
 from fastinfer.lowering.feeds import Port
 from fastinfer.serve.documents import LongList, parse_object
 from fastinfer.serve.dtypes import DTYPES
+from fastinfer.serve.repository import Repository
 from fastinfer.serve.servable import Servable
 from fastinfer.serve.tensors import checked_size, from_bytes, from_json, strings, to_json
 
-JSON_LENGTH_HEADER = "inference-header-content-length"
-SERVER_METADATA = to_json({"name": "fastinfer", "version": __version__, "extensions": ["binary_tensor_data"]})
+SERVER_METADATA = {"name": "fastinfer", "version": __version__, "extensions": ["binary_tensor_data"]}
 
 _OTHER_EXTENSIONS = ("classification", "shared_memory_region")  # they would change the meaning of a tensor
 _CACHED_LAYOUTS, _LAYOUT_BYTES = 256, 4096  # how many are kept for each version, and the longest
@@ -36,11 +37,11 @@ class Layout:
     reply: tuple[list[tuple[int, ...]], bytes, list[int]] | None = None
 
 
-def read_request(body: bytes, json_length: str | None, servable: Servable) -> tuple[list[Array], Layout]:
+def read_request(body: bytes, json_length: bytes | None, servable: Servable) -> tuple[list[Array], Layout]:
     length = len(body)
     if json_length is not None:
         if not (
-            json_length.isdecimal() and len(json_length) < 20 and (length := int(json_length)) <= len(body)
+            json_length.isdigit() and len(json_length) < 20 and (length := int(json_length)) <= len(body)
         ):
             raise InputError("Inference-Header-Content-Length must be a number of bytes within the body")
         if length == 0:
@@ -63,7 +64,7 @@ def _parse_request(text: bytes, binary: memoryview, servable: Servable) -> tuple
         raise InputError("'instances' belongs to /v1/models/NAME:predict. This route takes 'inputs'")
     entries = _objects(request, "inputs", len(signature.inputs))
     names = [_member(entry, "name", str) for entry in entries]
-    signature.require_inputs(names)
+    ports = dict(zip(signature.keys_in(names), signature.inputs.values(), strict=True))
     for entry in entries:
         match entry:
             case {"shape": [int(rows), *_]}:
@@ -78,7 +79,7 @@ def _parse_request(text: bytes, binary: memoryview, servable: Servable) -> tuple
             )
         start = body_bytes - len(binary)
         data, binary = (None, binary) if size is None else (binary[:size], binary[size:])
-        x = arrays[name] = _read_input(entry, data, signature.inputs[name], servable.limits.held_bytes)
+        x = arrays[name] = _read_input(entry, data, ports[name], servable.limits.held_bytes)
         if size is not None and x.dtype.kind in "fiu":  # strings and booleans are more than their bytes
             spans[name] = x.shape, x.dtype, slice(start, start + size)
     if len(binary):
@@ -93,27 +94,22 @@ def _parse_request(text: bytes, binary: memoryview, servable: Servable) -> tuple
     id_text = _member(request, "id", str, None)
     if id_text is not None:
         id_text = id_text.encode(errors="replace").decode()
-    layout = Layout(outputs, id_text, body_bytes, [spans[name] for name in signature.inputs if name in spans])
-    return [arrays[name] for name in signature.inputs], layout
+    layout = Layout(outputs, id_text, body_bytes, [spans[name] for name in ports if name in spans])
+    return [arrays[name] for name in ports], layout
 
 
 def _read_input(entry: dict[str, Any], data: memoryview | None, port: Port, most_bytes: int) -> Array:
     for key in ("datatype", "shape") if data is not None else ("datatype", "shape", "data"):
         if key not in entry:
             raise InputError(f"input {port.name!r} has no {key!r}")
-    datatype, shape = _member(entry, "datatype", str), _member(entry, "shape", list)
-    if datatype != DTYPES[port.dtype].open_inference:
-        raise InputError(f"input {port.name!r} must be {DTYPES[port.dtype].open_inference}, not {datatype}")
-    size = checked_size(shape, port, most_bytes)
-    if data is not None and port.dtype != "string":
-        return from_bytes(data, port, shape)
+    shape = _member(entry, "shape", list)
+    size = checked_input(_member(entry, "datatype", str), shape, port, most_bytes)
     if data is not None:
-        array = _read_strings(data, port, size)
-    else:
-        listed = entry["data"] if type(entry["data"]) is LongList else _member(entry, "data", list)
-        if type(listed) is LongList and len(listed) not in (size, *shape[:1]):
-            raise InputError(f"input {port.name!r}: its shape is {shape}, but it has {len(listed)} items")
-        array = from_json(listed, port)
+        return from_binary(data, port, shape, size)
+    listed = entry["data"] if type(entry["data"]) is LongList else _member(entry, "data", list)
+    if type(listed) is LongList and len(listed) not in (size, *shape[:1]):
+        raise InputError(f"input {port.name!r}: its shape is {shape}, but it has {len(listed)} items")
+    array = from_json(listed, port)
     if array.shape not in ((size,), tuple(shape)):
         raise InputError(
             f"input {port.name!r}: its shape is {shape}, but that of its data {list(array.shape)}"
@@ -121,18 +117,27 @@ def _read_input(entry: dict[str, Any], data: memoryview | None, port: Port, most
     return array.reshape(shape)
 
 
-def _read_strings(data: memoryview, port: Port, most: int) -> Array:
-    """Reads a BYTES tensor, in which each string follows its four-byte length."""
+def checked_input(datatype: str, shape: list[Any], port: Port, most_bytes: int) -> int:
+    """Validates what a client states of an input, and returns its number of elements."""
+    if datatype != DTYPES[port.dtype].open_inference:
+        raise InputError(f"input {port.name!r} must be {DTYPES[port.dtype].open_inference}, not {datatype}")
+    return checked_size(shape, port, most_bytes)
+
+
+def from_binary(data: memoryview, port: Port, shape: list[int], size: int) -> Array:
+    """In a BYTES tensor, each string follows its four-byte length."""
+    if port.dtype != "string":
+        return from_bytes(data, port, shape)
     items, end = list[bytes](), 0
-    while end < len(data):
-        if len(items) == most:
-            raise InputError(f"input {port.name!r}: its data has more than the {most} strings of its shape")
+    while end < len(data) and len(items) < size:
         start = end + 4
         end = start + int.from_bytes(data[end:start], "little")
         if end > len(data):
             raise InputError(f"input {port.name!r}: its last string is cut off")
         items.append(bytes(data[start:end]))
-    return strings(items, [len(items)])
+    if end < len(data) or len(items) < size:
+        raise InputError(f"input {port.name!r}: its data does not hold the {size} strings of its shape")
+    return strings(items, shape)
 
 
 def _raw_input(body: bytes, servable: Servable) -> Array:
@@ -170,10 +175,14 @@ def _objects(request: dict[str, Any], key: str, most: int) -> list[dict[str, Any
 
 def _parameters(holder: dict[str, Any]) -> dict[str, Any]:
     parameters: dict[str, Any] = _member(holder, "parameters", dict, {})
+    refuse_extensions(parameters)
+    return parameters
+
+
+def refuse_extensions(parameters: Mapping[str, object]) -> None:
     for name in _OTHER_EXTENSIONS:
         if parameters.get(name):
             raise InputError(f"the parameter {name!r} belongs to an extension that this server lacks")
-    return parameters
 
 
 def write_reply(results: list[Array], layout: Layout, servable: Servable) -> tuple[bytes, int | None]:
@@ -199,7 +208,7 @@ def write_reply(results: list[Array], layout: Layout, servable: Servable) -> tup
     return b"".join([text, *blobs]), len(text) if blobs else None
 
 
-def write_metadata(servable: Servable, versions: list[int]) -> bytes:
+def metadata(repository: Repository, model: str, number: int | None) -> dict[str, object]:
     def described(ports: dict[str, Port]) -> list[dict[str, object]]:
         return [
             {
@@ -210,12 +219,11 @@ def write_metadata(servable: Servable, versions: list[int]) -> bytes:
             for name, port in ports.items()
         ]
 
-    return to_json(
-        {
-            "name": servable.name,
-            "versions": [str(version) for version in versions],
-            "platform": "keras",
-            "inputs": described(servable.signature.inputs),
-            "outputs": described(servable.signature.outputs),
-        }
-    )
+    signature = repository.find(model, number).choose("").signature
+    return {
+        "name": model,
+        "versions": [str(each) for each in repository.numbers_of(model)],
+        "platform": "keras",
+        "inputs": described(signature.inputs),
+        "outputs": described(signature.outputs),
+    }

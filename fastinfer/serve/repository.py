@@ -7,20 +7,23 @@ take no lock, and those under way keep the version that they started with.
 from __future__ import annotations
 
 import math
+import queue
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
 
 from fastinfer.errors import FastInferError, InputError
+from fastinfer.loading.messages import for_a_command
 from fastinfer.serve import config_files
 from fastinfer.serve.folders import Stamp, find_versions, stamp_of
 from fastinfer.serve.loader import load_version
-from fastinfer.serve.servable import Servable
 from fastinfer.serve.settings import Loading, ModelSource, Settings
 from fastinfer.serve.status import Code, Refusal, log
 from fastinfer.serve.tracer import Tracer
+from fastinfer.serve.version import Version
 
 _RETRY_SECONDS = 60  # for a version that failed and has not changed since
 _ENDED_SHOWN = 10
@@ -40,13 +43,13 @@ class Status:
 
 @dataclass(frozen=True)
 class ModelVersions:
-    versions: dict[int, Servable] = field(default_factory=dict)
+    versions: dict[int, Version] = field(default_factory=dict)
     labels: dict[str, int] = field(default_factory=dict)
     others: dict[int, Status] = field(default_factory=dict)  # of the versions that are not served
     for_labels: frozenset[int] = frozenset()  # versions that are kept only until a label can move on
 
     @cached_property
-    def latest(self) -> Servable | None:
+    def latest(self) -> Version | None:
         numbers = self.versions.keys() - self.for_labels
         return self.versions[max(numbers)] if numbers else None
 
@@ -65,22 +68,33 @@ class Repository:
         self._settings, self._sources, self._tracer = settings, settings.models, tracer
         self._folders: dict[tuple[str, Path], _Folder] = {}
         self._warnings: dict[object, str] = {}
+        self._reloads = queue.SimpleQueue[tuple[ModelSource, ...]]()
         self.models: dict[str, ModelVersions] = {}
         self.is_ready = False  # it stays true, so that one new model cannot take the others out of service
 
     # For requests
 
-    def find(self, name: str, version: int | None = None, label: str | None = None) -> Servable:
+    def find(self, name: str, version: int | None = None, label: str | None = None) -> Version:
         model = self.models.get(name)
         if model is not None:
             version = version if label is None else self._labelled(model, label)
-            if servable := model.latest if version is None else model.versions.get(version):
-                return servable
+            if found := model.latest if version is None else model.versions.get(version):
+                return found
         wanted = f"Latest({name})" if version is None else f"Specific({name}, {version})"
         others = model.others if model else {}
         has_failed = any(status.error for number, status in others.items() if version in (None, number))
         hint = ". It did not load, and the model's status says why" if has_failed else ""
         raise Refusal(Code.NOT_FOUND, f"Servable not found for request: {wanted}{hint}")
+
+    def numbers_of(self, name: str) -> list[int]:
+        """The versions that are served."""
+        if (model := self.models.get(name)) is None:
+            raise Refusal(Code.NOT_FOUND, f"Could not find any versions of model {name}")
+        return sorted(model.versions)
+
+    def has_ready(self, name: str, version: int | None) -> bool:
+        numbers = self.numbers_of(name)
+        return bool(numbers) and version in (None, *numbers)
 
     def statuses(self, name: str, version: int | None, label: str | None) -> dict[int, Status]:
         model = self.models.get(name, ModelVersions())
@@ -99,26 +113,43 @@ class Repository:
             raise InputError(f"Unrecognized servable version label: {label}")
         return model.labels[label]
 
+    def reload(self, sources: tuple[ModelSource, ...]) -> None:
+        """Has the loading thread take these models, look at their folders, and retry what has failed."""
+        self._reloads.put(sources)
+
     # For the loading thread
+
+    def start(self) -> None:
+        if self._settings.config_poll_seconds:  # this worker may replace one that had read a newer file
+            self._read_config()
+        self.refresh()
 
     def watch(self) -> None:
         """Polls the folders and the config file for as long as the process lives."""
-        settings = self._settings
-        config_period = settings.config_poll_seconds if settings.config_file else 0
-        periods = [period for period in (settings.poll_seconds, config_period) if period]
-        config_due, folders_due = (time.monotonic() + x for x in (config_period, settings.poll_seconds))
-        while periods:
-            time.sleep(min(periods))
+        folder_period, config_period = self._settings.poll_seconds, self._settings.config_poll_seconds
+        config_due, folders_due = (time.monotonic() + (x or math.inf) for x in (config_period, folder_period))
+        while True:
+            with suppress(queue.Empty):
+                self._sources = self._reloads.get(
+                    timeout=min(x or 3600 for x in (folder_period, config_period))
+                )
+                for folder in self._folders.values():
+                    folder.retry_at = 0 if folder.retry_at < math.inf else math.inf
+                self.refresh()
             sources = self._sources
-            if settings.config_file and config_period and time.monotonic() >= config_due:
+            if time.monotonic() >= config_due:
                 config_due = time.monotonic() + config_period
-                try:
-                    self._sources = config_files.read_models(settings.config_file, settings.loading)
-                except (FastInferError, OSError) as error:
-                    self._warn_once(settings.config_file, f"The models stay as they are: {error}")
-            if (settings.poll_seconds and time.monotonic() >= folders_due) or sources != self._sources:
-                folders_due = time.monotonic() + settings.poll_seconds
-                self.refresh(debounce=bool(settings.poll_seconds))
+                self._read_config()
+            if time.monotonic() >= folders_due or sources != self._sources:
+                folders_due = time.monotonic() + (folder_period or math.inf)
+                self.refresh(debounce=bool(folder_period))
+
+    def _read_config(self) -> None:
+        if file := self._settings.config_file:
+            try:
+                self._sources = config_files.read_models(file, self._settings.loading)
+            except (FastInferError, OSError) as error:
+                self._warn_once(file, f"The models stay as they are: {error}")
 
     def refresh(self, debounce: bool = False) -> None:
         """Loads and unloads versions. With `debounce`, only files unchanged since the last poll load."""
@@ -164,19 +195,20 @@ class Repository:
         self._set_status(name, number, Status(State.LOADING))
         folder.tried, folder.retry_at = (folder.seen, source.loading), time.monotonic() + _RETRY_SECONDS
         try:
-            servable = load_version(source, number, path, folder.seen, self._settings, self._tracer)
+            version = load_version(source, number, path, folder.seen, self._settings, self._tracer)
             if stamp_of(path, source.loading.weights) != folder.seen:
                 raise InputError("its files changed while they were read")
         except Exception as error:  # whatever it is, the other versions must go on
+            why = for_a_command(error)
             log.error(
-                "Version %d of %r, in %s, did not load and will be retried: %s", number, name, path, error
+                "Version %d of %r, in %s, did not load and will be retried: %s", number, name, path, why
             )
-            self._set_status(name, number, Status(State.END, str(error)))
+            self._set_status(name, number, Status(State.END, why))
             return False
         folder.retry_at = math.inf
         self._set_status(name, number, Status(State.END))  # for when it is no longer served
         model = self.models[name]
-        self.models[name] = replace(model, versions=model.versions | {number: servable})
+        self.models[name] = replace(model, versions=model.versions | {number: version})
         log.info("Serving version %d of %r", number, name)
         return True
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from functools import lru_cache
+from urllib.parse import unquote
 
 from fastinfer.errors import InputError
 from fastinfer.serve.status import Code, Refusal
@@ -13,10 +14,12 @@ _VERSION = r"/versions/(?P<version>[0-9]{1,19})"
 _V1 = rf"/v1/models/(?P<model>[^/:]+)(?:{_VERSION}|/labels/(?P<label>[^/:]+))?"
 _V2 = rf"/v2/models/(?P<model>[^/]+)(?:{_VERSION})?"
 _ACTIONS = {
-    "predict": rf"POST {_V1}:predict",
+    "predict": rf"POST {_V1}(?::|%3a)predict",
     "infer": rf"POST {_V2}/infer",
     "status": rf"GET {_V1}",
     "metadata": rf"GET {_V1}/metadata",
+    "alive": r"GET /",
+    "models": r"GET /v[12]/models/?",
     "server_metadata": r"GET /v2/?",
     "live": r"GET /v2/health/live",
     "ready": r"GET /v2/health/ready",
@@ -25,6 +28,7 @@ _ACTIONS = {
 }
 _V1_USAGE = "A path is /v1/models/NAME[/versions/NUMBER or /labels/LABEL][:predict or /metadata]"
 _NOT_OFFERED = rf"POST {_V1}:(classify|regress|explain)|\w+ /v2/.*"
+_AROUND_THE_PATH = re.compile(r"^https?://[^/]*|\?.*")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,12 +40,14 @@ class Route:
 
 
 @lru_cache(maxsize=256)
-def route_of(method: str, path: str) -> Route:
-    line = f"{method} {path}"
+def route_of(method: bytes, target: bytes) -> Route:
+    """Names are percent-decoded after the match, so they may hold a slash or a colon."""
+    path = _AROUND_THE_PATH.sub("", target.decode(errors="replace"))
+    line = f"{method.decode()} {path}"
     for action, pattern in _ACTIONS.items():
         if match := re.fullmatch(pattern, line, re.IGNORECASE):
-            parts = match.groupdict()
-            version = int(parts["version"]) if parts.get("version") else None
+            parts = {key: unquote(text) for key, text in match.groupdict().items() if text}
+            version = int(parts["version"]) if "version" in parts else None
             return Route(action, parts.get("model", ""), version, parts.get("label"))
     for pattern in _ACTIONS.values():
         needed, _, paths = pattern.partition(" ")

@@ -1,9 +1,10 @@
-"""One loaded version of a model."""
+"""One signature of a loaded version: what checks and runs a request."""
 
 from __future__ import annotations
 
 import math
 import time
+from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -20,8 +21,7 @@ from fastinfer.serve.nested import Shortcut
 from fastinfer.serve.settings import Settings
 from fastinfer.serve.signature import Signature
 from fastinfer.serve.status import Code, Refusal
-from fastinfer.serve.strict import Strict
-from fastinfer.util.nest import flatten
+from fastinfer.serve.strict import Strict, batch_runner, irregular_runner
 
 _INLINE_SECONDS = 250e-6  # a few times what it costs to hand work to a thread and back
 _SHORTCUT_NUMBERS = 256  # orjson writes more of them faster from the arrays themselves
@@ -31,25 +31,35 @@ _WARM_UP_SIZES = (32, 128, 224, 256)  # for sizes that the model leaves open: th
 
 class Servable:
     def __init__(
-        self, name: str, version: int, loaded: Loaded, signature: str | None, settings: Settings
+        self,
+        name: str,
+        version: int,
+        loaded: Loaded,
+        signature: Signature,
+        examples: Sequence[list[Array]],
+        settings: Settings,
     ) -> None:
-        self.name, self.version, self.limits = name, version, settings.limits
+        """`examples` are recorded requests, which must all succeed."""
+        self.name, self.version, self.signature, self.limits = name, version, signature, settings.limits
         model, pipeline = loaded.model, loaded.model._built
         if pipeline.engine.state.specs:
             raise UnsupportedError(
                 "the model is stateful, and its clients would share one state: "
                 "make the state an input and an output instead"
             )
-        self.signature = Signature.of(model, name, settings.renames, signature)
-        self._run, self._pads = _runner(loaded), pipeline.lowered.pads_to_longest
-        self._has_text = any(port.dtype == "string" for port in self.signature.inputs.values())
-        seconds, result_bytes = self._warm_up(loaded)  # for each element of the inputs
+        irregular = irregular_runner(model, examples)
+        self._run, self._takes_batches = irregular or _checked(batch_runner(model), loaded), not irregular
+        self._pads = pipeline.lowered.pads_to_longest
+        self._has_text = any(port.dtype == "string" for port in signature.inputs.values())
+        for arrays in examples:
+            self._run(arrays)
+        seconds, result_bytes = self._measure(loaded, examples[:1])  # for each element of the inputs
         self._inline_elements = _INLINE_SECONDS / seconds if seconds else 0
         self._most_elements = self.limits.held_bytes / result_bytes if result_bytes else math.inf
-        self.queue = Queue(self._run, pipeline.rows_are_independent, seconds, settings)
-        is_plain = pipeline.rows_are_independent and not loaded.assumes_floats
-        self.shortcut = self._shortcut(model) if is_plain else None
-        self.layouts: dict[bytes, Any] = {}  # of `open_inference`; here, they go with the version
+        may_merge = pipeline.rows_are_independent and self._takes_batches
+        self._queue = Queue(self._run, may_merge, seconds, settings)
+        self.shortcut = self._shortcut(model) if may_merge and not loaded.assumes_floats else None
+        self.layouts: dict[object, Any] = {}  # that the protocols remember; here, they go with the version
 
     def require_rows(self, rows: int) -> None:
         """Refuses too many rows. Parsers call this before they allocate anything of that size."""
@@ -57,23 +67,26 @@ class Servable:
             raise Refusal(Code.TOO_LARGE, f"the request has {rows} rows, more than {self.limits.rows}")
 
     def try_inline(self, arrays: list[Array]) -> list[Array] | None:
-        """Checks a request, and runs it at once if it is quick. None means that it is for `queue`."""
+        """Checks a request, and runs it at once if it is quick. None means that it is for `submit`."""
         rows, size = arrays[0].shape[:1], 0
         for x in arrays:
             size += x.size
-            if x.shape[:1] != rows or not rows:
+            if (x.shape[:1] != rows or not rows) and self._takes_batches:
                 shapes = [each.shape for each in arrays]
                 raise InputError(
                     f"all inputs must have the same number of rows, but their shapes are {shapes}"
                 )
-        self.require_rows(rows[0])
+        self.require_rows(rows[0] if rows else 1)
         if (sum(map(self._padded_size, arrays)) if self._has_text else size) > self._most_elements:
             raise Refusal(Code.TOO_LARGE, f"the results would exceed {self.limits.held_bytes} bytes")
         elements = elements_in(arrays) if self._has_text else size
         return self._run(arrays) if elements <= self._inline_elements else None
 
+    def submit(self, arrays: list[Array]) -> Awaitable[list[Array]]:
+        return self._queue.submit(arrays)
+
     async def predict(self, arrays: list[Array]) -> list[Array]:
-        return self.try_inline(arrays) or await self.queue.submit(arrays)
+        return self.try_inline(arrays) or await self.submit(arrays)
 
     def _padded_size(self, x: Array) -> int:
         """The most elements that `x` has once tokenised and padded, at a word in every two bytes."""
@@ -81,52 +94,35 @@ class Servable:
 
     def _shortcut(self, model: Model) -> Shortcut | None:
         (port, *other_inputs), outputs = self.signature.inputs.values(), self.signature.outputs
-        if other_inputs or any(
-            x.dtype != "float32" or None in x.shape[1:] for x in (port, *outputs.values())
-        ):
+        ports = (port, *outputs.values())
+        if other_inputs or any(x.dtype != "float32" or None in x.shape[1:] for x in ports):
             return None
-        predict = Strict(model).predict_on_batch
-        row_in, *row_out = (math.prod(filter(None, x.shape)) for x in (port, *outputs.values()))
+        row_in, *row_out = (math.prod(filter(None, x.shape)) for x in ports)
         rows = int(min(self._inline_elements / row_in, _SHORTCUT_NUMBERS / sum(row_out), self.limits.rows))
-        return Shortcut(predict, port.name, list(outputs), rows) if rows and _is_flat(model) else None
+        return Shortcut(Strict(model).predict_on_batch, port.name, list(outputs), rows) if rows else None
 
-    def _warm_up(self, loaded: Loaded) -> tuple[float, float]:
-        """Measures the seconds and result bytes per input element. Gives zeros if no made-up row fits."""
+    def _measure(self, loaded: Loaded, examples: Sequence[list[Array]]) -> tuple[float, float]:
+        """The seconds and result bytes for each input element. Zeros if no request is known to fit."""
         ports = list(self.signature.inputs.values())
         tries = [(ports, size) for size in _WARM_UP_SIZES]
         if loaded.specs:  # the model's code is known to take these sizes
-            sized = (
-                replace(x, shape=(None, *spec.sizes)) for x, spec in zip(ports, loaded.specs, strict=True)
-            )
-            tries.insert(0, (list(sized), 1))
-        for shaped, size in tries:
-            row = [_made_up_row(port, size) for port in shaped]
-            elements = sum(x.size for x in row) or 1
+            pairs = zip(ports, loaded.specs, strict=True)
+            tries.insert(0, ([replace(port, shape=(None, *spec.sizes)) for port, spec in pairs], 1))
+        made_up = ([_made_up(port, size) for port in shaped] for shaped, size in tries)
+        for arrays in examples or made_up:
             with suppress(InputError):
-                result_bytes = sum(y.nbytes for y in self._run(row))
+                result_bytes = sum(y.nbytes for y in self._run(arrays))
                 times: list[float] = []
                 while sum(times) < _WARM_UP_SECONDS and len(times) < 20:
                     start = time.perf_counter()
-                    self._run(row)
+                    self._run(arrays)
                     times.append(time.perf_counter() - start)
-                return min(times) / elements, result_bytes / elements
+                elements = sum(x.size for x in arrays) or 1
+                return min(times) / (elements_in(arrays) or 1), result_bytes / elements
         return 0, 0
 
 
-def _is_flat(model: Model) -> bool:
-    """Whether the model returns one array, or a plain list of them."""
-    return model._built.lowered.outputs in (model.outputs, model.outputs[0])
-
-
-def _runner(loaded: Loaded) -> Run:
-    """Wraps the model as a function from a list of inputs to a list of outputs."""
-    predict, is_flat = Strict(loaded.model).predict_on_batch, _is_flat(loaded.model)
-
-    def run(arrays: list[Array]) -> list[Array]:
-        # Alone in a list, an array that lacks its batch axis would pass for one row.
-        results = predict(arrays if len(arrays) > 1 else arrays[0])
-        return results if is_flat and type(results) is list else flatten(results)
-
+def _checked(run: Run, loaded: Loaded) -> Run:
     def check_and_run(arrays: list[Array]) -> list[Array]:
         loaded.require_exact(arrays)
         return run(arrays)
@@ -134,6 +130,7 @@ def _runner(loaded: Loaded) -> Run:
     return check_and_run if loaded.assumes_floats else run
 
 
-def _made_up_row(port: Port, open_size: int) -> Array:
-    shape = (1, *(size or open_size for size in port.shape[1:]))
+def _made_up(port: Port, open_size: int) -> Array:
+    """One row, if the first size is open."""
+    shape = [size or (open_size if axis else 1) for axis, size in enumerate(port.shape)]
     return np.full(shape, b"a", object) if port.dtype == "string" else np.ones(shape, port.dtype)

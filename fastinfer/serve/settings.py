@@ -43,7 +43,7 @@ class Limits:
 
     @property
     def held_bytes(self) -> int:
-        """The memory limit for each of: all arriving bodies, a model's queue, and a request's results."""
+        """The memory limit for each of: all bodies under way, a model's queue, and a request's results."""
         return 8 * self.body_bytes
 
 
@@ -61,6 +61,15 @@ class Tls:
     key: bytes = field(repr=False)
     certificate: bytes
     client_authority: bytes | None  # if clients must show a certificate
+
+
+@dataclass(frozen=True)
+class Http:
+    host: str = "127.0.0.1"  # an address, not a name
+    port: int = 0  # for none
+    certificate: Path | None = None
+    key: Path | None = None
+    client_authority: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -86,3 +95,5 @@ class Settings:
     metrics_path: str | None = METRICS_PATH
     calibration: Path | None = None  # a file of sample rows
     loading: Loading = DEFAULT_LOADING  # for what a model's entry in the config file does not say
+    http: Http = Http()
+    replays_warm_up: bool = True

@@ -1,89 +1,81 @@
-"""A model's tensors, under the names that its Keras would give them in a SavedModel."""
+"""A model's tensors, under the names by which they are served."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from fastinfer.api.model import Model
 from fastinfer.errors import InputError
 from fastinfer.lowering.feeds import Port
+from fastinfer.serve import tensor_names
 from fastinfer.serve.status import log
 
 DEFAULT = "serving_default"
 
 
+class Renames:
+    """Those of `--rename` that concern one model."""
+
+    def __init__(self, model: str, renames: Mapping[str, str]) -> None:
+        self._model, self._seen = model, set[str]()
+        self._new = {key.removeprefix(f"{model}:"): new for key, new in renames.items()}
+
+    def applied(self, names: list[str]) -> list[str]:
+        self._seen.update(names)
+        if len(set(renamed := [self._new.get(name, name) for name in names])) < len(names):
+            raise InputError(f"--rename gives one name to two of {names}")
+        return renamed
+
+    def definition(self, definition: Any) -> Any:
+        """A SignatureDef with the new names."""
+        sides = {"inputs": definition.inputs, "outputs": definition.outputs, "defaults": definition.defaults}
+        renamed = {k: dict(zip(self.applied(list(x)), x.values(), strict=True)) for k, x in sides.items()}
+        return type(definition)(method_name=definition.method_name, **renamed)
+
+    def warn_of_unused(self) -> None:
+        if unused := [old for old in self._new if old not in self._seen and ":" not in old]:
+            log.warning("--rename: %r has no tensor %s, only %s", self._model, unused, sorted(self._seen))
+
+
 @dataclass(frozen=True)
 class Signature:
-    names: tuple[str, ...]  # by which a request may ask for it
     inputs: dict[str, Port]  # in the model's order
     outputs: dict[str, Port]
 
     @staticmethod
-    def of(model: Model, model_name: str, renames: Mapping[str, str], saved: str | None = None) -> Signature:
-        """`saved` is the signature of a SavedModel that the model was loaded by."""
-        structure, is_keras_3 = model._built.lowered.outputs, model._generation >= 3
-        if not (is_keras_3 or saved):
-            outputs = _numbered(model.output_names)
-        elif isinstance(structure, dict) and all(isinstance(port, Port) for port in structure.values()):
-            outputs = sorted(structure)
+    def of(model: Model, renames: Renames) -> Signature:
+        inputs, outputs, whole = model.inputs, model.outputs, model._built.saved.code.whole
+        if whole and whole.takes_one_row([port.shape for port in inputs]):  # its first axis is not a client's
+            inputs = [replace(port, shape=port.shape[1:]) for port in inputs]
         else:
-            outputs = [f"output_{i}" for i in range(len(model.outputs))]
-        known = [*model.input_names, *outputs]
-        own = {
-            old: new for key, new in renames.items() if ":" not in (old := key.removeprefix(f"{model_name}:"))
-        }
-        if unused := [old for old in own if old not in known]:
-            log.warning("--rename: %r has no tensor %s, only %s", model_name, unused, known)
+            inputs, outputs = ([_with_open_rows(port) for port in side] for side in (inputs, outputs))
 
-        def ports(names: list[str], given: list[Port]) -> dict[str, Port]:
-            named = {own.get(name, name): port for name, port in zip(names, given, strict=True)}
-            if len(named) < len(names):
-                raise InputError(f"--rename gives one name to two of {names}")
-            return {name: _as_served(name, port) for name, port in named.items()}
+        def named(names: list[str], ports: list[Port]) -> dict[str, Port]:
+            return {
+                name: replace(port, name=name, dtype="float32" if port.dtype == "bfloat16" else port.dtype)
+                for name, port in zip(renames.applied(names), ports, strict=True)
+            }
 
-        names = (saved,) if saved else (DEFAULT, "serve") if is_keras_3 else (DEFAULT,)
-        return Signature(names, ports(model.input_names, model.inputs), ports(outputs, model.outputs))
+        return Signature(
+            named(tensor_names.input_names(model), inputs), named(tensor_names.output_names(model), outputs)
+        )
 
-    def definition(self, describe: Callable[[Port], object]) -> dict[str, object]:
-        """The fields of a SignatureDef."""
-        return {
-            "inputs": {name: describe(port) for name, port in self.inputs.items()},
-            "outputs": {name: describe(port) for name, port in self.outputs.items()},
-            "method_name": "tensorflow/serving/predict",
-        }
-
-    def require_name(self, name: object) -> None:
-        if not isinstance(name, str):
-            raise InputError("'signature_name' must be a string")
-        if name != "" and name not in self.names:
-            raise InputError(
-                f'Serving signature name: "{name}" not found in signature def. It has {list(self.names)}'
-            )
-
-    def require_inputs(self, given: Collection[str]) -> None:
-        if len(given) != len(self.inputs) or set(given) != self.inputs.keys():
+    def keys_in(self, given: Collection[str], may_have_others: bool = False) -> Collection[str]:
+        """The names under which a request has the inputs, in the model's order."""
+        keys: Collection[str] = self.inputs
+        if not all(map(given.__contains__, keys)):
+            aliases = tensor_names.aliases(keys, given)
+            keys = [aliases.get(name, name) for name in keys]
+        if not all(map(given.__contains__, keys)) or (len(given) > len(keys) and not may_have_others):
             raise InputError(f"the model takes the inputs {list(self.inputs)}, but got {list(given)[:20]}")
+        return keys
 
     def require_outputs(self, wanted: Collection[str]) -> None:
-        if len(self.outputs.keys() & wanted) < len(wanted):
+        if wanted and len(self.outputs.keys() & wanted) < len(wanted):
             raise InputError(f"the model has the outputs {list(self.outputs)}, not {list(wanted)[:20]}")
 
 
-def _as_served(name: str, port: Port) -> Port:
-    dtype = "float32" if port.dtype == "bfloat16" else port.dtype
-    return replace(port, name=name, shape=(None, *port.shape[1:]) if port.shape else (), dtype=dtype)
-
-
-def _numbered(names: list[str]) -> list[str]:
-    """Makes repeated names unique, as Keras 2 does with the outputs of one layer: x, x_1, x_2."""
-    seen: Counter[str] = Counter()
-    result: list[str] = []
-    for name in names:
-        candidate = name
-        while candidate in result:
-            seen[name] += 1
-            candidate = f"{name}_{seen[name]}"
-        result.append(candidate)
-    return result
+def _with_open_rows(port: Port) -> Port:
+    return replace(port, shape=(None, *port.shape[1:]) if port.shape else ())

@@ -1,13 +1,19 @@
-"""Replaces workers that die."""
+"""Starts the workers, replaces those that die, and passes signals on."""
 
 from __future__ import annotations
 
+import multiprocessing
+import signal
 import time
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
 
-from granian.server.mp import MPServer
-
+from fastinfer.errors import FastInferError
+from fastinfer.serve.settings import Settings
 from fastinfer.serve.status import log
+
+Work = Callable[[Settings, Connection], None]  # later settings come through the connection
 
 _EARLY_SECONDS = 5
 _PAUSES = (0, 0, 1, 3, 7, 15, 30)  # seconds, by the number of early deaths in a row
@@ -40,29 +46,66 @@ class Restarts:
         return len(self._due) == len(self._early_deaths) and min(self._early_deaths) >= _TRIES
 
 
-def _died_early(worker: Any) -> bool:
-    """Whether a worker died in starting. A positive exit status means so, however long loading took."""
-    return bool((worker.inner.exitcode or 0) > 0 or time.monotonic() - worker.birth < _EARLY_SECONDS)
+class _Process:
+    def __init__(self, work: Work, settings: Settings) -> None:
+        context = multiprocessing.get_context("spawn")  # neither gRPC nor CUDA survives a fork
+        theirs, self.pipe = context.Pipe(duplex=False)
+        self.process, self._birth = context.Process(target=work, args=(settings, theirs)), time.monotonic()
+        self.process.start()
+        theirs.close()
+
+    @property
+    def died_early(self) -> bool:
+        """Whether it died in starting. A positive exit status means so, however long loading took."""
+        return (self.process.exitcode or 0) > 0 or time.monotonic() - self._birth < _EARLY_SECONDS
 
 
-class Supervisor(MPServer):
-    """Granian's server with a back-off. Its own loop ends all workers once one has died twice in a row."""
+class Supervisor:
+    def __init__(self, work: Work, settings: Settings, workers: int) -> None:
+        self._work, self._settings, self._restarts = work, settings, Restarts(workers)
+        self._workers: dict[int, _Process] = {}
+        self._count = workers
 
-    def _serve_loop(self, spawn_target: Any, target_loader: Any) -> None:
-        restarts = Restarts(self.workers)
-        while not self.interrupt_signal:
-            while self.interrupt_children:
-                worker = self.interrupt_children.pop()
-                pause = restarts.note_death(worker, _died_early(self.wrks[worker]), time.monotonic())
-                if restarts.is_crash_loop:
-                    log.error("The server ends, since each worker has failed to start %d times", _TRIES)
-                    self.interrupt_children.append(worker)  # for which Granian exits with 1
-                    return
-                log.warning("Worker %d died, and will be replaced in %d s", worker + 1, pause)
-            if self.reload_signal:  # SIGHUP replaces them all
-                restarts = Restarts(self.workers)
-                self._reload(spawn_target, target_loader)  # type: ignore[no-untyped-call]
-            elif due := restarts.take_due(time.monotonic()):
-                self._respawn_workers(due, spawn_target, target_loader)
-            time.sleep(_LOOK_SECONDS)
-        self.interrupt_children.clear()  # a signal to the whole group may have reached a worker first
+    def run(self, reload: Callable[[], Settings | None]) -> None:
+        """Returns after SIGTERM or SIGINT, once the workers have ended."""
+        signals: set[int] = set()
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda number, frame: signals.add(number))
+        try:
+            self._start(list(range(self._count)))
+            while not signals - {signal.SIGHUP}:
+                self._note_deaths()
+                self._start(self._restarts.take_due(time.monotonic()))
+                if signal.SIGHUP in signals:
+                    signals.remove(signal.SIGHUP)
+                    self._tell(reload())
+                time.sleep(_LOOK_SECONDS)
+        finally:
+            self._stop()
+
+    def _start(self, numbers: list[int]) -> None:
+        for number in numbers:
+            self._workers[number] = _Process(self._work, self._settings)
+
+    def _note_deaths(self) -> None:
+        for number in [number for number, x in self._workers.items() if not x.process.is_alive()]:
+            pause = self._restarts.note_death(number, self._workers.pop(number).died_early, time.monotonic())
+            if self._restarts.is_crash_loop:
+                raise FastInferError(f"each worker has failed to start {_TRIES} times")
+            log.warning("Worker %d died, and will be replaced in %d s", number + 1, pause)
+
+    def _tell(self, settings: Settings | None) -> None:
+        if settings is not None:
+            self._settings = settings
+            for worker in self._workers.values():
+                with suppress(BrokenPipeError):  # its replacement starts with them
+                    worker.pipe.send(settings)
+
+    def _stop(self) -> None:
+        for worker in self._workers.values():
+            worker.process.terminate()
+        deadline = time.monotonic() + 2 * self._settings.limits.request_seconds + 1  # to arrive, and to run
+        for worker in self._workers.values():
+            worker.process.join(max(deadline - time.monotonic(), 0))
+            worker.process.kill()
+            worker.process.join()

@@ -6,6 +6,7 @@ import base64
 import json
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import orjson
@@ -19,6 +20,7 @@ from fastinfer.serve.status import Code, Refusal
 
 _DIRECT = {name: np.dtype(name) for name in ("float32", "float64", "int64", "bool")}
 _MOST_AXES = 32
+_PIECE_VALUES = 1 << 16
 
 
 def to_json(reply: object) -> bytes:
@@ -56,7 +58,8 @@ def _text(item: object, port: Port) -> bytes:
         if isinstance(item, str):
             return item.encode()
         if is_base64(item):
-            return base64.b64decode(item["b64"], validate=True)  # type: ignore[index]
+            digits = "".join(item["b64"].split()).rstrip("=.")  # type: ignore[index]
+            return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
     except ValueError as error:
         raise InputError(f"input {port.name!r} holds a string that cannot be decoded: {error}") from None
     raise InputError(f'input {port.name!r} must hold strings or {{"b64": ...}}')
@@ -75,6 +78,20 @@ def narrowed(integers: Array, port: Port) -> Array:
     if (result != integers).any():
         raise InputError(f"input {port.name!r} holds a number that is out of range for {port.dtype}")
     return result
+
+
+def from_list(listed: Sequence[Any], port: Port) -> Array:
+    """Reads a repeated field of a protocol buffer, making only so many of Python's objects at a time."""
+    if len(listed) > _PIECE_VALUES:
+        starts = range(0, len(listed), _PIECE_VALUES)
+        return np.concatenate([from_list(listed[i : i + _PIECE_VALUES], port) for i in starts])
+    if port.dtype == "string":
+        return strings(listed[:], [len(listed)])
+    if port.dtype == "float16":  # which lists their bits
+        return np.array(listed[:], "int32").astype("uint16").view("float16")
+    if "int" in port.dtype:
+        return narrowed(np.array(listed[:], "int64"), port)
+    return np.array(listed[:], port.dtype)
 
 
 def checked_size(shape: Sequence[object], port: Port, most_bytes: int) -> int:

@@ -4,62 +4,64 @@ from __future__ import annotations
 
 from typing import Any
 
+from google.protobuf import json_format
+
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
-from fastinfer.lowering.feeds import Port
 from fastinfer.serve.documents import LongList, parse_object
-from fastinfer.serve.dtypes import DTYPES
 from fastinfer.serve.repository import Status
 from fastinfer.serve.servable import Servable
 from fastinfer.serve.signature import Signature
 from fastinfer.serve.tensors import from_json, is_base64, joined, to_json
+from fastinfer.serve.version import Version
 
 
-def read_request(body: bytes, servable: Servable) -> tuple[list[Array], bool]:
+def read_request(body: bytes, version: Version) -> tuple[Servable, list[Array], bool]:
     """Parses a predict request into its inputs, and whether they came in row format."""
-    request, signature = parse_object(body), servable.signature
-    if "signature_name" in request:
-        signature.require_name(request["signature_name"])
+    request = parse_object(body)
+    servable = version.choose(request.get("signature_name", ""))
+    signature = servable.signature
     if "instances" not in request:
         if "inputs" not in request:
             raise InputError("Missing 'inputs' or 'instances' key")
-        return _read_columns(request["inputs"], servable), False
+        return servable, _read_columns(request["inputs"], servable), False
     if "inputs" in request:
         raise InputError("Both 'inputs' and 'instances' keys exist: give only one")
     rows = request["instances"]
     if type(rows) is LongList:
         servable.require_rows(len(rows))
         columns = zip(*(_read_rows(piece, signature) for piece in rows.pieces()), strict=True)
-        return list(map(joined, columns, signature.inputs.values())), True
+        return servable, list(map(joined, columns, signature.inputs.values())), True
     if type(rows) is not list or not rows:
         raise InputError("Expecting 'instances' to be a list with at least one row")
     servable.require_rows(len(rows))
-    return _read_rows(rows, signature), True
+    return servable, _read_rows(rows, signature), True
 
 
 def _read_rows(rows: list[Any], signature: Signature) -> list[Array]:
     if type(rows[0]) is not dict or is_base64(rows[0]):
         return _read_only_input(rows, signature)
+    keys = signature.keys_in(rows[0])
     for row in rows:
         if type(row) is not dict:
             raise InputError("'instances' must not mix objects with other values")
-        if row.keys() != signature.inputs.keys():
-            signature.require_inputs(row)
-    return [from_json([row[name] for row in rows], port) for name, port in signature.inputs.items()]
+        if row.keys() != rows[0].keys():
+            raise InputError(f"the model takes the inputs {list(keys)}, but got {list(row)[:20]}")
+    pairs = zip(keys, signature.inputs.values(), strict=True)
+    return [from_json([row[key] for row in rows], port) for key, port in pairs]
 
 
 def _read_columns(columns: Any, servable: Servable) -> list[Array]:
     signature, is_named = servable.signature, type(columns) is dict and not is_base64(columns)
-    for column in map(columns.get, signature.inputs) if is_named else [columns]:
+    chosen = [columns[key] for key in signature.keys_in(columns, True)] if is_named else [columns]
+    for column in chosen:
         if isinstance(column, list | LongList):
             servable.require_rows(len(column))
     if type(columns) is list and columns and type(columns[0]) is dict and "datatype" in columns[0]:
         raise InputError("inputs with a 'datatype' belong to /v2/models/NAME/infer")
     if not is_named:
         return _read_only_input(columns, signature)
-    if missing := [name for name in signature.inputs if name not in columns]:
-        raise InputError(f"Missing named input: {missing[0]} in 'inputs' object")
-    return [from_json(columns[name], port) for name, port in signature.inputs.items()]
+    return list(map(from_json, chosen, signature.inputs.values()))
 
 
 def _read_only_input(value: Any, signature: Signature) -> list[Array]:
@@ -87,7 +89,7 @@ def write_reply(results: list[Array], signature: Signature, by_rows: bool) -> by
     return to_json({"predictions": rows})
 
 
-def write_status(statuses: dict[int, Status]) -> bytes:
+def status(statuses: dict[int, Status]) -> dict[str, object]:
     entries = [
         {
             "version": str(version),
@@ -96,24 +98,14 @@ def write_status(statuses: dict[int, Status]) -> bytes:
         }
         for version, status in statuses.items()
     ]
-    return to_json({"model_version_status": entries})
+    return {"model_version_status": entries}
 
 
-def write_metadata(servable: Servable) -> bytes:
-    signature = servable.signature
-    definition = signature.definition(_tensor_info) | {"defaults": {}}
-    return to_json(
-        {
-            "model_spec": {"name": servable.name, "signature_name": "", "version": str(servable.version)},
-            "metadata": {"signature_def": {"signature_def": dict.fromkeys(signature.names, definition)}},
-        }
+def metadata(version: Version) -> dict[str, object]:
+    definitions = json_format.MessageToDict(
+        version.definitions, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
     )
-
-
-def _tensor_info(port: Port) -> dict[str, object]:
-    sizes = [{"size": str(-1 if size is None else size), "name": ""} for size in port.shape]
     return {
-        "dtype": DTYPES[port.dtype].tensorflow,
-        "tensor_shape": {"dim": sizes, "unknown_rank": False},
-        "name": f"{port.name}:0",
+        "model_spec": {"name": version.name, "signature_name": "", "version": str(version.number)},
+        "metadata": {"signature_def": definitions},
     }

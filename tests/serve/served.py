@@ -56,6 +56,16 @@ def serving(folder, *flags):
         yield Server(process, port, grpc_port, log)
 
 
+def grpc_predict(channel, model, inputs, **fields):
+    import tensorflow as tf
+    from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
+
+    tensors = {name: x if isinstance(x, dict) else tf.make_tensor_proto(x) for name, x in inputs.items()}
+    spec = {"name": model, **fields.pop("spec", {})}
+    request = predict_pb2.PredictRequest(model_spec=spec, inputs=tensors, **fields)
+    return prediction_service_pb2_grpc.PredictionServiceStub(channel).Predict(request, timeout=60)
+
+
 def eventually(condition):
     deadline = time.monotonic() + 60
     while not condition():

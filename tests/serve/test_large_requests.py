@@ -13,8 +13,9 @@ import pytest
 from served import save_version
 
 from fastinfer.errors import InputError
-from fastinfer.serve import bodies, documents, tf_grpc, tf_rest
+from fastinfer.serve import bodies, documents, tf_rest, tf_tensors
 from fastinfer.serve.config_files import read_models
+from fastinfer.serve.grpc_server import GrpcServer
 from fastinfer.serve.http import Application
 from fastinfer.serve.messages import MESSAGES
 from fastinfer.serve.metrics import Metrics
@@ -35,32 +36,15 @@ def parts(tmp_path_factory):
     return repository, Metrics(folder), settings
 
 
-class Exchange:
-    """Stands for both the scope and the protocol of a request."""
-
-    def __init__(self, method, path, body=b"", headers=()):
-        self.method, self.path, self.body = method, path, body
-        self.headers = {"content-length": str(len(body)), **dict(headers)}
-
-    async def __call__(self):
-        return self.body
-
-    async def __aiter__(self):
-        yield self.body
-
-    async def client_disconnect(self):
-        await asyncio.Future()
-
-    def response_bytes(self, status, headers, body):
-        self.reply = status, json.loads(body)
-
-    async def sent_to(self, application):
-        await application.handle(self, self)
-        return self.reply
+async def exchange(application, method, path, body=b"", headers=()):
+    named = {key.encode(): value.encode() for key, value in dict(headers).items()}
+    reply = application.answer(method, path.encode(), named, body)
+    status, _, text = reply if isinstance(reply, tuple) else await reply
+    return status, json.loads(text)
 
 
 def post(parts, path, body, headers=()):
-    return asyncio.run(Exchange("POST", path, body, headers).sent_to(Application(*parts)))
+    return asyncio.run(exchange(Application(*parts), b"POST", path, body, headers))
 
 
 @pytest.fixture
@@ -142,11 +126,12 @@ def test_grpc_looks_at_the_shape_before_the_values(parts, monkeypatch):
     def predict(shape, values):
         tensor = {"dtype": 2, "tensor_shape": {"dim": [{"size": n} for n in shape]}, "double_val": values}
         request = MESSAGES["PredictRequest"](model_spec={"name": "echo"}, inputs={"x": tensor})
-        return asyncio.run(tf_grpc.Services(*parts).predict(request.SerializeToString()))
+        method = GrpcServer(*parts).methods["tensorflow.serving.PredictionService"]["Predict"]
+        return MESSAGES["PredictResponse"].FromString(asyncio.run(method(request.SerializeToString())))
 
     values = 1.7e9 + np.arange(200_000) / 8
     assert predict((2, 100_000), values).outputs["output_0"].double_val == values.tobytes()
-    monkeypatch.delattr(tf_grpc, "_read")
+    monkeypatch.delattr(tf_tensors, "_read")
     for given in (values, [1]):
         with pytest.raises(InputError, match="200000 rows"):
             predict((200_000, 1), given)
@@ -162,9 +147,9 @@ def test_health_is_answered_while_a_large_body_is_read(parts, monkeypatch):
 
     async def both():
         application, body = Application(*parts), b'{"instances":%b}' % repeated(b"[0]")
-        large = asyncio.create_task(Exchange("POST", "/v1/models/echo:predict", body).sent_to(application))
+        large = asyncio.create_task(exchange(application, b"POST", "/v1/models/echo:predict", body))
         await asyncio.to_thread(is_reading.wait, 20)
-        health = await Exchange("GET", "/v2/health/live").sent_to(application)
+        health = await exchange(application, b"GET", "/v2/health/live")
         was_answered.set()
         return health[0], (await large)[0]
 

@@ -68,6 +68,40 @@ def test_a_swap_fails_no_request_and_sigterm_finishes_the_last(keras3, tmp_path)
         assert server.process.wait(60) == 0
 
 
+def test_sighup_reads_all_again_and_drops_nothing(keras3, tmp_path, tmp_path_factory):
+    """Nothing is polled here. One HTTP connection and one Unix socket serve throughout."""
+
+    def configure(*names):
+        entries = (f"config {{ name: '{name}' base_path: '{tmp_path}/m' }}" for name in names)
+        (tmp_path / "config").write_text(f"model_config_list {{ {' '.join(entries)} }}")
+
+    save_version(scaler(keras3, 1), tmp_path / "m", 1)
+    configure("m")
+    unix = tmp_path_factory.mktemp("s") / "s"
+    flags = [f"--model_config_file={tmp_path}/config", "--file_system_poll_wait_seconds=0"]
+    with serving(tmp_path, *flags, f"--grpc_socket_path={unix}") as server, server.connect() as connection:
+
+        def factor():
+            connection.request("POST", "/v1/models/m:predict", json.dumps(ONE))
+            with grpc.insecure_channel(f"unix:{unix}", NO_PROXY) as channel:
+                assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=60) == b"\x08\x01"
+            return json.load(connection.getresponse())["outputs"][0][0]
+
+        assert factor() == 1
+        workers = workers_of(server.process)
+        save_version(scaler(keras3, 2), tmp_path / "m", 2)
+        configure("m", "m")
+        server.process.send_signal(signal.SIGHUP)
+        eventually(lambda: factor() == 1 and "all stays as it is" in server.log.read_text())
+        configure("m", "new")
+        os.killpg(server.process.pid, signal.SIGHUP)
+        eventually(lambda: factor() == 2 and server.predict("new", ONE)[0] == 200)
+        assert workers_of(server.process) == workers
+
+        os.kill(workers[0], signal.SIGKILL)  # its replacement has the new configuration too
+        eventually(lambda: server.log.read_text().count("Serving version 2 of 'new'") == 2)
+
+
 def test_slow_clients_are_cut_off(tmp_path):
     """With a server of its own, since a short limit would fail other requests on a slow machine."""
     head = b"POST /v1/models/m:predict HTTP/1.1\r\nHost: a\r\nContent-Length: 20\r\n"
@@ -158,7 +192,8 @@ def test_tls_on_both_ports_and_a_worker_that_dies(keras3, tmp_path):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     request += " -addext basicConstraints=critical,CA:FALSE"
-    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    command = [*request.split(), "-keyout", key, "-out", certificate]
+    subprocess.run(command, check=True, capture_output=True)
     model = save_version(scaler(keras3, 1), tmp_path, 1)
     flags = [f"--tls_cert={certificate}", f"--tls_key={key}", f"--tls_client_ca={certificate}", "--workers=2"]
     with serving(tmp_path, model, *flags) as server:
@@ -192,10 +227,16 @@ def test_tls_on_both_ports_and_a_worker_that_dies(keras3, tmp_path):
         eventually(lambda: listens(server.port))  # a worker logs its models before it opens the port
         assert is_live(True)
 
+        subprocess.run(command, check=True, capture_output=True)
+        assert not is_live(True)
+        server.process.send_signal(signal.SIGHUP)
+        identity = key.read_bytes(), certificate.read_bytes()
+        eventually(lambda: is_live(True) and grpc_outcome(*identity) == "INVALID_ARGUMENT")
+
 
 def factors(repository):
     versions = repository.models["m"].versions
-    return {number: x._run([np.ones((1, 1))])[0].item() for number, x in versions.items()}
+    return {number: x.choose("")._run([np.ones((1, 1))])[0].item() for number, x in versions.items()}
 
 
 def test_the_newest_version_that_loads_is_served(keras3, tmp_path):
@@ -235,10 +276,10 @@ def test_a_label_moves_only_to_a_version_that_has_loaded(keras3, tmp_path):
     assert factors(repository) == {1: 1}
     repository._sources = (replace(source, specific=frozenset({2, 3}), labels={"stable": 3}),)
     repository.refresh()
-    assert repository.find("m", label="stable").version == 1
+    assert repository.find("m", label="stable").number == 1
     save_version(scaler(keras3, 3), tmp_path, 3)
     repository.refresh()
-    assert repository.find("m", label="stable").version == 3 and factors(repository) == {2: 2, 3: 3}
+    assert repository.find("m", label="stable").number == 3 and factors(repository) == {2: 2, 3: 3}
 
 
 def test_a_waiting_label_stops_no_rollback_and_a_new_model_no_service(keras3, tmp_path):
@@ -248,7 +289,7 @@ def test_a_waiting_label_stops_no_rollback_and_a_new_model_no_service(keras3, tm
     shutil.rmtree(files[1].parent)
     repository._sources = replace(source, labels={"stable": 3}), ModelSource("absent", tmp_path / "absent")
     repository.refresh()
-    assert (repository.find("m").version, repository.find("m", label="stable").version) == (1, 2)
+    assert (repository.find("m").number, repository.find("m", label="stable").number) == (1, 2)
     assert repository.is_ready
 
 
@@ -272,7 +313,8 @@ def test_configuration_files(tmp_path):
 
 def test_the_messages_leave_the_default_pool_to_tensorflow():
     check = (
-        "import sys, fastinfer.serve.tf_grpc, fastinfer.serve.launch; assert 'tensorflow' not in sys.modules;"
+        "import sys, fastinfer.serve.grpc_server, fastinfer.serve.launch;"
+        "assert 'tensorflow' not in sys.modules;"
         "from google.protobuf import descriptor_pool;"
         "descriptor_pool.Default().FindMessageTypeByName('tensorflow.serving.PredictRequest')"
     )

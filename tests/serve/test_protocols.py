@@ -2,6 +2,7 @@
 
 import base64
 import gzip
+import http.client
 import json
 import socket
 import subprocess
@@ -14,9 +15,11 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from reference import assert_close, keras_result, normal, randomize
-from served import NO_PROXY, save_version, scaler, serving
+from served import NO_PROXY, grpc_predict, save_version, scaler, serving
 
 from bench.serving.process import free_port
+from fastinfer.serve import templates
+from fastinfer.serve.messages import MESSAGES
 
 FEATURES = {
     "age": normal(3, 2),
@@ -73,9 +76,13 @@ def server(tmp_path_factory, mixed):
         f"config {{ name: '{path.name}' base_path: '{path}' {policy * (path.name == 'scale')} }}"
         for path in folder.iterdir()
     ]
+    configs.append(
+        f"config {{ name: 'team/a:b é' base_path: 'file://{folder}/scale' model_type: TENSORFLOW }}"
+    )
     (folder / "config").write_text(f"model_config_list {{ {' '.join(configs)} }}")
     flags = [f"--model_config_file={folder / 'config'}", f"--max_body_bytes={BODY_BYTES}", "--max_rows=5000"]
     flags += ["--rename=centre:output_0=centred", "--enable_batching=true", "--num_load_threads=4"]
+    flags += ["--skip_initialize_tpu", "--enable_grpc_healthcheck_service=true"]
     # Nothing may happen by the clock: no refusal for slowness, and no second try of the broken models.
     flags += ["--rest_api_timeout_in_ms=600000", "--max_queue_ms=600000", "--file_system_poll_wait_seconds=0"]
     with serving(folder, *flags) as started:
@@ -91,6 +98,7 @@ def assert_outputs(got, expected):
 def test_rest_in_rows_and_in_columns(server, expected):
     rows = [{name: column[i] for name, column in COLUMNS.items()} for i in range(3)]
     rows[1]["word"] = [{"b64": base64.b64encode("é".encode()).decode()}]
+    rows[0]["word"], rows[2]["word"] = [{"b64": "Y2\r\nF0\n"}], [{"b64": "Pw"}]
     status, reply = server.predict("mixed", {"instances": rows, "signature_name": "serve"})
     assert status == 200
     assert_outputs({name: [row[name] for row in reply["predictions"]] for name in expected}, expected)
@@ -133,7 +141,10 @@ def test_versions_and_labels(server):
         assert server.predict(route, {"inputs": [[1]]}) == (200, {"outputs": [[factor]]})
     fine = {"state": "AVAILABLE", "status": {"error_code": "OK", "error_message": ""}}
     listed = [{"version": "3", **fine}, {"version": "2", **fine}]
-    assert server.get("/v1/models/scale") == (200, {"model_version_status": listed})
+    assert server.get("/v1/models/scale") == (
+        200,
+        {"model_version_status": listed, "name": "scale", "ready": True},
+    )
     assert server.get("/v1/models/scale/labels/old")[1] == {"model_version_status": listed[1:]}
 
 
@@ -148,13 +159,25 @@ def test_rest_metadata_is_tensorflow_servings_message(server):
     assert (output.dtype, [dim.size for dim in output.tensor_shape.dim]) == (1, [-1, 1])
 
 
+def test_a_name_may_be_percent_encoded(server):
+    assert server.predict("team%2Fa%3Ab%20%C3%A9", {"inputs": [[1]]}) == (200, {"outputs": [[3]]})
+    assert server.request("POST", "/v1/models/scale%3Apredict?trace=1", {"inputs": [[1]]})[0] == 200
+
+
+def test_kserves_v1_routes(server):
+    assert server.get("/") == (200, {"status": "alive"})
+    assert {"scale", "mixed"} < set(server.get("/v1/models")[1]["models"])
+    assert server.get("/v2/models") == server.get("/v1/models")
+    assert server.get("/v1/models/stateful")[1]["ready"] is False
+
+
 @pytest.mark.parametrize(
     ("route", "body", "status", "words"),
     [
         ("nothing", {"inputs": [[1]]}, 404, "Servable not found for request: Latest(nothing)"),
         ("scale/versions/1", {"inputs": [[1]]}, 404, "Specific(scale, 1)"),
         ("scale/labels/new", {"inputs": [[1]]}, 400, "label"),
-        ("..%2F..%2Fscale", {"inputs": [[1]]}, 400, "Malformed"),
+        ("..%2F..%2Fscale", {"inputs": [[1]]}, 404, "Latest(../../scale)"),
         ("scale/versions/latest", {"inputs": [[1]]}, 400, "/versions/NUMBER"),
         ("saved", {"inputs": [[1]]}, 404, "Latest(saved). It did not load"),
         ("scale", {"inputs": [{"name": "x", "datatype": "FP32"}]}, 400, "belong to /v2/"),
@@ -208,7 +231,7 @@ def test_other_routes(server):
 
 
 def test_what_cannot_be_served_says_why(server):
-    for name, words in (("stateful", "share one state"), ("saved", "")):
+    for name, words in (("stateful", "share one state"), ("saved", "it is empty")):
         [version] = server.get(f"/v1/models/{name}")[1]["model_version_status"]
         assert version["state"] == "END" and words in version["status"]["error_message"]
         assert words in server.log.read_text()
@@ -256,6 +279,7 @@ def test_a_cut_off_body_is_refused_even_if_it_parses(server, stated):
         (b"", b"not a size\r\n", b"400"),
         (b"", b"0\r\n\r\n", b"200"),
         (b"Trailer: Note\r\n", b"0\r\nNote: a\r\n\r\n", b"200"),
+        (b"", b"0\r\nContent-Encoding: br\r\n\r\n", b"200"),
     ],
 )
 def test_chunks_must_come_to_their_end(server, header, ending, status):
@@ -264,6 +288,44 @@ def test_chunks_must_come_to_their_end(server, header, ending, status):
         if status == b"400":
             client.shutdown(socket.SHUT_WR)
         assert client.recv(100)[9:12] == status
+
+
+def replies_in(stream):
+    """The status and the body of each, until the server closes."""
+    found = []
+    while line := stream.readline():
+        length = int(http.client.parse_headers(stream)["content-length"])
+        found.append((int(line.split()[1]), stream.read(length)))
+    return found
+
+
+def raw_request(model, body, headers=b""):
+    text = json.dumps(body).encode()
+    return PREDICT.replace(b"scale", model) + headers + b"Content-Length: %d\r\n\r\n" % len(text) + text
+
+
+def test_pipelined_requests_are_answered_in_order(server):
+    queued, quick = raw_request(b"ids", {"inputs": [[1] * 9000]}), raw_request(b"scale", {"inputs": [[1]]})
+    with server.send(quick + queued + quick + queued + b"not HTTP\r\n\r\n" + quick) as client:
+        replies = replies_in(client.makefile("rb"))
+    assert [status for status, _ in replies] == [200, 200, 200, 200, 400]
+    assert (
+        replies[0] == replies[2] == (200, b'{"outputs":[[3.0]]}') and replies[1] == replies[3] != replies[0]
+    )
+
+
+def test_an_offer_of_http_2_loses_no_body(server):
+    offer = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
+    first, last = (raw_request(b"scale", {"inputs": [[1]]}, x) for x in (offer, b"Connection: close\r\n"))
+    with server.send(first * 1100 + last) as client:
+        assert replies_in(client.makefile("rb")) == [(200, b'{"outputs":[[3.0]]}')] * 1101
+
+
+def test_headers_and_trailers_have_an_end(server):
+    trailers = PREDICT + b"Transfer-Encoding: chunked\r\n\r\n1\r\n \r\n0\r\n"
+    for start in (PREDICT, trailers):
+        with server.send(start + b"Endless: " + b"a" * 600_000) as client:
+            assert client.recv(100).startswith(b"HTTP/1.1 431")
 
 
 def test_rows_that_depend_on_each_other_are_never_merged(server):
@@ -288,7 +350,7 @@ def test_metrics_count_only_served_names(server):
     assert grown == {
         (":tensorflow:serving:request_count", "OK", "scale"),
         (":tensorflow:serving:request_count", "INVALID_ARGUMENT", "scale"),
-        (":tensorflow:serving:request_latency_count", "Predict", "REST", "scale"),
+        (":tensorflow:serving:request_latency_count", "REST", "predict", "scale"),
     }
 
 
@@ -296,16 +358,6 @@ def test_metrics_count_only_served_names(server):
 def channel(server):
     with grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}", NO_PROXY) as opened:
         yield opened
-
-
-def grpc_predict(channel, model, inputs, **fields):
-    import tensorflow as tf
-    from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
-
-    tensors = {name: x if isinstance(x, dict) else tf.make_tensor_proto(x) for name, x in inputs.items()}
-    spec = {"name": model, **fields.pop("spec", {})}
-    request = predict_pb2.PredictRequest(model_spec=spec, inputs=tensors, **fields)
-    return prediction_service_pb2_grpc.PredictionServiceStub(channel).Predict(request, timeout=60)
 
 
 def floats(shape, values):
@@ -364,6 +416,95 @@ def test_grpc_status_and_metadata(channel):
     assert reply.metadata["signature_def"].Unpack(signatures)
     inputs = signatures.signature_def["serving_default"].inputs
     assert {name: x.dtype for name, x in inputs.items()} == {"age": 1, "ids": 3, "word": 7}
+
+
+def test_grpc_requests_that_look_alike_get_their_own_answers(channel):
+    for n, x in enumerate([*normal(6, 2, 1), np.zeros((2, 1), "float32"), np.ones((2, 1), "float32")]):
+        for version in (2, 3):
+            for tensor in (x, floats([2, 1], x.ravel())):
+                reply = grpc_predict(channel, "scale", {"x": tensor}, spec={"version": {"value": version}})
+                assert reply.outputs["output_0"].float_val == (x * version).ravel().tolist()
+        ids = np.arange(n, n + 6, dtype="int32").reshape(2, 3)
+        inputs = [
+            {"name": "ids", "datatype": "INT32", "shape": [2, 3]},
+            {"name": "x", "datatype": "FP32", "shape": [2, 1]},
+        ]
+        reply = grpc_infer(
+            channel, "two", inputs, id=str(n // 4), raw_input_contents=[ids.tobytes(), x.tobytes()]
+        )
+        assert reply.raw_output_contents == [(-x).tobytes(), (x * np.float32(ids)).tobytes()]
+        assert reply.id == str(n // 4)
+
+
+def test_a_template_needs_more_than_bytes_that_match():
+    x = np.float32([1, 2])
+    assert templates.of_request(b"a" + x.tobytes(), [x], lambda data: [np.frombuffer(data[1:], "float32")])
+    assert not templates.of_request(b"a" + x.tobytes(), [x], lambda data: [x])
+
+
+def test_grpc_names_an_unknown_signature_as_tensorflow_serving_does(channel):
+    with pytest.raises(grpc.RpcError, match="FAILED_PRECONDITION"):
+        grpc_predict(channel, "scale", {"x": floats([1, 1], [1])}, spec={"signature_name": "other"})
+
+
+def test_grpc_health_follows_readiness(channel):
+    check, not_serving = channel.unary_unary("/grpc.health.v1.Health/Check"), b"\x08\x02"
+    assert check(b"") == check(b"\x0a\x11PredictionService") == not_serving
+    with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+        check(b"\x0a\x01a")
+    assert next(channel.unary_stream("/grpc.health.v1.Health/Watch")(b"")) == not_serving
+
+
+def grpc_infer(channel, model, inputs, **fields):
+    request = MESSAGES["InferRequest"](model_name=model, inputs=inputs, **fields).SerializeToString()
+    reply = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")(request, timeout=60)
+    return MESSAGES["InferResponse"].FromString(reply)
+
+
+def test_open_inference_over_grpc(channel, expected):
+    words = [word.encode() for word in FEATURES["word"].flat]
+    inputs = [
+        {"name": "word", "datatype": "BYTES", "shape": [3, 1], "contents": {"bytes_contents": words}},
+        {
+            "name": "ids",
+            "datatype": "INT32",
+            "shape": [3, 2],
+            "contents": {"int_contents": FEATURES["ids"].flat},
+        },
+        {
+            "name": "age",
+            "datatype": "FP32",
+            "shape": [3, 2],
+            "contents": {"fp32_contents": FEATURES["age"].flat},
+        },
+    ]
+    reply = grpc_infer(channel, "mixed", inputs, id="7", outputs=[{"name": "score"}])
+    assert (reply.id, reply.model_version, len(reply.outputs), reply.outputs[0].shape) == (
+        "7",
+        "1",
+        1,
+        [3, 2],
+    )
+    assert_close(np.frombuffer(reply.raw_output_contents[0], "float32").reshape(3, 2), expected["score"])
+
+
+@pytest.mark.parametrize(
+    ("tensor", "fields", "words"),
+    [
+        ({}, {}, "fp32_contents has 0 values"),
+        ({"name": "y"}, {}, "takes the inputs"),
+        ({"datatype": "FP64"}, {}, "must be FP32"),
+        ({"shape": [5001, 1]}, {}, "5001 rows"),
+        ({"parameters": {"shared_memory_region": {"string_param": "a"}}}, {}, "extension"),
+        ({}, {"raw_input_contents": [b"123"]}, "needs 4 bytes"),
+        ({}, {"raw_input_contents": [b"1234"] * 2}, "all inputs"),
+        ({}, {"model_version": "new"}, "a version is a number"),
+        ({}, {"model_version": "1"}, "NOT_FOUND"),
+    ],
+)
+def test_open_inference_errors_over_grpc(channel, tensor, fields, words):
+    with pytest.raises(grpc.RpcError, match=words):
+        grpc_infer(channel, "scale", [{"name": "x", "datatype": "FP32", "shape": [1, 1]} | tensor], **fields)
 
 
 @pytest.mark.parametrize("style", ["defaults", "json", "gzip"])

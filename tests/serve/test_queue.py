@@ -4,15 +4,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from reference import save
 from served import save_version
 
-import fastinfer
 from fastinfer.errors import InputError
 from fastinfer.serve.batching import Queue
 from fastinfer.serve.repository import Repository
 from fastinfer.serve.settings import Batching, Limits, ModelSource, Settings
-from fastinfer.serve.signature import Signature
 from fastinfer.serve.status import Code, Refusal
 
 
@@ -89,31 +86,6 @@ def test_a_configured_timeout_gathers_a_batch():
     assert asyncio.run(main()) == [[2], [2]]
 
 
-@pytest.mark.parametrize("kind", ["sequential", "list", "dict"])
-def test_tensors_have_the_names_of_keras_own_export(keras, tmp_path, kind):
-    import tensorflow as tf
-
-    a, b, shared = keras.Input((1,), name="b"), keras.Input((2,), name="a"), keras.layers.ReLU(name="z")
-    if kind == "sequential":
-        model = keras.Sequential([keras.layers.Dense(1, input_shape=(1,))])
-    elif kind == "list":
-        model = keras.Model([a, b], [shared(a), shared(b)])
-    else:
-        model = keras.Model({"b": a, "a": b}, {"y": shared(a), "x": keras.layers.ReLU(name="w")(b)})
-    path = save(model, tmp_path, "keras")
-    model = keras.models.load_model(path)
-    (model.export if keras.__name__ == "keras" else model.save)(str(tmp_path / "exported"))
-    exported = tf.saved_model.load(str(tmp_path / "exported")).signatures["serving_default"]
-    ours = Signature.of(fastinfer.load(path), "m", {})
-    for ports, specs in (
-        (ours.inputs, exported.structured_input_signature[1]),
-        (ours.outputs, exported.structured_outputs),
-    ):
-        assert {name: x.shape for name, x in ports.items()} == {
-            name: tuple(x.shape) for name, x in specs.items()
-        }
-
-
 def test_a_refusal_fits_a_grpc_header_in_any_script():
     assert str(Refusal(Code.NOT_FOUND, "a" + "\U0001f600" * 1000)) == "a" + "\U0001f600" * 249
 
@@ -122,7 +94,7 @@ def test_no_request_makes_the_server_compile(keras3, tmp_path, monkeypatch):
     layers = [keras3.Input((4, 2)), keras3.layers.GlobalAveragePooling1D(), keras3.layers.Dense(1)]
     save_version(keras3.Sequential(layers), tmp_path, 1)
     (repository := Repository(Settings((ModelSource("m", tmp_path),)))).refresh()
-    servable = repository.find("m")
+    servable = repository.find("m").choose("")
     monkeypatch.setattr("fastinfer.api.pipeline.lower", None)
     assert asyncio.run(servable.predict([np.ones((1, 4, 2), "float32")]))[0].shape == (1, 1)
     with pytest.raises(InputError, match="expected shape"):
