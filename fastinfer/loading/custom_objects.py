@@ -47,7 +47,7 @@ def _objects_of(module: ModuleType, label: str, config: Any) -> Mapping[str, Any
         if not (isinstance(listed, Mapping) and all(isinstance(name, str) for name in listed)):
             raise InputError(f"--custom-objects: CUSTOM_OBJECTS in {label} must be a dict with names as keys")
         return listed
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in list(vars(module).items()):
         if not callable(value) or is_alias(value) or not _mentions(config, name):
             continue

@@ -61,7 +61,7 @@ def _origin(name: str) -> Path | None:
     if name in sys.modules:
         return Path(getattr(sys.modules[name], "__file__", None) or "").resolve()
     spec = find_spec(name)
-    return spec and Path(spec.origin or "").resolve()
+    return Path(spec.origin or "").resolve() if spec else None
 
 
 def _import_module(name: str) -> ModuleType:

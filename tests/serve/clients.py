@@ -1,22 +1,19 @@
-"""Asks a server through KServe's and Triton's clients, and prints what they got:  clients.py PORT GRPC_PORT MODEL
+"""Asks a server through a client, and prints the results:  clients.py kserve|triton PORT GRPC_PORT MODEL
 
-It runs in an environment of its own, since they hold back protobuf. The rows come on standard input, as JSON.
+The rows come on standard input, as JSON. The clients hold back protobuf, and cannot share a process.
 """
 
 import asyncio
 import json
 import sys
 
-import kserve
 import numpy as np
-import tritonclient.grpc
-import tritonclient.http
 
 
 def with_triton(package, port, model, x):
     with package.InferenceServerClient(f"127.0.0.1:{port}") as client:
         assert client.is_server_live() and client.is_server_ready() and client.is_model_ready(model)
-        as_dict = {"as_json": True} if package is tritonclient.grpc else {}
+        as_dict = {"as_json": True} if package.__name__.endswith("grpc") else {}
         assert client.get_server_metadata(**as_dict)["name"] == "fastinfer"
         metadata = client.get_model_metadata(model, **as_dict)
         tensor = package.InferInput(metadata["inputs"][0]["name"], x.shape, "FP32").set_data_from_numpy(x)
@@ -24,12 +21,16 @@ def with_triton(package, port, model, x):
 
 
 def kserve_request(model, x, is_binary):
+    import kserve
+
     tensor = kserve.InferInput("x", list(x.shape), "FP32")
     tensor.set_data_from_numpy(x, binary_data=is_binary)
     return kserve.InferRequest(model, [tensor], request_id="7")
 
 
 async def with_kserve(port, grpc_port, model, x):
+    import kserve
+
     url, found = f"http://127.0.0.1:{port}", {}
     async with kserve.InferenceRESTClient(kserve.RESTConfig(protocol="v1")) as client:
         assert await client.is_server_live(url) and await client.is_model_ready(url, model)
@@ -48,11 +49,14 @@ async def with_kserve(port, grpc_port, model, x):
     return found
 
 
-def main(port, grpc_port, model):
+def main(client, port, grpc_port, model):
     x = np.array(json.load(sys.stdin), "float32")
-    found = asyncio.run(with_kserve(port, grpc_port, model, x))
-    found["triton HTTP"] = with_triton(tritonclient.http, port, model, x)
-    found["triton gRPC"] = with_triton(tritonclient.grpc, grpc_port, model, x)
+    if client == "kserve":
+        found = asyncio.run(with_kserve(port, grpc_port, model, x))
+    else:
+        from tritonclient import grpc, http
+
+        found = {"HTTP": with_triton(http, port, model, x), "gRPC": with_triton(grpc, grpc_port, model, x)}
     print(json.dumps(found))
 
 

@@ -1,4 +1,4 @@
-"""The clients of KServe and Triton. FASTINFER_TEST_CLIENTS names a Python that has the `clients` extra."""
+"""The clients of KServe and Triton. FASTINFER_TEST_CLIENTS is a Python with the `test-clients` extra."""
 
 import json
 import os
@@ -12,6 +12,7 @@ from reference import assert_close, keras_result, normal, randomize
 from served import NO_PROXY, grpc_predict, serving
 
 PYTHON = os.environ.get("FASTINFER_TEST_CLIENTS")
+SCRIPT = Path(__file__).with_name("clients.py")
 
 
 @pytest.mark.slow
@@ -23,11 +24,14 @@ def test_every_client_gets_keras_result(keras3, tmp_path, kind):
     model.save(folder / "model.keras") if kind == "keras" else model.export(str(folder / "1"))
     x, direct = normal(4, 3), {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     with serving(tmp_path, f"--model_dir={folder}", "--model_name=m") as server:
-        command = [PYTHON, "-I", Path(__file__).with_name("clients.py"), server.port, server.grpc_port, "m"]
-        output = subprocess.check_output(map(str, command), input=json.dumps(x.tolist()), text=True, env=direct)
+        results = []
+        for client in ("kserve", "triton"):
+            command = [PYTHON, "-I", SCRIPT, client, str(server.port), str(server.grpc_port), "m"]
+            output = subprocess.check_output(command, input=json.dumps(x.tolist()), text=True, env=direct)
+            results += json.loads(output.splitlines()[-1]).values()
         with grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}", NO_PROXY) as channel:
             reply = grpc_predict(channel, "m", {"x": x})
-    results = [*json.loads(output.splitlines()[-1]).values(), reply.outputs["output_0"].float_val]
+    results.append(reply.outputs["output_0"].float_val)
     assert len(results) == 8
     for y in results:
         assert_close(np.float32(y).reshape(4, 2), keras_result(model, x))
