@@ -45,6 +45,7 @@ from fastinfer.runtime.state import State
 from fastinfer.util.record import Record
 
 if TYPE_CHECKING:
+    from fastinfer.cpu.repacking import Repacker
     from fastinfer.cuda.engine import LoadedPlan
     from fastinfer.cuda.plan import Plan as GpuPlan
 
@@ -124,7 +125,7 @@ class Build(Record):
     def for_weights(self, weights: Sequence[Array]) -> Build:
         return (
             self
-            if all_hold(self.guards, weights)
+            if not self.guards or all_hold(self.guards, weights)
             else Build.of(self.graph, weights, self.options, self.samples)
         )
 
@@ -134,6 +135,12 @@ class Build(Record):
         from fastinfer.cuda.engine import CudaEngine
 
         return CudaEngine(self._gpu, weights, self.options.seed, state)
+
+    def refilled(self, engine: Engine, weights: Sequence[Array]) -> Engine:
+        """One of this build's engines with other weights, and the same state."""
+        if isinstance(engine, CpuEngine) and self._repacker:
+            return engine.with_weights(self._repacker.packed_weights(weights))
+        return self.engine(weights, engine.state)
 
     def compiled(self, weights: Sequence[Array], code: Code) -> Compiled:
         plan = self.plan
@@ -178,6 +185,13 @@ class Build(Record):
     def _code(self) -> Code:
         assert isinstance(self.plan, Plan)
         return codegen.load(self.plan)
+
+    @cached_property
+    def _repacker(self) -> Repacker | None:
+        from fastinfer.cpu.repacking import Repacker
+
+        assert isinstance(self.plan, Plan)
+        return Repacker(self.plan) if Repacker.suits(self.plan) else None
 
     @cached_property
     def _threads(self) -> int:

@@ -60,7 +60,7 @@ def accuracy_report(model: Model, x: Any, batch_size: int = 1) -> AccuracyReport
     built = model._pipeline_for(x)
     options, arrays = built.build.options, built.arrays_for(x)
     if options.device != "cpu":
-        raise UnsupportedError("only the CPU has other precisions than float32")
+        raise UnsupportedError("precisions are compared only on the CPU")
     if not len(arrays[0]):
         raise InputError("there are no rows to compare on")
     timed_rows = positive_or_none("batch_size", batch_size)

@@ -40,8 +40,13 @@ def declared_by_call(saved: ModelFile, x: Any) -> tuple[Any, Declared]:
 def declared_by_keras(saved: ModelFile) -> tuple[Any, Declared]:
     """What Keras remembers of the model's first call. Keras 3 forgets the dtypes, and then assumes floats."""
     model = saved.code.live_model
-    if (specs := getattr(model, "_saved_model_inputs_spec", None)) is not None:
-        return _declared(specs, lambda _, x: (x.dtype.name, tuple(x.shape)), lambda x: hasattr(x, "shape"))
+    wired = getattr(model, "_inputs_struct", None)  # of a functional model with a `call` of its own
+    if (specs := getattr(model, "_saved_model_inputs_spec", None) if wired is None else wired) is not None:
+        return _declared(
+            specs,
+            lambda _, x: (getattr(x.dtype, "name", x.dtype), tuple(x.shape)),
+            lambda x: hasattr(x, "shape"),
+        )
     shapes = (model.get_build_config() or {}).get("input_shape")
     if not shapes:
         raise InputError("the model records no input shape, so this is known only after the first predict")

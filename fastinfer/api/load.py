@@ -50,7 +50,7 @@ def load(
     device: "cpu", or "cuda" or "cuda:1" for an NVIDIA GPU.
     backend: "auto" for the tuned kernels, or "numba" for the plain ones alone.
     threads: the most that one call uses. By default, all cores that this process may use.
-    precision: "float32"; or "bfloat16" or "int8", which trade accuracy for speed in the larger layers.
+    precision: "float32"; "float64"; or "bfloat16" or "int8", which trade accuracy for speed in large layers.
     calibration: sample inputs, from which int8 takes its scales once instead of from each row.
     seed: for a Dropout that was saved switched on.
     compile, safe_mode: accepted as in Keras, and without effect.

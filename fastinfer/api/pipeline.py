@@ -40,6 +40,7 @@ class Pipeline(Runner):
 
     @staticmethod
     def of(saved: ModelFile, request: Request, options: Options) -> Pipeline:
+        request = replace(request, in_float64=options.precision == "float64")
         lowered, samples = lower(saved, request), None
         weights, positions = saved.list_weights(lowered.needs)
         if options.calibration is not None:
@@ -56,14 +57,22 @@ class Pipeline(Runner):
         variants = {key: each.with_weights(weights) for key, each in list(self.variants.items())}
         used = [weights[self.positions[key]] for key in self.lowered.weights]
         build = self.build.for_weights(used)
-        engine = build.engine(used, self.engine.state)
+        engine = (
+            build.refilled(self.engine, used)
+            if build is self.build
+            else build.engine(used, self.engine.state)
+        )
         return replace(self, weights=weights, build=build, engine=engine, variants=variants)
 
     def with_options(self, options: Options) -> Pipeline:
         """The same model with other options, and with a state of its own."""
-        used = self.weights_for(self.lowered)
-        build = Build.of(self.build.graph, used, options, self.build.samples)
-        return replace(self, build=build, engine=build.engine(used), variants={})
+        request = replace(self.request, in_float64=options.precision == "float64")
+        lowered = self.lowered if request == self.request else lower(self.saved, request)
+        used = self.weights_for(lowered)
+        build = Build.of(lowered.graph, used, options, self.build.samples)
+        return replace(
+            self, lowered=lowered, request=request, build=build, engine=build.engine(used), variants={}
+        )
 
     def weights_for(self, lowered: Lowered) -> list[Array]:
         """The weights in the order in which a graph of this model numbers them."""

@@ -84,6 +84,7 @@ class Constant(Leaf, eq=False):
     """An array that the architecture decides. A scalar one is written into the code."""
 
     array: NDArray[Any]
+    unrounded: NDArray[Any] | None = None  # the float64 that it was made from, if any
 
 
 class Precompute(Leaf):

@@ -148,8 +148,10 @@ _TAKE_BOOLEANS = {"and", "or", "xor", "equal", "not_equal", "where"}
 
 
 def constant(value: Any, dtype: str) -> Tensor:
-    array = np.asarray(value).astype(_known(dtype))
-    return Tensor(p.Constant(array), (), array.shape, dtype)
+    given = np.asarray(value)
+    array = given.astype(_known(dtype))
+    is_rounded = dtype == "float32" and given.dtype == "float64"
+    return Tensor(p.Constant(array, given if is_rounded else None), (), array.shape, dtype)
 
 
 def precompute(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -43,6 +43,7 @@ class Request:
     absent: frozenset[int] = frozenset()  # the inputs that are left out. The others then make a flat list
     derivatives: tuple[Derivative, ...] = ()  # each is of the model that those before it make
     training: bool = False
+    in_float64: bool = False  # whatever floats the model has
 
 
 _AS_SAVED = Request()
@@ -64,7 +65,18 @@ class Lowered:
 
 def lower(saved: ModelFile, request: Request = _AS_SAVED) -> Lowered:
     refuse_unsupported(saved, request.custom_objects)
-    return lower_for_each_release(saved, lambda each: _lower(each, request))
+    lowered = lower_for_each_release(saved, lambda each: _lower(each, request))
+    return _in_float64(lowered) if request.in_float64 else lowered
+
+
+def _in_float64(lowered: Lowered) -> Lowered:
+    from fastinfer.passes.widen import widened
+
+    inputs, outputs = (
+        map_structure(lambda port: replace(port, dtype="float64") if "float" in port.dtype else port, ports)
+        for ports in (lowered.inputs, lowered.outputs)
+    )
+    return replace(lowered, graph=widened(lowered.graph), inputs=inputs, outputs=outputs)
 
 
 def optional_inputs(network: Network, outputs: Sequence[str] | None) -> set[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -71,6 +72,15 @@ class CpuEngine(Engine):
             self._sizes_for(arrays)
             raise InputError(f"arrays of the shapes {[x.shape for x in arrays]} do not fit the model")
         return results
+
+    def with_weights(self, packed: Array) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        other.compiled, other.executable = (
+            self.compiled.having(weights=packed),
+            self.executable.with_weights(packed),
+        )
+        return other
 
     def _checked(self, outcome: Array | list[Array] | int | None) -> list[Array] | None:
         if isinstance(outcome, int):

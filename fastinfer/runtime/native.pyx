@@ -5,7 +5,9 @@
 cimport cython
 cimport numpy as np
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.list cimport PyList_New, PyList_SET_ITEM
+from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.object cimport PyObject, PyTypeObject
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
@@ -65,10 +67,14 @@ cdef enum:
     KEPT_WORKSPACE = 128 << 20  # a larger one is not kept for the next call
     SMALL_COPY = 4 << 20  # a larger array of an awkward layout is left to Python, which copies it in parts
     WORK_WITHOUT_GIL = 1 << 21  # about 20 microseconds; less is not worth the wait to get the GIL back
+    SHORT_TABLE = 1024  # rows. Python may have to make the array again, so a long one is left to it
+    MAX_LIST_RANK = 8
+    MAX_LIST_NUMBERS = 1 << 22  # more may be rows that are one list over and over
     FOUND_SCRATCH = 0  # what `sizes` finds, by position
     FOUND_BLOCK = 1
     FOUND_WORK = 2
     FOUND_SHAPES = 3
+cdef int64_t EXACT_IN_DOUBLE = 1LL << 53
 cdef int64_t WORK_BETWEEN_SIGNALS = 1LL << 34  # for each thread: about 0.2 seconds
 cdef uint64_t process_salt = 0  # sets the unseeded noise of a forked process apart from its relatives'
 
@@ -108,7 +114,7 @@ cdef class Executable:
     cdef fi_call template
     cdef Port *ports  # the inputs, then the outputs
     cdef int found_count
-    cdef uint64_t draws
+    cdef uint64_t seed, draws
     cdef uint64_t salt_mask  # 0 with a seed
     cdef list workspaces  # of finished calls
     cdef list keep_alive
@@ -119,7 +125,7 @@ cdef class Executable:
         cdef np.ndarray table = numpy.zeros((len(inputs) + len(outputs)) * sizeof(Port), numpy.uint8), shape
         cdef np.dtype dtype
         self.ports = <Port *>table.data
-        self.keep_alive = [library, weights, state, ticks, table]
+        self.keep_alive = [weights, library, state, ticks, table]
         for i, (name, sizes) in enumerate(inputs + outputs):
             dtype, shape = numpy.dtype(name), numpy.array(sizes, numpy.int64)
             self.keep_alive += [dtype, shape]
@@ -133,7 +139,17 @@ cdef class Executable:
         self.template.threads = min(threads, FI_MAX_THREADS)
         self.template.ticks = NULL if ticks is None else <int64_t *>ticks.data
         self.draws, self.salt_mask = (int.from_bytes(os.urandom(8)), 2**64 - 1) if seed is None else (seed, 0)
-        self.workspaces = []
+        self.seed, self.workspaces = self.draws, []
+
+    def with_weights(self, np.ndarray weights):
+        """The same code with another buffer of weights. Noise that has a seed starts from it again."""
+        cdef Executable other = Executable.__new__(Executable)
+        other.sizes, other.template, other.ports = self.sizes, self.template, self.ports
+        other.found_count, other.seed, other.salt_mask = self.found_count, self.seed, self.salt_mask
+        other.draws = <uint64_t>self.draw() if self.salt_mask else self.seed
+        other.keep_alive, other.workspaces = [weights, *self.keep_alive[1:]], []
+        other.template.weights = weights.data
+        return other
 
     def run(self, list arrays, advance):
         """The outputs, or the only one. None if the arrays do not fit; the status if a test in the model fails.
@@ -160,7 +176,10 @@ cdef class Executable:
         symbols[0] = 0
         for i in range(call.input_count):
             x = <object>arrays[i]
-            if not is_plain(x) or not read_shape(<np.ndarray>x, &self.ports[i], symbols):
+            if not is_plain(x):
+                x = from_lists(x, &self.ports[i]) if type(x) is list else from_table(x)
+                copies = [x, copies]
+            if x is None or not read_shape(<np.ndarray>x, &self.ports[i], symbols):
                 return None
             if not np.PyArray_ISCARRAY_RO(<np.ndarray>x):
                 if not np.PyArray_ISNOTSWAPPED(<np.ndarray>x) or np.PyArray_NBYTES(<np.ndarray>x) > SMALL_COPY:
@@ -237,6 +256,62 @@ cdef class Executable:
 cdef inline bint is_plain(x) noexcept:
     """Other subclasses, such as masked arrays, may mean something else than their memory."""
     return np.PyArray_CheckExact(x) or type(x) is Result
+
+
+cdef object from_table(x):
+    """The array of a short pandas table, or None."""
+    is_table = type(x).__name__ == "DataFrame" and type(x).__module__.startswith("pandas")
+    values = x.values if is_table and len(x) <= SHORT_TABLE else None
+    return values if np.PyArray_CheckExact(values) else None
+
+
+cdef object from_lists(list x, const Port *port):
+    """The array of nested lists of Python's numbers, in float64 or int64 as NumPy would make it. Or None."""
+    cdef np.npy_intp[MAX_LIST_RANK] shape
+    cdef np.npy_intp count = 1
+    cdef object first = x
+    if port.rank > MAX_LIST_RANK:
+        return None
+    for axis in range(port.rank):
+        if type(first) is not list or not 0 < len(<list>first) <= MAX_LIST_NUMBERS / count:
+            return None
+        shape[axis] = len(<list>first)
+        count, first = count * shape[axis], (<list>first)[0]
+    cdef bint as_floats = port.kind == b"f"
+    cdef np.ndarray array = np.PyArray_EMPTY(port.rank, shape, np.NPY_DOUBLE if as_floats else np.NPY_INT64, 0)
+    return array if read_numbers(x, shape, port.rank, as_floats, array.data) != NULL else None
+
+
+cdef char *read_numbers(x, const np.npy_intp *shape, int rank, bint as_floats, char *place):
+    """Gives the end of what it has written, or NULL."""
+    cdef int overflow = 0
+    cdef long long whole
+    if type(x) is not list or len(<list>x) != shape[0]:
+        return NULL
+    cdef np.npy_intp left = shape[0]
+    for item in <list>x:
+        if not left:  # another thread has made the list longer
+            return NULL
+        left -= 1
+        if rank > 1:
+            place = read_numbers(item, shape + 1, rank - 1, as_floats, place)
+            if place == NULL:
+                return NULL
+            continue
+        if type(item) is float and as_floats:
+            (<double *>place)[0] = PyFloat_AS_DOUBLE(item)
+        elif type(item) is int:
+            whole = PyLong_AsLongLongAndOverflow(item, &overflow)
+            if overflow or not -EXACT_IN_DOUBLE <= whole <= EXACT_IN_DOUBLE:
+                return NULL
+            if as_floats:
+                (<double *>place)[0] = whole
+            else:
+                (<int64_t *>place)[0] = whole
+        else:
+            return NULL
+        place += 8
+    return NULL if left else place
 
 
 cdef inline bint read_shape(np.ndarray x, const Port *port, int64_t *symbols) noexcept:
@@ -320,14 +395,13 @@ Like `predict`, with all of `x` as one batch."""
             executable, input_keys, output_keys = self.shortcut, self.input_keys, self.output_keys
         if executable is None:
             return None
-        if is_plain(x):
-            results = executable.call(&only, result_type, None) if executable.template.input_count == 1 else None
-        elif type(x) is dict and input_keys is not None:
+        cdef int count = executable.template.input_count
+        if type(x) is dict and input_keys is not None:
             results = executable.run_list([(<dict>x).get(key) for key in input_keys], result_type, None)
-        elif (type(x) is list or type(x) is tuple) and len(x) == executable.template.input_count:
+        elif (type(x) is list or type(x) is tuple) and len(x) == count and (count > 1 or is_plain(x[0])):
             results = executable.run_list(list(x), result_type, None)
         else:
-            return None
+            results = executable.call(&only, result_type, None) if count == 1 else None
         if results is None or type(results) is int:
             return None
         if output_keys is None:

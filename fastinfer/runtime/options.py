@@ -10,7 +10,7 @@ from typing import Any
 from fastinfer.errors import DeviceError, InputError, UnsupportedError
 from fastinfer.util.record import Record
 
-PRECISIONS = ("float32", "bfloat16", "int8")
+PRECISIONS = ("float32", "float64", "bfloat16", "int8")
 
 
 class Options(Record):
@@ -38,7 +38,7 @@ class Options(Record):
             raise DeviceError("threads is an option of the CPU, and has no meaning with device='cuda'")
         if precision not in PRECISIONS:
             raise UnsupportedError(f"precision={precision!r} is not available: choose one of {PRECISIONS}")
-        if precision != "float32" and device != "cpu":
+        if precision in ("bfloat16", "int8") and device != "cpu":
             raise DeviceError(f"precision={precision!r} is available only on the CPU")
         if precision == "bfloat16" and backend == "numba":
             raise UnsupportedError("backend='numba' has no bfloat16 kernels")

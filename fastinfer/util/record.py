@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import MISSING, Field, FrozenInstanceError, dataclass, field, fields
 from operator import attrgetter
-from typing import Any, ClassVar, dataclass_transform
+from typing import Any, ClassVar, Self, dataclass_transform
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
@@ -42,6 +42,12 @@ class Record:
                 state[name] = named.pop(name) if name in named else _default(each)
             if named or len(values) > len(self._fields):
                 raise TypeError(f"{type(self).__name__} takes each of {list(self._fields)} once, and no more")
+
+    def having(self, **changes: Any) -> Self:
+        """A quick `dataclasses.replace`, for a record that caches no property."""
+        other = object.__new__(type(self))
+        other.__dict__.update(self.__dict__, **changes)
+        return other
 
     def __eq__(self, other: object) -> bool:
         kind = type(self)

@@ -60,6 +60,21 @@ def test_polynomials_are_as_accurate_as_stated(backend):
 
 
 @every_isa
+def test_polynomials_of_float64_are_as_accurate_as_stated(backend):
+    magnitudes = np.concatenate(
+        [np.geomspace(1e-300, 1e300, 5000), np.linspace(0, 7, 20_000), np.linspace(7, 708, 5000)]
+    )
+    x = np.concatenate([magnitudes, -magnitudes])
+    names = ["exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid"]
+    s = Sketch()
+    operand = s.input(dtype="float64")
+    results = s.compile(backend, *(ops.elementwise(name, operand) for name in names)).run([x])
+    for name, got in zip(names, results, strict=True):
+        with np.errstate(all="ignore"):
+            np.testing.assert_allclose(got, FUNCTIONS[name](x), 1e-15, 3e-308, err_msg=name)
+
+
+@every_isa
 def test_saturating_functions_reach_their_limits_exactly(backend):
     s = Sketch()
     x = s.input()

@@ -30,7 +30,8 @@ _TRANSPOSITION_COST, _TERM_COST, _SOFTMAX_COST = 5, 8, 40
 def across_rows(graph: Graph, guards: Guards, cpu: CpuOptions) -> Graph | None:
     """The transposed graph, packed, if it is faster than this fused one."""
     tensors, target = [x for x in graph.tensors() if not x.is_static], cpu.target
-    if not (all(map(_can_transpose, tensors)) and _pays(graph, tensors, target)):
+    is_of_one_dtype = len({x.dtype for x in tensors}) == 1
+    if not (is_of_one_dtype and all(map(_can_transpose, tensors)) and _pays(graph, tensors, target)):
         return None
     transposed: dict[Tensor, Tensor] = {}
 
@@ -69,12 +70,7 @@ def across_rows(graph: Graph, guards: Guards, cpu: CpuOptions) -> Graph | None:
 
 
 def _can_transpose(x: Tensor) -> bool:
-    if (
-        x.rank != 2
-        or x.shape[0] != dims.BATCH
-        or x.shape[1] not in range(1, _WIDEST + 1)
-        or x.dtype != "float32"
-    ):
+    if x.rank != 2 or x.shape[0] != dims.BATCH or x.shape[1] not in range(1, _WIDEST + 1) or not x.is_float:
         return False
     match x.op:
         case p.Fused(p.MatMul(), arity, _):
@@ -87,7 +83,7 @@ def _can_transpose(x: Tensor) -> bool:
 
 
 def _pays(graph: Graph, tensors: list[Tensor], target: Target) -> bool:
-    lanes = target.lanes("float32")
+    lanes = min(target.lanes(x.dtype) for x in tensors)
     along = 0
     across = _TRANSPOSITION_COST * sum(
         dims.fixed(x.shape[1]) for x in (*graph.inputs, *graph.outputs) if x in tensors

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from fastinfer.cpu.options import CpuOptions
 from fastinfer.cpu.passes.pack import Packer, with_core
 from fastinfer.cpu.primitives import UNROLLED_TAPS, ExpandDepthwise
@@ -40,7 +42,10 @@ def expand_depthwise(graph: Graph, guards: Guards, cpu: CpuOptions) -> Graph:
         tile = choose_tile(target, y.dtype, wide.shape[2], y.shape[-1], whole_panels=True, widest=3)
         top, left = map(dims.fixed, padded.op.before[1:3]) if isinstance(padded.op, p.Pad) else (0, 0)
         width = dims.fixed(padded.shape[2])
-        if window[0] * width * tile.width * 4 > _MAX_RING_BYTES or window[1] > UNROLLED_TAPS:
+        if (
+            window[0] * width * tile.width * np.dtype(y.dtype).itemsize > _MAX_RING_BYTES
+            or window[1] > UNROLLED_TAPS
+        ):
             return None
         x, weights, *first_bias = wide.inputs
         product, operands = packer.conv(first, x, weights, first_bias, wide.shape, tile)
@@ -57,8 +62,8 @@ def _unpadded(x: Tensor) -> Tensor:
 
 
 def _image_conv(y: Tensor) -> p.Conv | None:
-    """The core of a float32 convolution of images whose size is fixed."""
+    """The core of a convolution, in floats, of images whose size is fixed."""
     if not (isinstance(y.op, p.Fused) and isinstance(y.op.core, p.Conv) and y.rank == 4):
         return None
-    is_plain = y.dtype == y.inputs[1].dtype == "float32" and y.inputs[1].is_static
+    is_plain = y.is_float and y.dtype == y.inputs[1].dtype and y.inputs[1].is_static
     return y.op.core if is_plain and not dims.symbols_in(*y.shape[1:], *y.inputs[0].shape[1:]) else None

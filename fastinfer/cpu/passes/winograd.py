@@ -66,7 +66,7 @@ def _is_plain_3x3(y: Tensor) -> bool:
 
 def suits_winograd(op: p.Primitive, kernel: Tensor) -> bool:
     is_plain = op == p.Conv((1, 1), (1, 1), 1) and kernel.shape[:2] == (3, 3)
-    return is_plain and kernel.dtype == "float32" and kernel.is_static
+    return is_plain and kernel.is_float and kernel.is_static
 
 
 def _sizes(y: Tensor) -> list[int]:

@@ -18,11 +18,10 @@ import numpy as np
 
 from fastinfer.cpu.primitives import Energies
 from fastinfer.cpu.tuned.context import Array, KernelContext, LoopNest, strip_mine
-from fastinfer.cpu.vector import Index, Value
+from fastinfer.cpu.vector import Index, Value, lane_sums
 from fastinfer.util.record import Record
 
 _WIDEST_RATIO = 512  # of energies. Up to there, a window's error stays near 1e-5 of its own results
-_SMALLEST, _LARGEST = float(np.finfo("float32").tiny), float(np.finfo("float32").max)
 
 
 def energies(ctx: KernelContext, op: Energies) -> None:
@@ -31,22 +30,13 @@ def energies(ctx: KernelContext, op: Energies) -> None:
     for group in code.loop(*ctx.thread_range((pixels.count + lanes - 1) // lanes)):
         first = code.minimum(group * lanes, pixels.count - lanes)  # a tile alone has 16 pixels or more
         rows = [image.row(*pixels.offsets(first + i)) for i in range(lanes)]
-        sums = [code.variable(code.constant(0, "float32", lanes)) for _ in rows]
+        sums = [code.variable(code.constant(0, image.layout.dtype, lanes)) for _ in rows]
         for channel, count in strip_mine(code, image.shape[-1], lanes):
             weight = weights.row(0).load(channel, lanes, count)
             for total, row in zip(sums, rows, strict=True):
                 x = row.load(channel, lanes, count) * weight
                 total.value = x.fma(x, total.value)
-        (result.pointer + first).store(_totals([total.value for total in sums]))
-
-
-def _totals(vectors: list[Value]) -> Value:
-    """A vector whose lane i is the sum of all lanes of vector i."""
-    evens, odds = (range(first, 2 * len(vectors), 2) for first in (0, 1))
-    while len(vectors) > 1:
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [a.shuffle(evens, b) + a.shuffle(odds, b) for a, b in pairs]
-    return vectors[0]
+        (result.pointer + first).store(lane_sums([total.value for total in sums], lanes)[0])
 
 
 class Repairer(Record):
@@ -72,7 +62,10 @@ class Repairer(Record):
         enough = total.fma(1 / (size * size * _WIDEST_RATIO), total - total - floor)
         with code.if_then((reduce(Value.at_most, windows) >= enough).bits().differs((1 << size) - 1)):
             unspoiled = _bits([window >= enough for window in windows])
-            black = _bits([(window < _SMALLEST) & (total <= _LARGEST) for window in windows])
+            limits = np.finfo(total.dtype)
+            black = _bits(
+                [(window < float(limits.tiny)) & (total <= float(limits.max)) for window in windows]
+            )
             self._rewrite(corner, unspoiled, black)
 
     def _windows(self, corner: Sequence[Value]) -> list[Value]:
@@ -88,7 +81,7 @@ class Repairer(Record):
         """Recomputes a tile. Masks have a bit for each result. `black` windows, of zeros, need no sums."""
         ctx, code, lanes, size = self.ctx, self.ctx.code, self.ctx.lanes, self.size
         (sample, top, left), (_, height, width, filters) = corner, ctx.shape
-        sums = code.local_array("float32", size * size * lanes)
+        sums = code.local_array(self.image.layout.dtype, size * size * lanes)
         for column in code.loop(0, filters, lanes):
             count = lanes if filters % lanes == 0 else code.minimum(code.value(filters) - column, lanes)
             for i in code.loop(0, size, 2):  # two rows have enough sums to keep the CPU busy
@@ -109,7 +102,8 @@ class Repairer(Record):
     def _two_rows(self, corner: Sequence[Value], taps: Value, column: Index, count: Index) -> list[Value]:
         """The direct convolution, for one vector of filters."""
         code, lanes, image, kernel = self.ctx.code, self.ctx.lanes, self.image, self.kernel
-        sums = {at: code.variable(code.constant(0, "float32", lanes)) for at in np.ndindex(2, self.size)}
+        zero = code.constant(0, image.layout.dtype, lanes)
+        sums = {at: code.variable(zero) for at in np.ndindex(2, self.size)}
         for tap in code.loop(0, taps):
             i, j = code.value(tap).divmod(3)
             for channel in code.loop(0, image.shape[-1]):

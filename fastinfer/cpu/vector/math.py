@@ -1,7 +1,8 @@
 """The scalar functions of formulas, on vectors.
 
-The common transcendental functions of float32 are polynomials here. Each is within 5e-7 of the true
-value, relatively, and keeps NaN and the limits at infinity. The rest call the C library lane by lane.
+The common transcendental functions of float32 are polynomials here, and those of float64 in `doubles.py`.
+Each is within 5e-7 of the true value, relatively, and keeps NaN and the limits at infinity. The rest call
+the C library lane by lane.
 """
 
 from __future__ import annotations
@@ -10,9 +11,9 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
-from fastinfer.cpu.vector import bfloat16
+from fastinfer.cpu.vector import bfloat16, doubles
 from fastinfer.cpu.vector.builder import Builder
-from fastinfer.cpu.vector.values import Value, join
+from fastinfer.cpu.vector.values import Value, join, polynomial
 from fastinfer.graph.formula import Formula, Term
 
 # Minimax fits, lowest power first.
@@ -30,19 +31,12 @@ _LN2_HIGH = 0.693359375  # has so few bits that multiples of it are exact
 _ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to an integer, which is left in the lowest bits
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    total = x.fma(coefficients[-1], coefficients[-2])
-    for coefficient in coefficients[-3::-1]:
-        total = total.fma(x, coefficient)
-    return total
-
-
 def _split_exp(x: Value) -> tuple[Value, Value]:
     """n + _ROUNDER and f, such that exp(x) = 2ⁿ (1 + f)."""
     rounded = x.fma(1 / math.log(2), _ROUNDER)
     n = rounded - _ROUNDER
     r = n.fma(_LN2_HIGH - math.log(2), n.fma(-_LN2_HIGH, x))
-    return rounded, (r * r).fma(_polynomial(r, _EXP), r)
+    return rounded, (r * r).fma(polynomial(r, _EXP), r)
 
 
 def _scale(x: Value, rounded: Value) -> Value:
@@ -87,7 +81,7 @@ def _log(x: Value) -> Value:
     exponent = bits - 0x3F3504F3 >> 23  # leaves a mantissa between √½ and √2
     mantissa = (bits - (exponent << 23)).view("float32")
     s = (mantissa - 1) / (mantissa + 1)
-    atanh = (s * s * s).fma(_polynomial(s * s, _ATANH), s)
+    atanh = (s * s * s).fma(polynomial(s * s, _ATANH), s)
     result = exponent.cast("float32").fma(math.log(2), atanh + atanh)
     return (x <= 0).select(x.equals(0).select(x - math.inf, math.nan), (x < math.inf).select(result, x))
 
@@ -95,13 +89,13 @@ def _log(x: Value) -> Value:
 def _log1p(x: Value) -> Value:
     rounded = x + 1
     lost = x - (rounded - 1)
-    return _log(rounded) + (abs(lost) > 0).select(lost / rounded, 0)
+    return apply("log", rounded) + (abs(lost) > 0).select(lost / rounded, 0)
 
 
 def _odd_ratio(x: Value, limit: float, fit: Sequence[Sequence[float]]) -> Value:
     """A function that is exactly ±1 from `limit` on."""
     square = x * x
-    ratio = x * _polynomial(square.at_most(limit**2), fit[0]) / _polynomial(square.at_most(limit**2), fit[1])
+    ratio = x * polynomial(square.at_most(limit**2), fit[0]) / polynomial(square.at_most(limit**2), fit[1])
     return ratio.at_least(-1).at_most(1)
 
 
@@ -110,7 +104,6 @@ _FLOAT32: dict[str, Callable[[Value], Value]] = {
     "expm1": _expm1,
     "sigmoid": _sigmoid,
     "log": _log,
-    "log1p": _log1p,
     "tanh": lambda x: _odd_ratio(x, 9, _TANH),
     "erf": lambda x: _odd_ratio(x, 4, _ERF),
 }
@@ -157,8 +150,8 @@ _ANY_DTYPE: dict[str, Callable[..., Value]] = {
     "floor": lambda x: x.intrinsic("floor"),
     "ceil": lambda x: x.intrinsic("ceil"),
     "rint": lambda x: x.intrinsic("rint"),
+    "log1p": _log1p,
     "sqrt": lambda x: x.intrinsic("sqrt"),
-    "sigmoid": lambda x: 1 / (apply("exp", -x) + 1),
     "less": operator.lt,
     "less_equal": operator.le,
     "equal": Value.equals,
@@ -177,6 +170,8 @@ def apply(function: str, *operands: Value) -> Value:
     first = operands[0]
     if function in _FLOAT32 and first.dtype == "float32":
         return _FLOAT32[function](first)
+    if function in doubles.FUNCTIONS:
+        return doubles.FUNCTIONS[function](first)
     if function in _ANY_DTYPE:
         return _ANY_DTYPE[function](*operands)
     name = {"power": "pow"}.get(function, function) + "f" * (first.dtype == "float32")
@@ -206,6 +201,8 @@ def interleave_factor(code: Builder, formula: Formula) -> int:
     """How many vectors to evaluate together. A polynomial alone would mostly wait for its own last step."""
     functions = {term.function for term in formula.terms}
     is_inline = functions <= {*_CHEAP, *_ANY_DTYPE, *_FLOAT32}
-    is_float32 = all(term.dtype in ("float32", "bool") for term in formula.terms)
-    has_polynomial = not functions.isdisjoint(_FLOAT32)
-    return 1 if not (is_inline and is_float32 and has_polynomial) else 4 if code.target.registers > 16 else 2
+    is_of_floats = len({term.dtype for term in formula.terms} - {"bool"}) == 1
+    has_polynomial = not functions.isdisjoint([*_FLOAT32, "log1p"])
+    return (
+        1 if not (is_inline and is_of_floats and has_polynomial) else 4 if code.target.registers > 16 else 2
+    )

@@ -274,6 +274,14 @@ class Value:
         return self.code.external(f"llvm.cttz.{ir_suffix(self.dtype, 0)}", [self, "i1 true"], self.dtype)
 
 
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The lowest power comes first."""
+    total = x.fma(coefficients[-1], coefficients[-2])
+    for coefficient in coefficients[-3::-1]:
+        total = total.fma(x, coefficient)
+    return total
+
+
 def transposed(lines: Sequence[Value]) -> list[Value]:
     """A square of vectors, whose side is a power of two."""
     side = len(lines)
