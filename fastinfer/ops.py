@@ -1,113 +1,95 @@
 """What a function in `custom_objects` computes with, beside Python's operators.
 
-Each has the meaning of its namesake in NumPy or `keras.ops`. Numbers, open sizes and NumPy arrays may
-stand for tensors.
+It has every function of the table of operations, with the meaning of its namesake in `keras.ops`. Numbers,
+open sizes and NumPy arrays may stand for tensors.
 """
 
 from __future__ import annotations
 
+import inspect as _inspect
+import keyword as _keyword
+import sys as _sys
 from collections.abc import Callable, Sequence
+from functools import cache as _cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from fastinfer.layers.code import traced as _traced
+from fastinfer.layers.code.functions import CALLEES as _CALLEES
+from fastinfer.layers.code.functions import REQUIRED as _REQUIRED
 from fastinfer.layers.code.traced import Traced as Tensor
-from fastinfer.layers.code.traced import run as _run
+from fastinfer.layers.operations import table as _table
 
-__all__ = [
-    "Tensor", "abs", "argmax", "cast", "clip", "concatenate", "cos", "cumsum", "einsum", "erf", "exp",
-    "expand_dims", "floor", "kernel", "log", "log1p", "matmul", "max", "maximum", "mean", "min", "minimum",
-    "pad", "relu", "reshape", "sigmoid", "sin", "softmax", "softplus", "sqrt", "squeeze", "stack", "sum",
-    "take", "tanh", "transpose", "where", "with_mask",
-]  # fmt: skip
+_NAMES = {name for name in _table.NAMES if name.isidentifier() and not _keyword.iskeyword(name)}
+_GROUPS = ("image", "linalg", "nn", "numpy")  # as in `keras.ops.image.resize`. Here they are all one
+_KERAS_PARAMETERS = {callee.operation: callee.parameters for callee in _CALLEES["ops"].values()}
 
-_Axes = int | Sequence[int] | None
+__all__ = sorted({*_NAMES, "Tensor", "kernel", "with_mask"})
 
 
-def _plain(name: str) -> Callable[..., Tensor]:
-    def function(*operands: Any) -> Tensor:
-        return _one(name, *operands)
+def __dir__() -> list[str]:
+    return __all__
+
+
+def __getattr__(name: str) -> Any:
+    if name in _GROUPS:
+        return _sys.modules[__name__]
+    if name not in _NAMES:
+        reason = _table.why_not(name)
+        raise AttributeError(f"fastinfer.ops has no {name!r}" + (f": {reason}" if reason else ""))
+    return _function(name)
+
+
+@_cache
+def _function(name: str) -> Callable[..., Any]:
+    """It takes the parameters of Keras's function where those are listed, and otherwise the table's."""
+    parameters = _KERAS_PARAMETERS.get(name, {})
+    signature = _inspect.Signature([_parameter(*each) for each in parameters.items()])
+
+    def function(*operands: Any, **settings: Any) -> Any:
+        if parameters and not any(key.startswith("*") for key in parameters):
+            bound = signature.bind(*operands, **{key: x for key, x in settings.items() if key in parameters})
+            bound.apply_defaults()
+            settings |= bound.arguments
+            operands = tuple(settings.pop(key) for key, x in parameters.items() if x is _REQUIRED)
+        if settings.get("dtype") is not None:
+            settings["dtype"] = _dtype_name(settings["dtype"])
+        return _traced.run(name, *operands, **_traced.unwrapped(settings))
 
     function.__name__ = function.__qualname__ = name
     return function
 
 
-def _reduction(name: str) -> Callable[..., Tensor]:
-    def function(x: Tensor, axis: _Axes = None, keepdims: bool = False) -> Tensor:
-        return _one(name, x, axis=axis, keepdims=keepdims)
-
-    function.__name__ = function.__qualname__ = name
-    return function
-
-
-def _one(name: str, *operands: Any, **settings: Any) -> Tensor:
-    result: Tensor = _run(name, *operands, **settings)
-    return result
-
-
-abs, cos, erf, exp, floor, log, log1p = map(_plain, ("abs", "cos", "erf", "exp", "floor", "log", "log1p"))
-relu, sigmoid, sin, softplus, sqrt, tanh = map(_plain, ("relu", "sigmoid", "sin", "softplus", "sqrt", "tanh"))
-einsum, matmul, maximum, minimum, where = map(_plain, ("einsum", "matmul", "maximum", "minimum", "where"))
-argmax, max, mean, min, sum = map(_reduction, ("argmax", "max", "mean", "min", "sum"))
+def _parameter(name: str, default: Any) -> _inspect.Parameter:
+    kind = _inspect.Parameter
+    return kind(
+        name.lstrip("*"), kind.POSITIONAL_OR_KEYWORD, default=kind.empty if default is _REQUIRED else default
+    )
 
 
 def _dtype_name(dtype: DTypeLike) -> str:
     return dtype if isinstance(dtype, str) else np.dtype(dtype).name
 
 
-def cast(x: Any, dtype: DTypeLike) -> Tensor:
-    return _one("cast", x, dtype=_dtype_name(dtype))
+# These take more than the table's do.
 
 
-def clip(x: Tensor, x_min: Any = None, x_max: Any = None) -> Tensor:
+def cast(x: Any, dtype: DTypeLike) -> Any:
+    return _traced.run("cast", x, dtype=_dtype_name(dtype))
+
+
+def clip(x: Tensor, x_min: Any = None, x_max: Any = None) -> Any:
     if isinstance(x, Tensor) and x.dtype.startswith("float"):
-        return _one("clip", x, x_min, x_max)
+        return _traced.run("clip", x, x_min, x_max)
     # These promote, so that a bound of 0.5 is not cut to an integer.
-    x = x if x_max is None else minimum(x, x_max)
-    return x if x_min is None else maximum(x, x_min)
+    x = x if x_max is None else _traced.run("minimum", x, x_max)
+    return x if x_min is None else _traced.run("maximum", x, x_min)
 
 
-def softmax(x: Tensor, axis: int = -1) -> Tensor:
-    return _one("softmax", x, axis=axis)
-
-
-def cumsum(x: Tensor, axis: int) -> Tensor:
-    return _one("cumsum", x, axis=axis)
-
-
-def reshape(x: Tensor, shape: int | Sequence[Any]) -> Tensor:
-    return _one("reshape", x, [shape] if isinstance(shape, int) else list(shape))
-
-
-def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
-    return _one("transpose", x, axes=axes)
-
-
-def expand_dims(x: Tensor, axis: int) -> Tensor:
-    return _one("expand_dims", x, axis)
-
-
-def squeeze(x: Tensor, axis: int) -> Tensor:
-    return _one("squeeze", x, axis=axis)
-
-
-def concatenate(xs: Sequence[Tensor], axis: int = 0) -> Tensor:
-    return _one("concatenate", list(xs), axis=axis)
-
-
-def stack(xs: Sequence[Tensor], axis: int = 0) -> Tensor:
-    return _one("stack", list(xs), axis=axis)
-
-
-def pad(x: Tensor, pad_width: Sequence[tuple[int, int]]) -> Tensor:
-    """With zeros."""
-    return _one("pad", x, pad_width)
-
-
-def take(x: Tensor, indices: Any, axis: int) -> Tensor:
-    return _one("take", x, indices, axis=axis)
+def reshape(x: Tensor, shape: int | Sequence[Any]) -> Any:
+    return _traced.run("reshape", x, [shape] if isinstance(shape, int) else list(shape))
 
 
 def with_mask(x: Tensor, mask: Tensor | None) -> Tensor:

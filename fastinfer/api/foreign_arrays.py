@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastinfer.errors import InputError
-from fastinfer.util.nest import map_structure
+from fastinfer.errors import InputError, UnsupportedError
+from fastinfer.util.nest import flatten, map_structure
 
 _DENSE_ELEMENTS = 1 << 21  # of a sparse matrix, made dense at a time
 
@@ -41,6 +42,28 @@ def _plainer(item: Any) -> Any:
         dense[tuple(np.asarray(item.indices).T)] = values
         return dense
     return item
+
+
+def refuse_gradient_tracking(x: Any) -> None:
+    """For `model(x)`, whose result would be cut off from the caller's gradients without a word."""
+    if any(_is_tracked(item) for item in flatten(x) if not isinstance(item, np.ndarray | float | int | str)):
+        raise UnsupportedError(
+            "the input is watched by a GradientTape or requires a gradient, and fastinfer passes none back. "
+            "Use model.gradient() or model.jacobian(), or model.predict(x) if none is wanted"
+        )
+
+
+def _is_tracked(item: Any) -> bool:
+    if hasattr(type(item), "requires_grad"):
+        return bool(item.requires_grad) and (
+            "torch" not in sys.modules or sys.modules["torch"].is_grad_enabled()
+        )
+    # TensorFlow has no public way to ask. A variable is watched once it is read.
+    tapes, tf = sys.modules.get("tensorflow.python.eager.record"), sys.modules.get("tensorflow")
+    if not (tapes and tf and tapes.could_possibly_record()):
+        return False
+    is_dense = isinstance(item, tf.Tensor | tf.Variable) or hasattr(type(item), "__tf_tensor__")
+    return is_dense and bool(tapes.should_record_backprop([tf.convert_to_tensor(item)]))
 
 
 def dense_parts(x: Any, batch_size: int) -> tuple[int, Iterator[Any]] | None:

@@ -13,9 +13,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastinfer.api.arguments import holds_numbers, only_input
-from fastinfer.api.foreign_arrays import as_array
+from fastinfer.api.foreign_arrays import as_array, refuse_gradient_tracking
 from fastinfer.api.keras_only import KerasOnly
-from fastinfer.api.layer_view import LayerView, summary_lines
+from fastinfer.api.layer_view import (
+    LayerView,
+    WeightView,
+    one_of,
+    shown_layers,
+    summary_lines,
+    tensors,
+    weight_views,
+)
 from fastinfer.api.pipeline import Pipeline
 from fastinfer.api.predict import predict
 from fastinfer.errors import DeviceError, FastInferError, InputError, UnsupportedError
@@ -54,6 +62,7 @@ class Model(Predictor, KerasOnly):
         self.name, self._generation = saved.network.name, saved.writer.generation
         self._options, self._chosen_outputs = options, outputs
         self._derivatives = tuple(Derivative(*each) for each in derivatives)
+        self._derived: dict[Derivative, Model] = {}  # those that share this model's weights
         self._pipeline: Pipeline | None = None
         self._unbuilt: ModelFile | None = None
         self._found_input_shape: Shape | None = None
@@ -77,6 +86,15 @@ class Model(Predictor, KerasOnly):
     @property
     def outputs(self) -> list[Port]:
         return flatten(self._built.lowered.outputs)
+
+    @property
+    def input(self) -> Any:
+        """The one input, or all in their structure."""
+        return tensors(self._built.lowered.inputs)
+
+    @property
+    def output(self) -> Any:
+        return tensors(self._built.lowered.outputs)
 
     @property
     def input_names(self) -> list[str]:
@@ -105,18 +123,29 @@ class Model(Predictor, KerasOnly):
 
     @property
     def layers(self) -> list[LayerView]:
-        network = self._built.saved.network  # Keras hides the input layer of a Sequential
-        shown = (x for x in network.layers if not (network.is_sequential and x.class_name == "InputLayer"))
+        network = self._built.saved.network
         parts = network.layers[-1].inner["parts"] if self._built.saved.code.whole else None
-        return [LayerView(self, layer) for layer in parts or shown]
+        return [LayerView(self, layer) for layer in parts or shown_layers(network)]
 
     def get_layer(self, name: str | None = None, index: int | None = None) -> LayerView:
-        layers = self.layers
-        if name is None and index is not None and -len(layers) <= index < len(layers):
-            return layers[index]
-        if index is None and (named := [layer for layer in layers if layer.name == name]):
-            return named[0]
-        raise InputError(f"get_layer takes one of the names {[x.name for x in layers]}, or an index to them")
+        return one_of(self.layers, name, index)
+
+    def get_config(self) -> Any:
+        from fastinfer.api.keras_config import config_of, document_of
+
+        return config_of(document_of(self._described), self._described)
+
+    def to_json(self, **options: Any) -> str:
+        """The architecture, for Keras's `model_from_json`. `options` are those of `json.dumps`."""
+        from fastinfer.api.keras_config import to_json
+
+        return to_json(self._described, **options)
+
+    @property
+    def _described(self) -> ModelFile:
+        if self._derivatives or self._chosen_outputs:
+            raise UnsupportedError("no Keras config describes a derivative, or a model with chosen outputs")
+        return self._unbuilt or self._built.saved
 
     def summary(
         self, line_length: object = None, *, print_fn: Callable[[str], object] | None = None, **layout: object
@@ -134,6 +163,10 @@ class Model(Predictor, KerasOnly):
 
     # Weights and state
 
+    @property
+    def weights(self) -> list[WeightView]:
+        return weight_views(self, range(len(self._built.weights)))
+
     def get_weights(self) -> list[NDArray[Any]]:
         """Copies of the weights, in Keras's order."""
         return [weight.copy() for weight in self._weights]
@@ -148,11 +181,18 @@ class Model(Predictor, KerasOnly):
         if others := [x.dtype for x in given if not holds_numbers(x)]:
             raise InputError(f"set_weights: expected numbers, but got an array of {others[0]}")
         copies = [new.astype(like.dtype) for new, like in zip(given, old, strict=True)]
+        self._share(copies)
+
+    def _share(self, weights: list[NDArray[Any]]) -> None:
         with unforked, self._building:
+            old = self._pipeline and self._pipeline.weights
             if self._unbuilt is not None:
-                self._unbuilt = self._unbuilt.with_placed_weights(copies)
+                self._unbuilt = self._unbuilt.with_placed_weights(weights)
             if self._pipeline is not None:
-                self._install(self._pipeline.with_weights(copies))
+                self._install(self._pipeline.with_weights(weights))
+            for model in self._derived.values():
+                if model._weights is old:  # or else it has been given weights of its own
+                    model._share(weights)
 
     @property
     def _weights(self) -> list[NDArray[Any]]:
@@ -165,6 +205,33 @@ class Model(Predictor, KerasOnly):
         if self._pipeline is not None:
             state = self._pipeline.engine.state
             state.set([0] * len(state.specs))
+
+    # Derivatives
+
+    def jacobian(self, wrt: str | Sequence[str] | None = None) -> Model:
+        """A model that gives the outputs y, and then each dy/dx as `GradientTape.batch_jacobian` does.
+
+        `wrt` names the xs among the inputs and layers. By default, they are all inputs of floats.
+        """
+        return self._derive("jacobian", wrt)
+
+    def gradient(self, wrt: str | Sequence[str] | None = None) -> Model:
+        """A model that takes `[x, v]`, and gives y and `GradientTape.gradient(y, x, output_gradients=v)`."""
+        return self._derive("gradient", wrt)
+
+    def _derive(self, kind: str, wrt: str | Sequence[str] | None) -> Model:
+        names = (wrt,) if isinstance(wrt, str) else tuple(wrt) if isinstance(wrt, list | tuple) else ()
+        if wrt is not None and not (names and all(isinstance(name, str) for name in names)):
+            raise InputError(f"wrt takes the name of an input or a layer, or a list of such, not {wrt!r}")
+        step = Derivative(kind, names or None)
+        with unforked, self._building:
+            if step not in self._derived or self._derived[step]._weights is not self._built.weights:
+                pipeline, model = self._built.derived(step), Model.__new__(Model)
+                vars(model).update(vars(self), _unbuilt=None, _derived={}, _building=threading.RLock())
+                model._derivatives = pipeline.request.derivatives
+                model._install(pipeline)
+                self._derived[step] = model
+            return self._derived[step]
 
     # Other ways to run
 
@@ -216,16 +283,17 @@ class Model(Predictor, KerasOnly):
             raise UnsupportedError("callbacks need Keras: loop over the batches with predict_on_batch")
         return predict(self._pipeline_for, x, batch_size, verbose, steps)
 
-    def _predict_batch(self, x: Any) -> Any:
-        pipeline, arrays = self._pipeline_for(x).accept(x)
+    def _predict_batch(self, x: Any, training: object = False) -> Any:
+        pipeline = self._pipeline_for(x)
+        pipeline, arrays = (pipeline.in_training() if training else pipeline).accept(x)
         return pipeline.structured(pipeline.run(arrays, None))
 
     def _call_any(self, x: Any, training: object, mask: Any) -> Any:
-        if training:
-            raise UnsupportedError("fastinfer only infers: training=True needs Keras")
+        refuse_gradient_tracking(x)
         if any(item is not None for item in flatten(mask)):
             raise UnsupportedError("a mask cannot be passed to the call: make it an input of the model")
-        return map_structure(lambda y: y.view(Result) if type(y) is np.ndarray else y, self._predict_batch(x))
+        results = self._predict_batch(x, training)
+        return map_structure(lambda y: y.view(Result) if type(y) is np.ndarray else y, results)
 
     def _pipeline_for(self, x: Any) -> Pipeline:
         if self._unbuilt is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,7 +19,7 @@ from fastinfer.formats import Layer, ModelFile, WeightKey, without_weights
 from fastinfer.formats.traces import Whole
 from fastinfer.graph.oracle import Array
 from fastinfer.lowering.feeds import Port
-from fastinfer.lowering.lower import Lowered, Request, lower
+from fastinfer.lowering.lower import Derivative, Lowered, Request, lower
 from fastinfer.runtime.engine import Engine
 from fastinfer.runtime.native import Executable
 from fastinfer.runtime.options import Options
@@ -35,7 +36,7 @@ class Pipeline(Runner):
     positions: dict[WeightKey, int]  # in `weights`
     build: Build
     engine: Engine
-    variants: dict[Variant, Pipeline] = field(default_factory=dict)  # those that calls have needed so far
+    variants: dict[Hashable, Pipeline] = field(default_factory=dict)  # those that calls have needed so far
     impossible: set[Variant] = field(default_factory=set)
 
     @staticmethod
@@ -82,15 +83,17 @@ class Pipeline(Runner):
             raise UnsupportedError("such inputs need other weights than the model has")
         return [self.weights[self.positions[key]] for key in lowered.weights]
 
-    def weights_of(self, layer: Layer) -> list[Array]:
+    def positions_of(self, layer: Layer) -> list[int]:
+        """Those of a layer's weights in `weights`."""
         layers = set(layer.walk())
         places = placed.places if (placed := self.saved.placed_weights) else {}
         found = {i for key, i in self.positions.items() if key.layer in layers}
-        return [self.weights[i] for i in sorted(found.union(*(places.get(x, ()) for x in layers)))]
+        return sorted(found.union(*(places.get(x, ()) for x in layers)))
 
     def accept(self, x: Any, on_host: bool = False) -> tuple[Pipeline, list[Array]]:
         """The arrays of a call, with the pipeline that takes them: this one, or one of its variants."""
-        if (whole := self.saved.code.whole) and whole.is_signature and (taken := self._for_layout(whole, x)):
+        whole = None if self.request.derivatives else self.saved.code.whole
+        if whole and whole.is_signature and (taken := self._for_layout(whole, x)):
             return taken[0].accept_as_is(taken[1], on_host)
         if self.saved.network.is_subclassed and (others := other_dtypes(self.lowered.inputs, x)):
             if (taker := self._for_dtypes(others)) is not self:
@@ -137,21 +140,43 @@ class Pipeline(Runner):
             shapes = {**self.request.input_shapes, **dict(variant.input_shapes)}
             dtypes = {**self.request.input_dtypes, **dict(variant.input_dtypes)}
             request = replace(self.request, absent=variant.absent, input_shapes=shapes, input_dtypes=dtypes)
-            with unforked:
-                lowered = lower(self.saved, request)
-                if lowered.graph.signature(False).states != self.engine.state.specs:
-                    raise UnsupportedError("such inputs need another state than the model has")
-                used = self.weights_for(lowered)
-                build = Build.of(lowered.graph, used, self.build.options)
-                engine = build.engine(used, self.engine.state)
-            self.variants[variant] = replace(
-                self, lowered=lowered, request=request, build=build, engine=engine, variants={}
-            )
+            self.variants[variant] = self._lowered_for(request, self.build.options)
         return self.variants[variant]
+
+    def in_training(self) -> Pipeline:
+        """The variant for `model(x, training=True)`."""
+        if "training" not in self.variants:
+            request = replace(self.request, training=True)
+            self.variants["training"] = self._lowered_for(request, self.build.options)
+        return self.variants["training"]
+
+    def derived(self, derivative: Derivative) -> Pipeline:
+        request = replace(self.request, derivatives=(*self.request.derivatives, derivative))
+        options = self.build.options
+        if options.precision == "int8":  # its ranges are those of activations, and would not fit their slopes
+            options = replace(options, precision="float32", calibration=None)
+        return self._lowered_for(request, options)
+
+    def _lowered_for(self, request: Request, options: Options) -> Pipeline:
+        """Another graph of the same model, with its weights and its state."""
+        with unforked:
+            lowered = lower(self.saved, request)
+            if lowered.graph.signature(False).states != self.engine.state.specs:
+                raise UnsupportedError("such a call needs another state than the model has")
+            used = self.weights_for(lowered)
+            build = Build.of(lowered.graph, used, options)
+            engine = build.engine(used, self.engine.state)
+        return replace(
+            self, lowered=lowered, request=request, build=build, engine=engine, variants={}, impossible=set()
+        )
 
     def shortcut(self) -> tuple[Executable | None, list[str] | None, list[str] | None]:
         """The code with the keys of dict inputs and outputs, if a call needs nothing of this class."""
         inputs, outputs = self.lowered.inputs, self.lowered.outputs
+        if self.request.derivatives and isinstance(
+            inputs, list
+        ):  # a gradient's [x, v], which may be given flat
+            inputs = flatten(inputs)
         is_plain = _is_flat(inputs) and _is_flat(outputs) and not self.lowered.prepare
         if self.saved.network.is_subclassed and any(map(is_exact, flatten(inputs))):
             is_plain = False  # the shortcut would convert other dtypes

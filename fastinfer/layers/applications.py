@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fastinfer.graph.tensor import Tensor
+from fastinfer.layers.regularization import drop
 from fastinfer.lowering.call import LayerCall
 from fastinfer.lowering.registry import layer
 
@@ -16,9 +17,8 @@ def layer_scale(call: LayerCall, x: Tensor) -> Tensor:
 
 @layer("StochasticDepth", note="ConvNeXt's own; not with `training=True`")
 def stochastic_depth(call: LayerCall, x: Tensor) -> Tensor:
-    if call.number("drop_path_rate") and call.training:
-        raise call.unsupported("it was saved with training=True, so it drops rows at random")
-    return x
+    rate = call.number("drop_path_rate")
+    return drop(call, x, rate, [x.shape[0], *[1] * (x.rank - 1)]) if rate and call.training else x
 
 
 @layer("CustomScaleLayer", note="InceptionResNetV2's own")

@@ -33,11 +33,8 @@ def spread(values: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
     ignores=["momentum", "renorm_clipping", "renorm_momentum", "synchronized"],
     note="not with the statistics of the batch (`training=True`), nor with `virtual_batch_size`",
 )
-def batch_normalization(call: LayerCall, x: Tensor) -> Tensor:
+def batch_normalization(call: LayerCall, x: Tensor, mask: Tensor | None = None) -> Tensor:
     call.choice("mode", [0], 0)  # Keras 1's other modes never use the stored statistics
-    # Freezing has switched the layer to its stored statistics only since TensorFlow 2.
-    if call.training and (call.layer.trainable or not call.writer.freezing_fixes_batch_statistics):
-        raise call.unsupported("it was saved with training=True, so it uses the statistics of each batch")
     axes = [ops.normal_axis(axis, x.rank) for axis in axis_list(call.setting("axis", -1))]
     shape = [x.shape[axes[0]]] if len(axes) == 1 else [n if i in axes else 1 for i, n in enumerate(x.shape)]
 
@@ -50,8 +47,32 @@ def batch_normalization(call: LayerCall, x: Tensor) -> Tensor:
     if call.setting("renorm", False):
         for name in ("moving_stddev", "renorm_mean", "renorm_stddev"):  # only training reads them
             weight(name)
-    scale = gamma / ops.sqrt(variance + call.number("epsilon", 1e-3))
-    return call.floats(x) * scale + (beta - mean * scale)
+    x, epsilon = call.floats(x), call.number("epsilon", 1e-3)
+    # Freezing has switched the layer to its stored statistics only since TensorFlow 2.
+    if call.training and (call.layer.trainable or not call.writer.freezing_fixes_batch_statistics):
+        others = [axis for axis in range(x.rank) if axis not in axes]
+        mean, variance = _batch_statistics(call, x, others, call.mask if mask is None else mask)
+        return (x - mean) * (gamma / ops.sqrt(variance + epsilon)) + beta
+    scale = gamma / ops.sqrt(variance + epsilon)
+    return x * scale + (beta - mean * scale)
+
+
+def _batch_statistics(
+    call: LayerCall, x: Tensor, axes: list[int], mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The mean and the variance over `axes`. Unlike Keras, nothing adds them to the stored ones."""
+    if call.setting("renorm", False):
+        raise call.unsupported("renorm is not implemented with training=True")
+    if mask is None:
+        mean = ops.mean(x, axes, keepdims=True)
+        return mean, ops.mean((centred := x - mean) * centred, axes, keepdims=True)
+    if call.writer.generation < 3:
+        raise call.unsupported("with training=True, releases of Keras 2 differ in whether it heeds its mask")
+    counts = ops.broadcast_to(ops.expand_dims(ops.cast(mask, "bool"), -1), x.shape)
+    count = ops.reduce("sum", call.floats(counts), axes, keepdims=True) + KERAS_EPSILON
+    mean = ops.reduce("sum", ops.where(counts, x, 0), axes, keepdims=True) / count
+    centred = ops.where(counts, x - mean, 0)
+    return mean, ops.reduce("sum", centred * centred, axes, keepdims=True) / count
 
 
 @layer("Normalization")

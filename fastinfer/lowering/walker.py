@@ -60,6 +60,7 @@ class Walker:
     updates: dict[Tensor, Tensor] = field(default_factory=dict)  # state -> its next value
     results: dict[Layer, list[Any]] = field(default_factory=lambda: defaultdict(list))  # of each call
     noise_streams: int = 0
+    last_training: bool = False  # the flag that a call was last given
     stand_ins: strings.StandIns = field(default_factory=strings.StandIns)
     weight_filters: dict[Layer, Callable[[WeightSpec, Tensor], Tensor]] = field(default_factory=dict)
 
@@ -92,8 +93,11 @@ class Walker:
                 raise ModelFileError(f"{item.call.layer}: it has no output number {item.index}")
             return results[item.index]
 
+        self.last_training = training
         for call in calls_in_keras_order(network):
             if call.layer.class_name != "InputLayer":
+                if self.saved.writer.training_outlasts_its_call:
+                    training = self.last_training = bool(call.kwargs.get("training", self.last_training))
                 args, kwargs = map_structure(resolve, (call.args, call.kwargs))
                 made[call] = self.apply(
                     call.layer, *_as_keras_passes(self, call.layer, args, kwargs), training

@@ -3,7 +3,13 @@
 Operands that can never fit raise `ShapeError`. What depends on run-time sizes becomes a `Require`.
 """
 
-from fastinfer.graph.ops.annotations import slopes, stop_gradient, with_slope, without_derivative
+from fastinfer.graph.ops.annotations import (
+    slopes,
+    stop_gradient,
+    with_derivative_of,
+    with_slope,
+    without_derivative,
+)
 from fastinfer.graph.ops.indexing import arange, check, diagonal, gather, index, search, take_along
 from fastinfer.graph.ops.layout import (
     broadcast_to,
@@ -58,5 +64,5 @@ __all__ = [
     "mean", "minimum", "mirror_pad", "move_axis", "normal_axis", "not_equal", "pad", "patches", "pool",
     "power", "reduce", "require", "reshape", "rint", "scan", "search", "sigmoid", "sin", "slice_axis",
     "slopes", "softmax", "sqrt", "squeeze", "stack", "standardize", "stop_gradient", "take_along", "tanh",
-    "transpose", "uniform", "where", "with_slope", "without_derivative",
+    "transpose", "uniform", "where", "with_derivative_of", "with_slope", "without_derivative",
 ]  # fmt: skip

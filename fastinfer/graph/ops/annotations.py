@@ -52,6 +52,11 @@ def slopes(*partials: Partial) -> Callable[[Callable[..., Tensor]], Callable[...
     return decorate
 
 
+def with_derivative_of(exact: Tensor, shortcut: Tensor) -> Tensor:
+    """`shortcut`, which has the values of `exact` but not its derivative. Only that gets the longer way."""
+    return exact if _IS_ON.get() else shortcut
+
+
 def stop_gradient(x: Tensor) -> Tensor:
     return annotated(p.Slopes(()), x)
 

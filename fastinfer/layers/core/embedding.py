@@ -98,4 +98,5 @@ def masking(call: LayerCall, x: Tensor) -> Masked:
     padding = _mask_value(call, x)
     is_real = ops.reduce("max", ops.not_equal(call.floats(x), padding), [-1])
     # Masked steps become zero, which they mostly are already.
-    return Masked(ops.where(ops.expand_dims(is_real, -1), x, 0) if padding.any() else x, is_real)
+    zeroed = ops.where(ops.expand_dims(is_real, -1), x, 0)
+    return Masked(zeroed if padding.any() else ops.with_derivative_of(zeroed, x), is_real)

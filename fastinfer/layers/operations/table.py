@@ -100,6 +100,7 @@ class Operation:
 
 
 OPERATIONS: dict[str, Operation] = {}
+NAMES: list[str] = []  # of all of those, as they were registered
 ON_COMPLEX: dict[str, Callable[..., Any]] = {}  # by first name: what runs instead if an operand is complex
 REFUSED: dict[str, tuple[str, str]] = {}  # each one's name, and the reason
 
@@ -112,6 +113,7 @@ def operation(names: str, /, **renames: str) -> Callable[[Lowering], Lowering]:
         for name in names.split():
             assert not is_listed(name), f"{name} is registered twice"
             OPERATIONS[_key(name)] = entry
+            NAMES.append(name)
         return implementation
 
     return register

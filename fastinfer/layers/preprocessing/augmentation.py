@@ -48,7 +48,7 @@ refuse(
 
 def refuse_training(call: LayerCall) -> None:
     if call.training:
-        raise call.unsupported("it was saved with training=True, so it alters images at random")
+        raise call.unsupported("with training=True it alters images at random, which is not implemented")
 
 
 def plain_images(call: LayerCall, x: Any) -> Tensor:

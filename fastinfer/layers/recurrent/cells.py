@@ -10,6 +10,7 @@ from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.activation.names import activation
 from fastinfer.layers.recurrent import cell_layouts
+from fastinfer.layers.recurrent.dropout import input_product, kept_state, rate_of, state_product
 from fastinfer.lowering.call import LayerCall
 from fastinfer.lowering.registry import layer, refuse
 from fastinfer.util.nest import flatten
@@ -17,7 +18,9 @@ from fastinfer.util.nest import flatten
 Function = Callable[[Tensor], Tensor]
 Step = Callable[[Tensor, list[Tensor]], list[Tensor]]
 
-IGNORED_CELL_KEYS = ("enable_caching_device", "implementation", "seed", "unit_forget_bias")
+IGNORED_CELL_KEYS = (
+    "dropout", "enable_caching_device", "implementation", "recurrent_dropout", "seed", "unit_forget_bias",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,9 @@ def simple_cell(call: LayerCall, features: int, folder: str = "") -> Cell:
     kernel, recurrent, bias = cell_weights(call, folder, features, units, gates=1)
 
     def step(x: Tensor, states: list[Tensor]) -> list[Tensor]:
-        return [squash(ops.matmul(states[0], recurrent) + x)]
+        return [squash(state_product(call, states[0], recurrent, 1) + x)]
 
-    return Cell(units, 1, _affine(kernel, bias), step)
+    return Cell(units, 1, _projection(call, kernel, bias, 1), step)
 
 
 def lstm_cell(call: LayerCall, features: int, folder: str = "") -> Cell:
@@ -46,7 +49,8 @@ def lstm_cell(call: LayerCall, features: int, folder: str = "") -> Cell:
     if bias is not None:
         call.accept(cell_layouts.gate_by_gate(cell_layouts.KERAS1_LSTM_GATES, features, units))
         call.accept(cell_layouts.cudnn(4, features, units, sums_biases=True))
-    return Cell(units, 2, _affine(kernel, bias), lstm_step(call, _affine(recurrent, None)))
+    step = lstm_step(call, lambda output: state_product(call, output, recurrent, 4))
+    return Cell(units, 2, _projection(call, kernel, bias, 4), step)
 
 
 def lstm_step(call: LayerCall, recur: Function) -> Step:
@@ -76,18 +80,22 @@ def gru_cell(call: LayerCall, features: int, folder: str = "") -> Cell:
         call.accept(cell_layouts.gate_by_gate(cell_layouts.KERAS1_GRU_GATES, features, units))
 
     def step(x: Tensor, states: list[Tensor]) -> list[Tensor]:
-        [h] = states
+        h = kept_state(call, states[0])
         x_keep, x_reset, x_candidate = _split(x, 3)
         if reset_after:
-            h_keep, h_reset, h_candidate = _split(_affine(recurrent, recurrent_bias)(h), 3)
+            h_keep, h_reset, h_candidate = _split(
+                _plus(state_product(call, h, recurrent, 3), recurrent_bias), 3
+            )
             h_candidate = gate(h_reset + x_reset) * h_candidate
         else:
-            h_keep, h_reset = _split(ops.matmul(h, ops.slice_axis(recurrent, 1, None, 2 * units)), 2)
-            h_candidate = ops.matmul(gate(h_reset + x_reset) * h, _split(recurrent, 3)[2])
+            h_keep, h_reset = _split(
+                state_product(call, h, ops.slice_axis(recurrent, 1, None, 2 * units), 2), 2
+            )
+            h_candidate = state_product(call, gate(h_reset + x_reset) * h, _split(recurrent, 3)[2], 1)
         keep = gate(h_keep + x_keep)
         return [keep * h + (1 - keep) * squash(h_candidate + x_candidate)]
 
-    return Cell(units, 1, _affine(kernel, bias), step)
+    return Cell(units, 1, _projection(call, kernel, bias, 3), step)
 
 
 def cell_weights(
@@ -100,7 +108,6 @@ def cell_weights(
     two_biases: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The kernel, recurrent kernel and bias, each with its gates side by side on the last axis."""
-    refuse_active_dropout(call, "dropout", "recurrent_dropout")
     width = gates * units
     kernel = call.weight("kernel", (*window, features, width), folder=folder)
     recurrent = call.weight("recurrent_kernel", (*window, units, width), folder=folder)
@@ -109,20 +116,17 @@ def cell_weights(
     return kernel, recurrent, call.weight("bias", (2, width) if two_biases else (width,), folder=folder)
 
 
-def refuse_active_dropout(call: LayerCall, *keys: str) -> None:
-    """For layers with dropout built in, which does nothing unless the call was saved switched on."""
-    for key in keys:
-        if (rate := call.setting(key, 0)) and call.training:
-            raise call.unsupported(f"it was saved with training=True, so its {key}={rate} makes it random")
-
-
 def _activations(call: LayerCall) -> tuple[Function, Function]:
     """For the candidate and for the gates. Only the CuDNN layers leave them out of their config."""
     return activation(call, default="tanh"), activation(call, "recurrent_activation", "sigmoid")
 
 
-def _affine(kernel: Tensor, bias: Tensor | None) -> Function:
-    return lambda x: ops.matmul(x, kernel) if bias is None else ops.matmul(x, kernel) + bias
+def _projection(call: LayerCall, kernel: Tensor, bias: Tensor | None, gates: int) -> Function:
+    return lambda x: _plus(input_product(call, x, kernel, gates), bias)
+
+
+def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else x + bias
 
 
 def _split(x: Tensor, count: int) -> list[Tensor]:
@@ -139,6 +143,8 @@ def cell_layer(call: LayerCall, x: Tensor | int, states: Any = None) -> Any:
     make = CELLS[call.layer.class_name.removesuffix("Cell")]
     if isinstance(x, int):
         return make(call, x)
+    if rate_of(call, "dropout") or rate_of(call, "recurrent_dropout"):
+        raise call.unsupported("outside an RNN and with training=True, Keras never draws its dropout anew")
     cell = make(call, feature_count(call, x))
     following = cell.step(cell.project(call.floats(x)), flatten(states))
     return [following[0], following]

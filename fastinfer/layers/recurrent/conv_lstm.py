@@ -11,6 +11,7 @@ from fastinfer.layers.activation.names import is_elementwise
 from fastinfer.layers.common.spatial import Space, in_ranks
 from fastinfer.layers.convolution.conv import flipped_for_theano
 from fastinfer.layers.recurrent import cell_layouts, cells
+from fastinfer.layers.recurrent.dropout import input_product, state_product
 from fastinfer.layers.recurrent.rnn import IGNORED_KEYS, Steps, read_steps, run_cells, with_rank
 from fastinfer.lowering.call import LayerCall
 from fastinfer.lowering.registry import layer
@@ -55,10 +56,18 @@ def _cell(space: Space, x: Tensor) -> cells.Cell:
         raise call.unsupported("from Theano, which pads in its own way, it needs odd windows and no strides")
     kernel, recurrent = flipped_for_theano(space, kernel), flipped_for_theano(space, recurrent)
 
-    def project(frames: Tensor) -> Tensor:
+    def convolve(frames: Tensor, kernel: Tensor) -> Tensor:
         batch, count, *frame = frames.shape
         y = ops.conv(ops.reshape(frames, (batch * count, *frame)), kernel, strides, dilations, padding)
-        return ops.reshape(y if bias is None else y + bias, (batch, count, *y.shape[1:]))
+        return ops.reshape(y, (batch, count, *y.shape[1:]))
 
-    step = cells.lstm_step(call, lambda output: ops.conv(output, recurrent, ones, ones, "same"))
-    return cells.Cell(filters, 2, project, step)
+    def project(frames: Tensor) -> Tensor:
+        y = input_product(call, frames, kernel, 4, convolve)
+        return y if bias is None else y + bias
+
+    def recur(output: Tensor) -> Tensor:
+        return state_product(
+            call, output, recurrent, 4, lambda h, part: ops.conv(h, part, ones, ones, "same")
+        )
+
+    return cells.Cell(filters, 2, project, cells.lstm_step(call, recur))

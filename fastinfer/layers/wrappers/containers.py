@@ -25,7 +25,7 @@ def pipeline(call: LayerCall, inputs: Any) -> Any:
 def spectral_normalization(call: LayerCall, x: Tensor) -> Any:
     """Training has left the wrapped kernel normalised already."""
     if call.training:
-        raise call.unsupported("it was saved with training=True, so each call changes its kernel")
+        raise call.unsupported("with training=True, each call would change its kernel")
     if call.writer.normalizations_keep_integers:
         call.require_float_input(x)
     [inner] = call.layer.inner["layer"]
