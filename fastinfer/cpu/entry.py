@@ -28,7 +28,7 @@ from fastinfer.schedule.program import Assert, ForLoop, Kernel, Launch
 from fastinfer.util.record import Record
 
 FIRST_SHAPE = 3  # among what `sizes` finds
-_RUN_PARAMETERS = ["uint8*"] * 3 + ["int64*"] * 4
+RUN_PARAMETERS = ["uint8*"] * 3 + ["int64*"] * 4
 _MAX_STEPS = 256  # in one function, since LLVM's time grows with the square of a function's length
 
 
@@ -39,8 +39,8 @@ class Callee(Record):
     integers: Sequence[Dim]
 
 
-def emit_sizes(module: Module, plan: Plan) -> None:
-    code = module.function("sizes", ["int64*", "int64*"], "int32")
+def emit_sizes(module: Module, plan: Plan, prefix: str) -> None:
+    code = module.function(f"{prefix}sizes", ["int64*", "int64*"], "int32")
     symbols, found = code.pointers
     _read_symbols(code, plan, symbols)
     graph = plan.graph
@@ -76,9 +76,9 @@ def _overflows(code: Builder, plan: Plan) -> Value:
     return reduce(operator.or_, (estimate(size) > 2.0**62 for size in sizes))
 
 
-def emit_run(module: Module, plan: Plan, callees: Mapping[Kernel, Callee], timed: bool) -> None:
+def emit_run(module: Module, plan: Plan, callees: Mapping[Kernel, Callee], timed: bool, prefix: str) -> None:
     """Emits `run`. With `timed`, each launch adds up its ticks, and stores the time after all counters."""
-    code = module.function("run", _RUN_PARAMETERS, "int32")
+    code = module.function(f"{prefix}run", RUN_PARAMETERS, "int32")
     _read_symbols(code, plan, code.pointers[5])
     run = _Run(plan, callees, timed)
     rows, position = code.value(BATCH), code.variable(code.constant(0))
@@ -136,8 +136,8 @@ class _Block:
 
     def _call_part(self, steps: Sequence[Launch | Assert | ForLoop]) -> None:
         code, module = self.code, self.code.module
-        name = f"part.{len(module.functions)}"
-        part = module.function(name, [*_RUN_PARAMETERS, "int64", "int64"], "int32", private=True)
+        name = f"{code.name}.part.{len(module.functions)}"
+        part = module.function(name, [*RUN_PARAMETERS, "int64", "int64"], "int32", private=True)
         _read_symbols(part, self.run.plan, part.pointers[5])
         first_row, part.symbols[str(BATCH)] = part.scalars
         _Block(self.run, self.variant, self.constant_offsets, part, first_row).emit(steps)

@@ -19,6 +19,17 @@ _CLEANUP_PASSES = ("sroa", "new_gvn", "instruction_combine", "simplify_cfg", "lo
 # When it loads code, LLVM writes down the address of each C function called, but reserves no memory for them.
 # One writable variable makes it reserve a page, which has room for hundreds.
 _WRITABLE_PAGE = "\n@writable_page = global i64 0\n"
+# The function in csrc/export/dll_start.c. Linkers for Windows agree on no name for theirs.
+_PROBE_STACK = "4152 4153 4c8d542418 4d89d3 4929c3 418402 4981ea00100000 4d39da 77f1 418403 415b 415a"
+
+
+def machine_code(signature: str, digits: str) -> str:
+    """The IR of a function of x86 instructions. LLVM can assemble only for the machine that it runs on."""
+    data = bytes.fromhex(digits)
+    listed = f"[{len(data)} x i8] [{', '.join(f'i8 {byte}' for byte in data)}]"
+    return (
+        f"\ndefine internal x86_64_sysvcc void @{signature} naked nounwind prologue {listed} {{ ret void }}\n"
+    )
 
 
 @cache
@@ -36,14 +47,16 @@ def _machine(target: Target) -> llvm.TargetMachine:
 
 
 def build_object(
-    source: str, libraries: Sequence[str], target: Target, exported: Sequence[str] = ()
+    source: str, libraries: Sequence[str], target: Target, exported: Sequence[str] = (), hidden: bool = False
 ) -> bytes:
     """Compiles a module. `libraries` are more modules, already optimised, that it calls.
 
-    With `exported`, the object is for a linker, and offers those functions alone.
+    With `exported`, the object is for a linker, and offers those functions alone. If they are `hidden`,
+    a shared library does not pass them on.
     """
-    if "windows" in target.triple:  # LLVM has no inline probes there, and calls __chkstk by default
-        source = source.replace(' "probe-stack"="inline-asm"', "")
+    if "windows" in target.triple:  # LLVM has no inline probes there
+        source = source.replace('"probe-stack"="inline-asm"', '"probe-stack"="probe_stack"')
+        source += machine_code("probe_stack()", _PROBE_STACK)
     # A context of its own, because LLVM frees types and constants only with their context.
     with llvm.create_context() as context, _machine(target) as machine:
         with llvm.parse_assembly(source + _WRITABLE_PAGE * (not exported), context) as module:
@@ -57,6 +70,8 @@ def build_object(
             for each in (*module.functions, *module.global_variables) if exported else ():
                 if not each.is_declaration and each.name not in exported:
                     each.linkage = "internal"
+                elif hidden and not each.is_declaration:
+                    each.visibility = "hidden"
             debug.dump("ir", "optimised", module)
             if debug.wants("asm"):
                 debug.dump("asm", target.isa, machine.emit_assembly(module.clone()))

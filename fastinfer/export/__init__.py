@@ -1,1 +1,1 @@
-"""Ways to call a model from other code than Python: as a C library, and from Numba."""
+"""Ways to call a model without fastinfer: as a C library, as a wheel, and from Numba."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from fastinfer import __version__
-from fastinfer.cpu.target import Target
 from fastinfer.export.interface import Interface
+from fastinfer.export.targets import System
 from fastinfer.graph import dims
 from fastinfer.graph.tensor import Tensor
 
@@ -14,10 +14,10 @@ _C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t"}
 
 _TEMPLATE = """\
 /* A Keras model, compiled by fastinfer {version} for {triple}.
-   It needs a CPU with: {features}.
+   It needs a CPU with: {features}.{choice}
 
-   Link with lib{name}.a or {name}.o and -lm, or with lib{name}.so. The weights are inside. No function
-   allocates memory or keeps any, so threads may call at once, each with scratch memory of its own. */
+   Link with {linking}. The weights are inside.
+   No function allocates memory, and threads may call at once, each with scratch memory of its own. */
 #ifndef {NAME}_H
 #define {NAME}_H
 
@@ -51,9 +51,12 @@ int {name}_predict(
 
 #endif
 """
+_CHOICE = """
+   It has code for {sets}. The first call of any function
+   takes the best that the CPU runs, and lays the weights out for it in static memory."""
 
 
-def header(interface: Interface, target: Target) -> str:
+def header(interface: Interface, system: System, failures: list[str]) -> str:
     prefix, plan = interface.name.upper(), interface.plan
     sizes = [f"int64_t {name}" for name in interface.sizes.values()]
     parameters = [*sizes, *(f"const {_c_type(x)} *{name}" for name, x in interface.inputs.items())]
@@ -84,13 +87,25 @@ def header(interface: Interface, target: Target) -> str:
         notes["seed"] = "decides the dropout: pass a new random number each time"
     notes["scratch"] = f"{interface.name}_scratch_bytes(...) bytes, of any alignment and content"
 
-    failures = ["the model does not take these sizes", *(test.message for test in plan.asserts())]
+    failures = ["the model does not take these sizes", *failures]
+    targets = [each.target for each in interface.plans]
+    sets = (x.features[-1] if x.has_byte_dot or x.has_bfloat16_dot else x.isa for x in targets)
+    code, archive, shared = (
+        f(interface.name) for f in (system.object_file, system.archive, system.shared_library)
+    )
+    linking = {
+        "linux": f"{archive} or {code} and -lm, or with {shared}",
+        "macos": f"{archive}, {code} or {shared}",
+        "windows": f"{code}, or with {archive} for {shared}",
+    }
     return _TEMPLATE.format(
         name=interface.name,
         NAME=prefix,
         version=__version__,
-        triple=target.triple,
-        features=", ".join(target.features),
+        triple=system.name,
+        features=", ".join(targets[-1].features),
+        choice=_CHOICE.format(sets=", ".join(sets)) * (len(targets) > 1),
+        linking=linking[system.kernel],
         macros="\n".join(macros),
         sizes=", ".join(sizes),
         dimensions=sum(y.rank for y in interface.outputs.values()),

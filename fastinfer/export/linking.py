@@ -1,41 +1,94 @@
-"""Makes the libraries with the system's tools."""
+"""Makes libraries of an object file, with the system's C compiler or with Zig's."""
 
 from __future__ import annotations
 
+import os
 import shlex
 import shutil
 import subprocess
+import sys
+from collections.abc import Sequence
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
-from fastinfer.cpu.target import Target, host_target
 from fastinfer.errors import DeviceError
+from fastinfer.export.targets import System, host_system
+from fastinfer.util.record import Record
+
+GET_ZIG = "pip install 'fastinfer[export]' brings one for every target"
+_HERE = Path(__file__).resolve()
+CSRC = next(
+    filter(Path.is_dir, [_HERE.with_name("csrc"), _HERE.parents[2] / "csrc"])
+)  # installed, or checked out
+_ZIG = (sys.executable, "-m", "ziglang")
 
 
-def default_compiler(target: Target) -> str | None:
-    is_native = (target.isa == "neon") == (host_target().isa == "neon")
-    names = ["cc", "gcc", "clang"] if is_native else [f"{target.triple.replace('-unknown', '')}-gcc"]
-    return next(filter(shutil.which, names), None)
+class Compiler(Record):
+    system: System
+    command: Sequence[str]
+
+    @staticmethod
+    def named(system: System, cc: str | Path) -> Compiler:
+        """Text may have flags, but a path is only a path, also if it has spaces."""
+        if not isinstance(cc, str) or Path(cc).is_file():
+            return Compiler(system, [str(cc)])
+        with suppress(ValueError):
+            if words := shlex.split(cc.replace(os.sep, "/")):
+                return Compiler(system, words)
+        raise DeviceError(f"cc must be a command, not {cc!r}")
+
+    @staticmethod
+    def installed(system: System) -> Compiler | None:
+        across = {"windows": "x86_64-w64-mingw32"}.get(system.kernel, system.name)
+        names = ["cc", "gcc", "clang"] if system == host_system() else []
+        found = next(filter(shutil.which, [*names * (system.kernel != "windows"), f"{across}-gcc"]), None)
+        return Compiler(system, [found]) if found else None
+
+    @staticmethod
+    def zig(system: System) -> Compiler | None:
+        if not ((package := find_spec("ziglang")) and package.origin):
+            return None
+        command = [*_ZIG, "cc", "-target", system.name + system.oldest, "-O3", "-g0"]
+        if system.kernel == "windows":
+            headers = Path(package.origin).with_name("lib") / "libc/include/any-windows-any"
+            command += ["-nostdlib", "-D_UCRT", "-isystem", str(headers), str(CSRC / "export/dll_start.c")]
+            command += ["-lkernel32", "-lucrtbase"]
+        return Compiler(system, command)
+
+    @property
+    def is_zig(self) -> bool:
+        return tuple(self.command[: len(_ZIG)]) == _ZIG
+
+    def link_shared(self, folder: Path, name: str, *more: str) -> None:
+        """Links the object file `name` in `folder`, and any sources among `more`."""
+        library = self.system.shared_library(name)
+        flags = {
+            "linux": ["-lm"],
+            "macos": [f"-Wl,-install_name,@rpath/{library}"],
+            "windows": [],
+        }[self.system.kernel]
+        _run([*self.command, "-shared", "-o", library, self.system.object_file(name), *more, *flags], folder)
+
+    def link_libraries(self, folder: Path, name: str) -> None:
+        archive = self.system.archive(name)
+        if self.system.kernel == "windows":
+            self.link_shared(folder, name, "-s", f"-Wl,--out-implib,{archive}")
+            return
+        self.link_shared(folder, name)
+        if self.is_zig:
+            archiver = [*_ZIG, "ar", f"--format={'darwin' if self.system.kernel == 'macos' else 'gnu'}"]
+        else:
+            archiver = [_run([*self.command, "-print-prog-name=ar"], folder).strip()]
+        _run([*archiver, "rcs", archive, self.system.object_file(name)], folder)
 
 
-def link(compiler: str | Path, folder: Path, name: str) -> None:
-    command, code = _command(compiler), str(folder / f"{name}.o")
-    _run([*command, "-shared", "-o", str(folder / f"lib{name}.so"), code, "-lm"])
-    archiver = _run([*command, "-print-prog-name=ar"]).strip()
-    _run([archiver, "rcs", str(folder / f"lib{name}.a"), code])
-
-
-def _command(compiler: str | Path) -> list[str]:
-    """The compiler's command line. Text may have flags, but a path is only a path, also if it has spaces."""
-    with suppress(ValueError):
-        if words := shlex.split(compiler) if isinstance(compiler, str) else [str(compiler)]:
-            return words
-    raise DeviceError(f"cc must be a command, not {compiler!r}")
-
-
-def _run(command: list[str]) -> str:
+def _run(command: list[str], folder: Path) -> str:
+    program = str(Path(shutil.which(command[0]) or command[0]).absolute())
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        done = subprocess.run(
+            [program, *command[1:]], cwd=folder, capture_output=True, text=True, errors="replace"
+        )
     except OSError as error:
         raise DeviceError(f"cannot run {command[0]}: {error.strerror}") from None
     if done.returncode:

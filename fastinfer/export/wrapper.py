@@ -2,38 +2,19 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from fastinfer.cpu.emit import emit
 from fastinfer.cpu.entry import FIRST_SHAPE
 from fastinfer.cpu.llvm import build_object
 from fastinfer.cpu.vector import Builder, Module, Pointer, Value
-from fastinfer.errors import UnsupportedError
 from fastinfer.export.interface import Interface
+from fastinfer.export.portable import Source
 from fastinfer.graph import dims
-from fastinfer.graph.oracle import Array
 from fastinfer.runtime.state import ALIGNMENT
 
 
-def object_code(interface: Interface, weights: Array) -> bytes:
-    module, libraries = emit(interface.plan)
-    if interface.plan.target.isa == "neon" and any("llvm.x86." in library for library in libraries):
-        raise UnsupportedError(
-            "Numba compiled a kernel of this model for x86: export it on the target itself"
-        )
-    if any("numba.dynamic.globals" in library for library in libraries):  # an address in this process
-        raise UnsupportedError(
-            "a Numba kernel reads a global array that is large or strided: give it to ops.kernel instead"
-        )
-    module.declarations["weights"] = "@weights = external hidden constant i8"
+def object_code(interface: Interface, source: Source) -> bytes:
+    module = source.module
     exported = [write(module, interface) for write in (_scratch_bytes, _output_shapes, _predict)]
-    return build_object(str(module), [*libraries, _data(weights)], interface.plan.target, exported)
-
-
-def _data(weights: Array) -> str:
-    digits = np.frombuffer(weights.tobytes().hex().encode(), "uint8").reshape(-1, 2)
-    escaped = np.insert(digits, 0, ord("\\"), axis=1).tobytes().decode()
-    return f'@weights = hidden constant [{len(weights)} x i8] c"{escaped}", align {ALIGNMENT}'
+    return build_object(str(module), source.libraries, module.target, exported)
 
 
 def _find_sizes(code: Builder, interface: Interface, failure: Value) -> tuple[Pointer, Pointer]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,36 +17,14 @@ from fastinfer.runtime.state import State
 _PART_BYTES = 8 << 20  # of an input that NumPy has to convert, so that its copy stays small
 
 
-class CpuEngine(Engine):
+class NativeEngine(Engine):
+    """Calls an `Executable`, or in an exported wheel the library that stands in for one."""
+
     executable: Executable
 
-    def __init__(
-        self,
-        compiled: Compiled,
-        threads: int,
-        seed: int | None,
-        state: State | None,
-        ticks: Array | None = None,
-    ) -> None:
-        """Prepares the calls. `ticks` takes the counters of code that was compiled to time itself."""
+    def __init__(self, compiled: Compiled, executable: Any, threads: int, state: State | None) -> None:
         super().__init__(compiled.signature, state)
-        self.compiled, self._threads, symbols = compiled, threads, compiled.symbols
-        inputs = [
-            (x.dtype, [n if isinstance(n, int) else -1 - symbols.index(str(n)) for n in x.shape])
-            for x in self.signature.inputs
-        ]
-        outputs = [(y.dtype, [0] * len(y.shape)) for y in self.signature.outputs]
-        self.executable = Executable(
-            compiled.code,
-            inputs,
-            outputs,
-            len(symbols),
-            compiled.weights,
-            self.state.buffer,
-            threads,
-            seed,
-            ticks,
-        )
+        self.compiled, self.executable, self._threads = compiled, executable, threads
 
     def _run_independent(self, arrays: Sequence[Array], advance: Advance) -> list[Array]:
         if (results := self._checked(self.executable.run(list(arrays), advance))) is not None:
@@ -86,3 +64,29 @@ class CpuEngine(Engine):
         if isinstance(outcome, int):
             raise InputError(self.compiled.failures[outcome - 1])
         return [outcome] if isinstance(outcome, np.ndarray) else outcome
+
+
+class CpuEngine(NativeEngine):
+    def __init__(
+        self,
+        compiled: Compiled,
+        threads: int,
+        seed: int | None,
+        state: State | None,
+        ticks: Array | None = None,
+    ) -> None:
+        """Prepares the calls. `ticks` takes the counters of code that was compiled to time itself."""
+        state = state or State(compiled.signature.states)
+        ports, memory = native_ports(compiled), (compiled.weights, state.buffer)
+        executable = Executable(compiled.code, *ports, len(compiled.symbols), *memory, threads, seed, ticks)
+        super().__init__(compiled, executable, threads, state)
+
+
+def native_ports(compiled: Compiled) -> tuple[list[tuple[str, list[int]]], list[tuple[str, list[int]]]]:
+    """The dtype and shape of each port. -1 - i stands for symbol i. Of outputs, the rank counts."""
+    signature, symbols = compiled.signature, compiled.symbols
+    inputs = [
+        (x.dtype, [n if isinstance(n, int) else -1 - symbols.index(str(n)) for n in x.shape])
+        for x in signature.inputs
+    ]
+    return inputs, [(y.dtype, [0] * len(y.shape)) for y in signature.outputs]

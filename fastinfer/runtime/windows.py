@@ -24,7 +24,7 @@ _TRUSTED = {"S-1-5-18", "S-1-5-32-544", "S-1-3-0", "S-1-3-4"}
 
 
 def c_libraries() -> list[ctypes.CDLL]:
-    """The C library, and the one with `__chkstk`, which a function with a large frame calls first."""
+    """The C library, and the one with `__chkstk`, which Numba's functions call if their frame is large."""
     return [ctypes.CDLL("ucrtbase"), ctypes.CDLL("ntdll")]
 
 

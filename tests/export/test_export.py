@@ -17,7 +17,16 @@ ARM = ["aarch64-linux-gnu-gcc", "qemu-aarch64"]
 needs_arm = pytest.mark.skipif(
     not all(map(shutil.which, ARM)), reason="needs qemu-user and gcc-aarch64-linux-gnu"
 )
-MACHINES = ["native", pytest.param("cortex-a53", marks=needs_arm)]
+needs_x86 = pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-user on x86-64"
+)
+OLDER_X86 = ["Nehalem", "max"]  # without AVX, and with AVX2
+MACHINES = [
+    "native",
+    pytest.param("cortex-a53", marks=needs_arm),
+    pytest.param("Nehalem", marks=needs_x86),
+    pytest.param("max", marks=[needs_x86, pytest.mark.slow]),
+]
 
 PROGRAM = r"""
 #include <stdio.h>
@@ -56,13 +65,15 @@ def network(name):
 
 
 def from_c(model, cpu, folder, *inputs):
-    is_native = cpu == "native"
-    model.export(folder, target=None if is_native else "aarch64-linux-gnu", cpu=cpu)
+    """Runs the portable export for the architecture on this CPU, or on an emulated one."""
+    is_native = cpu == "native" or cpu in OLDER_X86
+    model.export(folder, target=None if is_native else "aarch64-linux-gnu")
     (folder / "main.c").write_text(PROGRAM)
     compiler = ["cc"] if is_native else [ARM[0], "-static"]
     flags = ["-std=c99", "-pedantic", "-Wall", "-Werror", "main.c", "libmodel.a", "-lm"]
     subprocess.run([*compiler, *flags], cwd=folder, check=True)
-    command = ["./a.out"] if is_native else [ARM[1], "-cpu", cpu, "./a.out"]
+    emulator = [] if cpu == "native" else ["qemu-x86_64" if is_native else ARM[1], "-cpu", cpu]
+    command = [*emulator, "./a.out"]
     outputs = [
         subprocess.check_output([*command, str(len(x))], cwd=folder, input=x.tobytes()) for x in inputs
     ]
@@ -156,6 +167,7 @@ def test_without_a_compiler_and_with_wrong_options(tmp_path, monkeypatch):
             model.export(tmp_path, **options)
         assert not list(tmp_path.iterdir())
     monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr("fastinfer.export.linking.find_spec", lambda name: None)
     with pytest.warns(UserWarning, match="no C compiler"):
         written = model.export(tmp_path, target=f"{platform.machine()}-linux-gnu")
     assert [path.name for path in written] == ["model.h", "model.o"]
