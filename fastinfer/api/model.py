@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -263,17 +263,20 @@ class Model(Predictor, KerasOnly):
         folder: str | os.PathLike[str],
         *,
         name: str = "model",
+        format: Literal["c", "wheel"] = "c",
         target: str | None = None,
         cpu: str | None = None,
+        version: str | None = None,
         cc: str | None = None,
     ) -> list[Path]:
-        """Write a C header, an object file and libraries that hold the model, and return their paths."""
-        from fastinfer.export.library import export
+        """Write the model as a C library, or as a wheel that needs only NumPy. Returns the files' paths."""
+        from fastinfer.api.exporting import export
+        from fastinfer.export.request import Export
 
-        lowered, build = self._built.lowered, self._built.build
+        pipeline = self._built
         with unforked:
             return export(
-                lowered, build, self._built.weights_for(lowered), Path(folder), name, target, cpu, cc
+                self, pipeline, Export.checked(Path(folder), name, target, cpu, cc), format, version
             )
 
     # Calls that the native shortcut passes on

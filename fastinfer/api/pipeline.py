@@ -90,6 +90,10 @@ class Pipeline(Runner):
         found = {i for key, i in self.positions.items() if key.layer in layers}
         return sorted(found.union(*(places.get(x, ()) for x in layers)))
 
+    @property
+    def is_signature(self) -> bool:
+        return bool((whole := self.saved.code.whole) and whole.is_signature)
+
     def accept(self, x: Any, on_host: bool = False) -> tuple[Pipeline, list[Array]]:
         """The arrays of a call, with the pipeline that takes them: this one, or one of its variants."""
         whole = None if self.request.derivatives else self.saved.code.whole

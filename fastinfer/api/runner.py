@@ -41,6 +41,11 @@ class Runner:
     lowered: Ends
     engine: Engine
 
+    @property
+    def is_signature(self) -> bool:
+        """Whether the model is a signature of a SavedModel."""
+        raise NotImplementedError
+
     def accept(self, x: Any, on_host: bool = False) -> tuple[Runner, list[Array]]:
         """The arrays of a call, with the runner that takes them."""
         return self.accept_as_is(x, on_host)
@@ -69,7 +74,7 @@ class Runner:
         return self.lowered.prepare(arrays) if self.lowered.prepare else arrays
 
     def run(self, arrays: list[Array], batch_size: int | None, advance: Advance = unwatched) -> list[Array]:
-        if (whole := self.saved.code.whole) and whole.is_signature:  # one call, with as many rows as it takes
+        if self.is_signature:  # one call, with as many rows as it takes
             batch_size = flatten(self.lowered.inputs)[0].shape[0]
         if not self.lowered.prepare or len(arrays[0]) <= 1:
             results = self.engine.run(self.encode(arrays), batch_size, advance)

@@ -137,8 +137,8 @@ def _boolean(text: str) -> bool:
 def run(options: argparse.Namespace) -> None:
     if sys.platform == "win32":
         raise UnsupportedError(
-            "the server does not run on Windows, which lacks SO_REUSEPORT, by which its workers share their "
-            "ports, and the signals by which they are stopped and replaced. Run it in WSL or a container"
+            "the server does not run on Windows, which lacks uvloop, the SO_REUSEPORT by which workers share "
+            "a port, and the signals by which they are stopped and replaced. Run it in WSL or a container"
         )
     if not all(map(find_spec, _PACKAGES)):
         raise UnsupportedError("serving needs more packages: pip install 'fastinfer[serve]'")

@@ -37,16 +37,3 @@ def write_library(export: Export, lowered: Lowered, build: Build, weights: Seque
             for stale in (system.archive(name), system.shared_library(name)):
                 (export.folder / stale).unlink(missing_ok=True)
         return [path.replace(export.folder / path.name) for path in sorted(drafts.iterdir())]
-
-
-def export(
-    lowered: Lowered,
-    build: Build,
-    weights: Sequence[Array],
-    folder: Path,
-    name: str,
-    target: str | None,
-    cpu: str | None,
-    compiler: str | None,
-) -> list[Path]:
-    return write_library(Export.checked(folder, name, target, cpu, compiler), lowered, build, weights)
