@@ -75,7 +75,7 @@ def read_function(config: Mapping[str, Any], writer: Writer | None = None) -> Fu
             if writer is None or (not restore.choices and is_intact(code.file_name, writer)):
                 break
     if not readings:
-        raise objections[-1] if objections else Unreadable("it is not the bytecode of Python 3.5 to 3.13")
+        raise objections[-1] if objections else Unreadable("it is not the bytecode of Python 3.5 to 3.15")
     meanings = {_meaning(function): (version, function) for version, function in readings}
     if len(meanings) > 1 and writer:
         (version, first), (other_version, second), *_ = meanings.values()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastinfer.formats.bytecode.instructions import instructions
-from fastinfer.formats.bytecode.marshalled import Code, OtherVersion, Unreadable
+from fastinfer.formats.bytecode.marshalled import Code, OtherVersion, Slice, Unreadable
 from fastinfer.formats.bytecode.windows import Restoring
 
 _MOST_INSTRUCTIONS, _DEEPEST = 1000, 50
@@ -20,6 +20,7 @@ _OPERATORS = (
 )
 _BY_NAME = {kind.__name__: kind for kind in _OPERATORS}
 _COMPARISONS = (ast.Lt, ast.LtE, ast.Eq, ast.NotEq, ast.Gt, ast.GtE)
+_COMMON_CONSTANTS = {7: None, 8: "", 9: True, 10: False, 11: -1}  # the others serve asserts and loops
 
 _Statement = ast.Assign | ast.Import | ast.ImportFrom | ast.Return
 
@@ -138,6 +139,12 @@ class _Reading:
         match name:
             case "LOAD_CONST":
                 return _literal(self._code.constants[argument])
+            case "LOAD_SMALL_INT":
+                return ast.Constant(argument)
+            case "LOAD_COMMON_CONSTANT":
+                if argument not in _COMMON_CONSTANTS:
+                    raise Unreadable("its function has an assert or a loop")
+                return ast.Constant(_COMMON_CONSTANTS[argument])
             case "LOAD_FAST" | "LOAD_GLOBAL" | "LOAD_DEREF":
                 names = {"LOAD_FAST": self._current, "LOAD_GLOBAL": self._code.names}.get(name, self._cells)
                 return ast.Name(names[argument])  # type: ignore[index]
@@ -205,6 +212,8 @@ def _literal(value: Any, depth: int = 0) -> ast.expr:
         raise Unreadable("its function has too large a constant")
     if isinstance(value, frozenset | Code):
         raise Unreadable("its function has a set")
+    if isinstance(value, Slice):
+        return ast.Slice(*(None if x is None else _literal(x, depth + 1) for x in value.bounds))
     return (
         ast.Tuple([_literal(x, depth + 1) for x in value])
         if isinstance(value, tuple)

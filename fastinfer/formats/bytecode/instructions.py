@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from fastinfer.formats.bytecode.marshalled import OtherVersion, Unreadable
 from fastinfer.formats.bytecode.windows import SLASH, Restoring
 
-VERSIONS = (5, 6, 8, 11, 12, 13)  # 3.7 reads like 3.6, and 3.9 and 3.10 like 3.8
+VERSIONS = (5, 6, 8, 11, 12, 13, 14, 15)  # 3.7 reads like 3.6, and 3.9 and 3.10 like 3.8
 
 # name=opcode, and after "+" the words of cache that follow it. Names of operators are those of `ast`.
 _UP_TO_12 = """LOAD_CONST=100 LOAD_FAST=124 STORE_FAST=125 BUILD_SLICE=133 BUILD_TUPLE=102 BUILD_LIST=103
@@ -33,9 +33,22 @@ _LISTS = {
         PUSH_NULL=34 RESUME=149 COPY_FREE_VARS=62 NOP=30 EXTENDED_ARG=71 RETURN_VALUE=36
         LOAD_FAST_LOAD_FAST=88 STORE_FAST_LOAD_FAST=111 STORE_FAST_STORE_FAST=112 POP_TOP=32
         IMPORT_NAME=75 IMPORT_FROM=74 BUILD_MAP=48 BUILD_CONST_KEY_MAP=46""",
+    14: """LOAD_CONST=82 LOAD_SMALL_INT=94 LOAD_FAST=84 LOAD_FAST=86 STORE_FAST=112 LOAD_GLOBAL=92+4
+        LOAD_DEREF=83 LOAD_ATTR=80+9 BUILD_SLICE=49 BINARY_SLICE=1 BUILD_TUPLE=51 BUILD_LIST=46 LIST_EXTEND=79
+        UNPACK_SEQUENCE=119+1 USub=41 Invert=40 COMPARE_OP=56+1 BINARY_OP=44+5 CALL=52+3 CALL_KW=55+3 SWAP=117
+        PUSH_NULL=33 RESUME=128 COPY_FREE_VARS=60 NOP=27 EXTENDED_ARG=69 RETURN_VALUE=35
+        LOAD_FAST_LOAD_FAST=89 LOAD_FAST_LOAD_FAST=87 STORE_FAST_LOAD_FAST=113 STORE_FAST_STORE_FAST=114
+        POP_TOP=31 IMPORT_NAME=73 IMPORT_FROM=72 BUILD_MAP=47""",
+    15: """LOAD_CONST=81 LOAD_SMALL_INT=93 LOAD_FAST=83 LOAD_FAST=85 STORE_FAST=111 LOAD_GLOBAL=91+4
+        LOAD_DEREF=82 LOAD_ATTR=79+9 BUILD_SLICE=47 BINARY_SLICE=1 BUILD_TUPLE=49 BUILD_LIST=44 LIST_EXTEND=78
+        UNPACK_SEQUENCE=118+1 USub=39 Invert=38 COMPARE_OP=54+1 BINARY_OP=42+5 CALL=50+3 CALL_KW=53+3 SWAP=116
+        PUSH_NULL=31 RESUME=128+1 COPY_FREE_VARS=58 NOP=25 EXTENDED_ARG=67 RETURN_VALUE=33
+        LOAD_FAST_LOAD_FAST=88 LOAD_FAST_LOAD_FAST=86 STORE_FAST_LOAD_FAST=112 STORE_FAST_STORE_FAST=113
+        POP_TOP=29 IMPORT_NAME=72 IMPORT_FROM=71 BUILD_MAP=45 LOAD_COMMON_CONSTANT=80""",
 }
 # The slots that calls keep on the stack for `self` are left out of the reading altogether.
 _WITHOUT_EFFECT = ("NOP", "PUSH_NULL", "RESUME", "COPY_FREE_VARS", "PRECALL")
+_SUBSCRIPT = 26  # as the argument of BINARY_OP
 _FIRST_WITH_ARGUMENT = 90  # in Python 3.5
 _COMPARISONS_OF_12 = (2, 26, 40, 55, 68, 92)  # 47 is none of them: it is a `>=` from Windows
 
@@ -56,8 +69,9 @@ def instructions(code: bytes, version: int, restore: Restoring) -> Iterator[tupl
     while position < len(code):
         if code[position] == 0:  # what is a cache, or half an argument, in another version
             raise OtherVersion
-        # Only one of the two bytes that Windows confuses is an opcode of a function, in each version.
-        [opcode] = code[position : position + 1] if version >= 13 else restore(code[position : position + 1])
+        # Only one of the two bytes that Windows confuses is an opcode of a function, except in 3.14.
+        byte = code[position : position + 1]
+        [opcode] = byte if version in (13, 15) else restore(byte)
         if opcode == SLASH and version < 13:
             raise OtherVersion
         if opcode not in table:
@@ -82,7 +96,11 @@ def _plain(name: str, argument: int, version: int) -> list[tuple[str, int]]:
         case "COMPARE_OP" if version == 12 and argument not in _COMPARISONS_OF_12:
             raise OtherVersion
         case "COMPARE_OP":
-            return [(name, argument >> {12: 4, 13: 5}.get(version, 0))]
+            return [(name, argument >> (5 if version >= 13 else 4 if version == 12 else 0))]
+        case "BINARY_OP" if version >= 14 and argument == _SUBSCRIPT:
+            return [("BINARY_SUBSCR", 0)]
+        case "IMPORT_NAME" if version >= 15:
+            return [(name, argument >> 2)]
         case "ROT_TWO":
             return [("SWAP", 2)]
         case "ROT_THREE":

@@ -24,6 +24,13 @@ class OtherVersion(Unreadable):
 
 
 @dataclass(frozen=True)
+class Slice:
+    """A constant slice, from Python 3.14 on. Python's own could not be in a set before 3.12."""
+
+    bounds: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
 class Code:
     argument_count: int
     keyword_only_count: int
@@ -126,6 +133,8 @@ class _Reader:
                 count = self.number("B" if kind == ")" else "<I")
                 items = tuple(self._value(depth + 1) for _ in range(count))
                 return frozenset(items) if kind == ">" else items
+            case ":" if self._version >= 14:
+                return Slice(tuple(self._value(depth + 1) for _ in range(3)))
             case "y":
                 return complex(self.number("<d"), self.number("<d"))
             case "r" if (slot := self.number("<I")) < len(self.remembered) and (
