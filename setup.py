@@ -48,8 +48,11 @@ runtime = Extension(
 )
 
 json_arrays = Extension("fastinfer.serve.nested", ["fastinfer/serve/nested.pyx"], **with_numpy)
+words = Extension(
+    "fastinfer.layers.preprocessing.words", ["fastinfer/layers/preprocessing/words.pyx"], **with_numpy
+)
 
 setup(
-    ext_modules=cythonize([runtime, json_arrays], build_dir="build"),
+    ext_modules=cythonize([runtime, json_arrays, words], build_dir="build"),
     cmdclass={"build_ext": BuildExtensions, "build_py": BuildPackage},
 )

@@ -90,7 +90,8 @@ class Runner:
     def _run_in_parts(self, arrays: list[Array], advance: Advance) -> list[Array]:
         """Text grows as it becomes numbers, so only a part of it is encoded at a time."""
         rows, results = len(arrays[0]), list[Array]()
-        for part in _parts(arrays):
+        is_padded = any(not isinstance(n, int) for x in self.engine.signature.inputs for n in x.shape[1:])
+        for part in _parts(arrays, is_padded):
             outputs = self.engine.run(self.encode([x[part] for x in arrays]), None, advance)
             if part.stop - part.start == rows:
                 return outputs
@@ -118,9 +119,9 @@ def on_the_host(port: Port, item: Any) -> Array:
     return as_array(port.name, item)
 
 
-def _parts(arrays: list[Array]) -> Iterator[slice]:
-    """Runs of rows that stay small if each is padded to the longest."""
-    texts, first = [x for x in arrays if x.dtype.kind in "OSTU"], 0
+def _parts(arrays: list[Array], is_padded: bool) -> Iterator[slice]:
+    """Runs of rows that stay small, also if each is padded to the longest."""
+    texts, first = [x for x in arrays if is_padded and x.dtype.kind in "OSTU"], 0
     while first < len(arrays[0]):
         count = min(_PART_ROWS, len(arrays[0]) - first)
         for x in texts:

@@ -39,6 +39,7 @@ class Text(Record):
     name: str  # of the model's input
     shape: dims.Shape
     read: Reader
+    read_as_given: Reader | None = None  # quicker, where there is one: the items are not checked or encoded
 
 
 class Feeds(Record, frozen=False):
@@ -61,7 +62,11 @@ class Feeds(Record, frozen=False):
         self.has_one_row = port.shape[0] == 1
         if port.dtype == "string":
             self.needs_python = True
-            return Masked(Text(port.name, shape, lambda given: _strings(port, given[position])))
+
+            def items(given: Sequence[Any]) -> NDArray[np.object_]:
+                return _shaped(port, given[position])
+
+            return Masked(Text(port.name, shape, lambda given: encoded(port.name, items(given)), items))
         dtype = "float32" if half else port.dtype
         return Masked(self._add(port.name, shape, dtype, itemgetter(position)), half=half)
 
@@ -109,7 +114,7 @@ def _only_row(x: Tensor) -> Tensor:
     return ops.reshape(checked, x.shape[1:])
 
 
-def _strings(port: Port, given: Any) -> NDArray[np.object_]:
+def _shaped(port: Port, given: Any) -> NDArray[np.object_]:
     array = np.asarray(given, dtype=object)
     shape = array.shape
     # Like Keras, allow a last axis of size 1 too few or too many.
@@ -120,12 +125,18 @@ def _strings(port: Port, given: Any) -> NDArray[np.object_]:
     pairs = zip(port.shape[1:], shape[1:], strict=False)
     if len(shape) != len(port.shape) or any(wanted not in (None, size) for wanted, size in pairs):
         raise InputError(f"input {port.name!r} must have the shape {port.shape}, not {array.shape}")
+    return array.reshape(shape)
+
+
+def encoded(name: str, array: NDArray[np.object_]) -> NDArray[np.object_]:
+    """The strings of the input with that name, in UTF-8."""
     items = array.ravel().tolist()
-    for item in items:
-        if not isinstance(item, str | bytes):
-            raise InputError(f"input {port.name!r} must hold strings, not {type(item).__name__}")
+    kinds = set(map(type, items))
+    if others := sorted(kind.__name__ for kind in kinds if not issubclass(kind, str | bytes)):
+        raise InputError(f"input {name!r} must hold strings, not {others[0]}")
+    encode: Any = str.encode if kinds == {str} else lambda x: x.encode() if isinstance(x, str) else bytes(x)
     try:
-        encoded = [item.encode() if isinstance(item, str) else bytes(item) for item in items]
+        tokens = items if kinds == {bytes} else list(map(encode, items))
     except UnicodeEncodeError as error:
-        raise InputError(f"input {port.name!r} holds a string that is not Unicode: {error}") from None
-    return np.array(encoded, dtype=object).reshape(shape)
+        raise InputError(f"input {name!r} holds a string that is not Unicode: {error}") from None
+    return np.fromiter(tokens, object, len(tokens)).reshape(array.shape)

@@ -7,6 +7,7 @@ each call the same moves on their positions tell which string goes where.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import field
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,7 @@ from fastinfer.lowering.feeds import Text
 
 
 class _Rearranged(Text):
-    positions: Tensor
+    positions: Tensor = field(kw_only=True)
 
 
 class StandIns:
@@ -58,7 +59,7 @@ class StandIns:
             if is_foreign or not dims.symbols_in(*x.shape, *x.op.sizes()) <= known:
                 raise call.unsupported("how it arranges strings depends on other inputs, or on weights")
         name = next(iter(sources.values())).name
-        return _Rearranged(name, result.shape, partial(_read, sources, result), result)
+        return _Rearranged(name, result.shape, partial(_read, sources, result), positions=result)
 
 
 def refusal(call: LayerCall) -> Exception:

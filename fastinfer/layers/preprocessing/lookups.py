@@ -1,4 +1,4 @@
-"""Layers that give each token a number. Integers are looked up in the graph, strings in Python before it."""
+"""Layers that give each token a number. Integers are looked up in the graph, strings before it."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastinfer.errors import InputError
 from fastinfer.graph import ops
@@ -20,8 +21,9 @@ from fastinfer.layers.preprocessing.vocabulary import (
     read_vocabulary,
     weigh,
 )
+from fastinfer.layers.preprocessing.words import TokenNumberer
 from fastinfer.lowering.call import LayerCall
-from fastinfer.lowering.feeds import Text
+from fastinfer.lowering.feeds import Text, encoded
 from fastinfer.lowering.registry import layer
 
 _NO_BUCKET = "a token is not in its vocabulary, and it has num_oov_indices=0"
@@ -57,12 +59,22 @@ def integer_lookup(call: LayerCall, x: Tensor) -> Tensor:
     "StringLookup",
     ignores=(*LOOKUP_IGNORES, "oov_method"),  # strings are hashed, whatever it says
     takes_text=True,
-    note="on a model input, in Python; not inverted",
+    note="on a model input; not inverted",
 )
 def string_lookup(call: LayerCall, text: Any) -> Tensor:
     call.choice("invert", [False], False)
     vocabulary = _configured_vocabulary(call, as_bytes)
-    ids = call.walker.feeds.numbered(require_text(call, text), string_ids(call, vocabulary))
+    text, known = require_text(call, text), string_ids(call, vocabulary)
+    name, read = text.name, text.read_as_given or text.read
+
+    def plain(tokens: NDArray[np.object_]) -> NDArray[np.int64]:
+        found = map(known.__getitem__, encoded(name, tokens).flat)
+        return np.fromiter(found, np.int64, tokens.size).reshape(tokens.shape)
+
+    number = TokenNumberer(
+        plain, known, vocabulary.first_bucket if vocabulary.buckets == 1 else known.unknown
+    )
+    ids = call.walker.feeds.computed(name, text.shape, "int64", lambda given: number(read(given)))
     return weigh(call, vocabulary, encode(ids, vocabulary.mode, vocabulary.depth, vocabulary.dtype))
 
 
@@ -82,21 +94,29 @@ def find_integers(x: Tensor, tokens: Sequence[int]) -> tuple[Tensor, Tensor]:
     return ops.gather(ops.constant(order, "int64"), place), ops.equal(ops.gather(table, place), x)
 
 
-def string_ids(call: LayerCall, vocabulary: Vocabulary) -> Callable[[bytes], int]:
-    known = {token: i for i, token in enumerate(vocabulary.tokens, vocabulary.first_token)}
+class StringIds(dict[bytes, int]):
+    """The id of each token. To look up one that it knows runs no Python."""
+
+    unknown: Callable[[bytes], int]
+
+    def __missing__(self, token: bytes) -> int:
+        return self.unknown(token)
+
+
+def string_ids(call: LayerCall, vocabulary: Vocabulary) -> StringIds:
+    ids = StringIds((token, i) for i, token in enumerate(vocabulary.tokens, vocabulary.first_token))
     if vocabulary.mask is not None:
-        known[vocabulary.mask] = vocabulary.mask_id
+        ids[vocabulary.mask] = vocabulary.mask_id
     name, first_bucket, buckets = str(call.layer), vocabulary.first_bucket, vocabulary.buckets
     salt = read_salt(call)
 
-    def number(token: bytes) -> int:
-        if (found := known.get(token)) is not None:
-            return found
+    def unknown(token: bytes) -> int:
         if not buckets:
             raise InputError(f"{name}: {_NO_BUCKET}: {token.decode(errors='replace')!r}")
         return first_bucket + (string_bucket(token, buckets, salt) if buckets > 1 else 0)
 
-    return number
+    ids.unknown = unknown
+    return ids
 
 
 def _configured_vocabulary(call: LayerCall, parse: Callable[[Any], Any]) -> Vocabulary:

@@ -1,11 +1,10 @@
-"""Sentences to numbers, in Python before the native call."""
+"""Sentences to numbers, before the native call."""
 
 from __future__ import annotations
 
 import string
-from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,9 +23,13 @@ from fastinfer.layers.preprocessing.vocabulary import (
     read_vocabulary,
     weigh,
 )
+from fastinfer.layers.preprocessing.words import WordNumberer
 from fastinfer.lowering.budget import require_parts
 from fastinfer.lowering.call import LayerCall
 from fastinfer.lowering.registry import layer
+
+Ids: TypeAlias = NDArray[np.int64]
+Ragged: TypeAlias = tuple[Ids, Ids]  # the ids of all rows in a line, and how many each row has
 
 _WIDEST_COUNTED = 512  # of a larger vocabulary, the graph gets only the ids that occur
 _PUNCTUATION = string.punctuation.encode()
@@ -57,34 +60,43 @@ def _objection(vectorization: Layer) -> str | None:
     ignores=LOOKUP_IGNORES,
     takes_text=True,
     objection=_objection,
-    note="on a model input, in Python; not with custom functions, nor ragged. Without an "
+    note="on a model input; not with custom functions, nor ragged. Without an "
     "`output_sequence_length`, a batch without any token is an InputError",
 )
 def text_vectorization(call: LayerCall, inputs: Any) -> Tensor:
     text, feeds = require_text(call, inputs), call.walker.feeds
     call.choice("ragged", [False], False)
     vocabulary = read_vocabulary(call, as_bytes, mask="", unknown="[UNK]", buckets=1)
-    tokenize, number = _tokenizer(call), string_ids(call, vocabulary)
+    tokenize, known = _tokenizer(call), string_ids(call, vocabulary)
     length, name = call.setting("output_sequence_length", None), str(call.layer)
     if not (call.setting("split") or call.setting("ngrams", None) or length):  # each string is one token
-        ids = feeds.numbered(text, lambda token: number(*tokenize([token])))
+        ids = feeds.numbered(text, lambda token: known[tokenize([token])[0]])
         return weigh(call, vocabulary, encode(ids, vocabulary.mode, vocabulary.depth, vocabulary.dtype))
     if vocabulary.mode == "one_hot" or len(text.shape) not in ((1, 2) if call.setting("split") else (2,)):
         raise call.unsupported("only a batch of texts or of token lists is implemented, and not one_hot")
 
-    def rows(given: Sequence[Any]) -> list[list[int]]:
-        texts = text.read(given)
-        samples = (texts[:, None] if texts.ndim == 1 else texts).tolist()
-        return [[number(token) for token in tokenize(sample)[:length]] for sample in samples]
+    def plain(samples: list[list[bytes]]) -> Ragged:
+        rows = [tokenize(sample)[:length] for sample in samples]
+        ids = [known[token] for row in rows for token in row]
+        return np.array(ids, np.int64), np.array([*map(len, rows)], np.int64)
 
-    def feed(shape: Sequence[Dim | None], dtype: str, pack: Callable[[list[list[int]]], Any]) -> Tensor:
-        return feeds.computed(text.name, (text.shape[0], *shape), dtype, lambda given: pack(rows(given)))
+    number: Callable[[list[list[bytes]]], Ragged] = plain
+    if call.setting("split") == "whitespace" and call.setting("ngrams", None) in (None, 1):
+        standardize = _STANDARDIZE[call.setting("standardize")]
+        number = WordNumberer(plain, known, vocabulary.first_bucket, standardize, length)
+
+    def feed(shape: Sequence[Dim | None], dtype: str, pack: Callable[[Ids, Ids], Any]) -> Tensor:
+        def read(given: Sequence[Any]) -> Any:
+            texts = text.read(given)
+            return pack(*number((texts[:, None] if texts.ndim == 1 else texts).tolist()))
+
+        return feeds.computed(text.name, (text.shape[0], *shape), dtype, read)
 
     if vocabulary.mode == "int":
-        return feed([length], "int64", lambda rows: _padded(rows, length, name))
+        return feed([length], "int64", lambda *rows: _padded(*rows, length, name))
     if vocabulary.depth <= _WIDEST_COUNTED:
         return weigh(
-            call, vocabulary, feed([vocabulary.depth], vocabulary.dtype, lambda x: _counted(x, vocabulary))
+            call, vocabulary, feed([vocabulary.depth], vocabulary.dtype, lambda *x: _counted(*x, vocabulary))
         )
     tally = feed([2, feeds.open_size()], "int64", _tallied)
     ids, counts = (ops.index(tally, [slice(None), i]) for i in range(2))
@@ -109,29 +121,30 @@ def _tokenizer(call: LayerCall) -> Callable[[list[bytes]], list[bytes]]:
     return tokenize
 
 
-def _padded(rows: list[list[int]], length: int | None, name: str) -> NDArray[np.int64]:
-    if length is None and rows and not any(rows):
+def _padded(ids: Ids, counts: Ids, length: int | None, name: str) -> Ids:
+    if length is None and len(counts) and not len(ids):
         raise InputError(
             f"{name}: no text of the batch has a token, so Keras would make sequences of length 0. "
             "Leave these texts out, or give the layer an output_sequence_length"
         )
-    result = np.zeros((len(rows), length or max(map(len, rows), default=1)), np.int64)
-    for out, ids in zip(result, rows, strict=True):
-        out[: len(ids)] = ids
+    return _in_rows(ids, counts, length, 0)
+
+
+def _in_rows(values: Ids, counts: Ids, length: int | None, filling: int) -> Ids:
+    result = np.full((len(counts), length or counts.max(initial=1)), filling, np.int64)
+    result[np.arange(result.shape[1]) < counts[:, None]] = values
     return result
 
 
-def _counted(rows: list[list[int]], vocabulary: Vocabulary) -> NDArray[Any]:
-    counts = np.zeros((len(rows), vocabulary.depth), vocabulary.dtype)
-    for out, ids in zip(counts, rows, strict=True):
-        np.add.at(out, [i for i in ids if i != vocabulary.mask_id], 1)
-    return np.minimum(counts, 1) if vocabulary.mode == "multi_hot" else counts
+def _counted(ids: Ids, counts: Ids, vocabulary: Vocabulary) -> NDArray[Any]:
+    places = (np.repeat(np.arange(len(counts)), counts) * vocabulary.depth + ids)[ids != vocabulary.mask_id]
+    found = np.bincount(places, minlength=len(counts) * vocabulary.depth).reshape(-1, vocabulary.depth)
+    return (found > 0 if vocabulary.mode == "multi_hot" else found).astype(vocabulary.dtype)
 
 
-def _tallied(rows: list[list[int]]) -> NDArray[np.int64]:
+def _tallied(ids: Ids, counts: Ids) -> Ids:
     """[row, 0] has a row's distinct ids and [row, 1] how often each occurs. The rest is -1."""
-    tallies = [Counter(ids) for ids in rows]
-    result = np.full((len(rows), 2, max([1, *map(len, tallies)])), -1, np.int64)
-    for out, tally in zip(result, tallies, strict=True):
-        out[:, : len(tally)] = list(tally), list(tally.values())
-    return result
+    span = ids.max(initial=0) + 2  # an id may be -1
+    pairs, tallies = np.unique(np.repeat(np.arange(len(counts)), counts) * span + ids + 1, return_counts=True)
+    distinct = np.bincount(pairs // span, minlength=len(counts))
+    return np.stack([_in_rows(x, distinct, None, -1) for x in (pairs % span - 1, tallies)], 1)
