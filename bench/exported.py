@@ -33,8 +33,8 @@ def _row(label: str, site: Path) -> list[str]:
     case, name = store.case(CATALOG[label], 1), f"exported_{label.replace('-', '_')}"
     model, (shape,) = fastinfer.load(case.original.spec.path, threads=1), case.shapes
     (wheel,) = model.export(site, name=name, format="wheel")
-    pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--target", site, wheel]
-    subprocess.run(pip, check=True, capture_output=True)
+    pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--target"]
+    subprocess.run([*pip, site, wheel], check=True, capture_output=True)
     installed = sum(path.stat().st_size for path in (site / name).rglob("*") if path.is_file())
     weights = sum(each.nbytes for each in model.get_weights())
 

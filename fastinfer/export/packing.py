@@ -56,7 +56,7 @@ class Packing(Record):
     def of(model: Plan, weights: Sequence[Array], store: Store, target: Target) -> Packing | None:
         """None if the model has no weights."""
         placed = zip(model.constants, model.offsets("weights"), strict=False)
-        if not (offsets := {x: offset for x, offset in placed if dims.size(x.shape)}):
+        if not (offsets := {x: offset for x, offset in placed if _count(x)}):
             return None
         graph, stored = _packing_graph([*offsets])
         plan = plan_for_cpu(graph, Guards([]), CpuOptions(target))
@@ -83,9 +83,9 @@ def _packing_graph(constants: list[Tensor]) -> tuple[Graph, list[Tensor]]:
                 return Tensor(x.op, operands, x.shape, operands[0].dtype)
             case _ if as_bfloat16:
                 return stored(precompute(_rounded, [x], x.shape, "uint16"))
-            case p.MatMul() if dims.size(x.shape) > sum(dims.size(y.shape) for y in x.inputs):
+            case p.MatMul() if _count(x) > sum(map(_count, x.inputs)):  # as in Winograd's method
                 return x.with_inputs(map(computed, x.inputs))
-            case p.Precompute(function, (biased, lanes)) if function is bfloat16_words:
+            case p.Precompute(function, (int(biased), int(lanes))) if function is bfloat16_words:
                 return in_words(x, int(biased), lanes)
         return stored(x)
 
@@ -105,6 +105,10 @@ def _packing_graph(constants: list[Tensor]) -> tuple[Graph, list[Tensor]]:
 
     outputs = tuple(map(computed, constants))
     return Graph(tuple(inputs.values()), outputs), [*inputs]
+
+
+def _count(x: Tensor) -> int:
+    return dims.fixed(dims.size(x.shape))
 
 
 def _rounded(x: Array) -> Array:

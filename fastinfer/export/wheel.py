@@ -16,6 +16,7 @@ import sys
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from fastinfer import __version__
 from fastinfer.compiler import Build
@@ -66,7 +67,10 @@ def write_wheel(
     plans = export.plans(build, weights)
     source, best = portable_source(plans, weights), plans[0]
     signature = best.graph.signature(best.block_rows is not None)
-    compiled = Compiled(signature, None, None, best.symbols, best.block_rows or 1, source.failures)
+    in_library: Any = None  # the code and the weights
+    compiled = Compiled(
+        signature, in_library, in_library, best.symbols, best.block_rows or 1, source.failures
+    )
     description, library = describe(compiled), system.shared_library(name)
     files = _python_files(description) | {
         "__init__.py": front(description, compiled, build.options, library).encode()

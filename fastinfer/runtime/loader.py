@@ -11,6 +11,7 @@ import ctypes
 import mmap
 import struct
 import sys
+from typing import Any
 
 from fastinfer.errors import DeviceError
 from fastinfer.util.record import Record
@@ -109,5 +110,5 @@ def load_object(file: bytes) -> Library | None:
     return Library(image, by_name)
 
 
-def _c_function(name: str) -> ctypes._CFuncPtr | None:
+def _c_function(name: str) -> Any:
     return next((getattr(library, name) for library in _C_LIBRARIES if hasattr(library, name)), None)

@@ -26,8 +26,8 @@ class Record:
 
     def __init_subclass__(cls, eq: bool = True, frozen: bool = True) -> None:
         cls.__doc__ = cls.__doc__ or cls.__name__  # `dataclass` is slow to make one up
-        dataclass(cls, init=False, repr=False, eq=False)  # type: ignore[call-overload]
-        cls._fields = {each.name: each for each in fields(cls)}
+        dataclass(cls, init=False, repr=False, eq=False)
+        cls._fields = {each.name: each for each in fields(cls)}  # type: ignore[arg-type]
         cls._key = attrgetter("__class__", *(name for name, each in cls._fields.items() if each.compare))
         if not eq:
             cls.__eq__, cls.__hash__ = object.__eq__, object.__hash__  # type: ignore[method-assign]

@@ -1,5 +1,6 @@
 """The compile cache saves time when it is sound, and costs nothing else when it is not."""
 
+import ctypes
 import subprocess
 import sys
 from pathlib import Path
@@ -61,7 +62,7 @@ def test_the_key_covers_all_source_that_makes_code():
         "print(*(x.__file__ for name, x in sys.modules.items() if name.startswith('fastinfer.')), sep='\\n')"
     )
     used = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
-    missing = {Path(x).name for x in set(used) - set(cache._source_files()) if x.endswith(".py")}
+    missing = {x.name for x in {*map(Path, used)} - {*map(Path, cache._source_files())} if x.suffix == ".py"}
     assert missing == {"errors.py"}
 
 
@@ -96,8 +97,11 @@ def test_a_damaged_entry_is_replaced(folder, compilations, damage):
 
 def test_it_is_private_and_is_not_used_if_others_can_write_to_it(folder, compilations):
     check_model()
-    assert [path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir())] == [0, 0]
-    folder.chmod(0o777)
+    if sys.platform == "win32":  # without an access list, everyone may write
+        assert not ctypes.windll.advapi32.SetNamedSecurityInfoW(str(folder), 1, 4, None, None, None, None)
+    else:
+        assert [path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir())] == [0, 0]
+        folder.chmod(0o777)
     check_model()
     assert len(compilations) == 2
 

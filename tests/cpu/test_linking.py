@@ -1,6 +1,10 @@
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="relies on how Linux hands out addresses")
+
 # Leaves the kernel no free pages to hand out first but single ones that lie 3 GB apart.
 SCRIPT = """
 import ctypes, mmap

@@ -3,6 +3,7 @@
 import importlib
 import itertools
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from fastinfer.util.nest import flatten, map_structure
 
 DIGITS = Path(__file__).parents[2] / "examples/digits.keras"
 NUMBERS = itertools.count()
+_LEFT_OUT = ("PYTHONPATH", "OPENBLAS_CORETYPE")  # the latter may name instructions that an emulated CPU lacks
 
 
 @pytest.fixture
@@ -50,9 +52,9 @@ def site(tmp_path_factory):
 
 def run_in(site, program, *prefix):
     prelude = f"import sys; sys.path.append({str(site)!r}); import numpy as np, digits\n"
-    command = [*prefix, os.path.realpath(sys.executable), "-I", "-S", "-c", prelude + program]
-    environment = {key: value for key, value in os.environ.items() if key != "OPENBLAS_CORETYPE"}
-    return subprocess.check_output(command, text=True, timeout=300, env=environment).split()
+    command = [*prefix, os.path.realpath(sys.executable), "-s", "-S", "-c", prelude + program]
+    environment = {key: value for key, value in os.environ.items() if key not in _LEFT_OUT}
+    return subprocess.check_output(command, text=True, timeout=300, env=environment, cwd=site).split()
 
 
 def outcome(function, *arguments, **options):
@@ -76,7 +78,7 @@ def assert_answers_alike(package, model, *calls, **options):
 @pytest.mark.skipif(sys.platform == "win32", reason="links to NumPy")
 @pytest.mark.parametrize("cpu", [None, "Nehalem", pytest.param("Haswell", marks=pytest.mark.slow)])
 def test_it_runs_with_numpy_alone_and_on_older_cpus(site, cpu):
-    if cpu and not (shutil.which("qemu-x86_64") and os.uname().machine == "x86_64"):
+    if cpu and not (shutil.which("qemu-x86_64") and platform.machine() == "x86_64"):
         pytest.skip("needs qemu-user")
     program = """
 x = np.arange(640).reshape(10, 64) % 17
@@ -87,6 +89,23 @@ print(*digits.predict(x.astype("float16")).ravel())
     want = fastinfer.load(DIGITS).predict(np.arange(640).reshape(10, 64) % 17).ravel()
     assert words.pop(100) == "False"  # arrays and lists need none of that Python
     assert_close(np.array(words, "float32"), np.tile(want, 2))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not shutil.which("qemu-x86_64") or platform.machine() != "x86_64", reason="needs qemu-user"
+)
+def test_a_wheel_for_one_cpu_refuses_an_older(site):
+    (wheel,) = fastinfer.load(DIGITS).export(site, name="newer", format="wheel", cpu="haswell")
+    zipfile.ZipFile(wheel).extractall(site)
+    program = "try:\n    import newer\nexcept ImportError as error:\n    print(error)"
+    assert "lacks" in run_in(site, program, "qemu-x86_64", "-cpu", "Nehalem")
+
+
+def test_the_docs_show_the_real_handler():
+    handler = (DIGITS.parent / "handler.py").read_text(encoding="utf-8")
+    shown = handler[handler.index("import json") : handler.index("\n\nif __name__")]
+    assert shown in (DIGITS.parents[1] / "docs/deploying.md").read_text(encoding="utf-8")
 
 
 def test_arrays_lists_and_their_errors(exported):

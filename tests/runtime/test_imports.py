@@ -1,9 +1,12 @@
 """A process imports only what it needs, since imports are most of the time to a first result."""
 
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 DIGITS = Path(__file__).parents[2] / "examples/digits.keras"
 
@@ -25,7 +28,7 @@ def test_a_full_cache_needs_no_code_generator(tmp_path, monkeypatch):
     monkeypatch.setenv("FASTINFER_CACHE_DIR", str(tmp_path))
     program = f"import fastinfer; fastinfer.load({str(DIGITS)!r}, backend='%s').predict([[0.0] * 64])"
     generators = {"fastinfer.cpu.emit", "fastinfer.cpu.tuned", "fastinfer.cpu.vector"}
-    if os.uname().machine == "x86_64":  # elsewhere, LLVM loads the code
+    if platform.machine() in ("x86_64", "AMD64"):  # elsewhere, LLVM loads the code
         generators.add("llvmlite")
     assert imported_by(program % "auto", generators) == generators
     assert not imported_by(program % "auto", [*generators, "numba"])
@@ -33,6 +36,7 @@ def test_a_full_cache_needs_no_code_generator(tmp_path, monkeypatch):
     assert not imported_by(program % "numba", [*generators, "numba"])
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
 def test_a_fork_waits_for_our_lock_before_it_takes_h5pys():
     program = """
 import os, signal, threading, time

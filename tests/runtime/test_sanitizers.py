@@ -1,5 +1,6 @@
 import platform
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 HERE = Path(__file__).parent
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs setarch and pthreads")
 @pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
 def test_csrc_under_a_sanitizer(sanitizer, tmp_path):
     def build_and_run(*sources):

@@ -104,7 +104,7 @@ import sys
 signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs start with it ignored
 sys.setswitchinterval(1000)  # the other thread runs only if the GIL is given up freely
 many, started = np.zeros((300_000, 32, 32, 3), "uint8"), threading.Event()
-threading.Thread(target=lambda: started.wait() and os.kill(os.getpid(), signal.SIGINT)).start()
+threading.Thread(target=lambda: started.wait() and signal.raise_signal(signal.SIGINT)).start()
 results = []
 try:
     started.set()
