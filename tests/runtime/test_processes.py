@@ -24,6 +24,8 @@ from fastinfer.cpu.target import runnable_targets
 DIGITS = Path(__file__).parents[2] / "examples" / "digits.keras"
 PIXELS = np.random.default_rng(0).integers(0, 17, (5, 64)).astype("float32")
 
+needs_fork = pytest.mark.skipif(sys.platform == "win32", reason="forks")
+
 
 @pytest.fixture(scope="module")
 def digits():
@@ -112,7 +114,7 @@ def test_a_pickle_is_compiled_for_the_cpu_that_opens_it(digits, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_multiprocessing(digits, method):
     with multiprocessing.get_context(method).Pool(2) as pool:
         results = pool.map_async(digits.predict, [PIXELS, PIXELS[:2]]).get(120)
@@ -139,6 +141,7 @@ os.wait()
 """
 
 
+@needs_fork
 def test_a_fork_while_another_thread_compiles():
     command = [sys.executable, "-c", FORK_WHILE_COMPILING, DIGITS]
     environment = os.environ | {"FASTINFER_CACHE_DIR": ""}
@@ -170,6 +173,7 @@ stop.set()
 """
 
 
+@needs_fork
 def test_forks_while_other_threads_load_and_set_weights():
     subprocess.run([sys.executable, "-W", "ignore", "-c", FORK_WHILE_LOADING, DIGITS], check=True)
 
@@ -193,6 +197,7 @@ def app(environ, start_response):
 
 
 def test_a_preloading_gunicorn(digits, tmp_path):
+    pytest.importorskip("gunicorn")
     (tmp_path / "app.py").write_text(APP.format(path=str(DIGITS), pixels=PIXELS.tolist()))
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with socket.create_server(("127.0.0.1", 0)) as listener:
