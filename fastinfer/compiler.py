@@ -164,9 +164,11 @@ class Build(Record):
     def profile(
         self, weights: Sequence[Array], arrays: Sequence[Array], seconds: float
     ) -> list[tuple[str, tuple[str, ...], float]]:
-        """Runs the model on one thread for `seconds`, and gives each kernel's mean time in a call."""
+        """Runs the model on one thread or its GPU for `seconds`. Gives each kernel's mean time in a call."""
         if not isinstance(plan := self.plan, Plan):
-            raise DeviceError("kernels are profiled on the CPU only. On a GPU, use NVIDIA's Nsight Systems")
+            from fastinfer.cuda.engine import CudaEngine
+
+            return CudaEngine(self._gpu, weights, self.options.seed, None).profile(arrays, seconds)
         ticks = np.zeros(len(plan.launches()) + 1, np.int64)
         engine = CpuEngine(
             self.compiled(weights, codegen.load(plan, timed=True)), 1, self.options.seed, None, ticks

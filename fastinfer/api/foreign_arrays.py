@@ -36,6 +36,8 @@ def _plainer(item: Any) -> Any:
     if hasattr(kind, "detach"):
         tensor = item.detach().cpu().to_dense()
         return tensor.float() if str(tensor.dtype).endswith("bfloat16") else tensor
+    if hasattr(kind, "__cuda_array_interface__") and hasattr(kind, "get"):  # CuPy copies only when told to
+        return item.get()
     if hasattr(kind, "dense_shape"):
         values = np.asarray(item.values)
         dense = np.zeros(np.asarray(item.dense_shape), values.dtype)

@@ -26,6 +26,7 @@ from fastinfer.api.layer_view import (
 )
 from fastinfer.api.pipeline import Pipeline
 from fastinfer.api.predict import predict
+from fastinfer.api.shortcut import Shortcut
 from fastinfer.errors import DeviceError, FastInferError, InputError, UnsupportedError
 from fastinfer.formats import ModelFile
 from fastinfer.lowering.feeds import Port
@@ -50,6 +51,8 @@ class Model(Predictor, KerasOnly):
     `predict`, `predict_on_batch` and calling it come from the native base class. Any number of threads
     may use one model at once.
     """
+
+    _again: Shortcut | None = None  # where the native shortcut has nothing to call, as on a GPU
 
     def __init__(
         self,
@@ -284,9 +287,13 @@ class Model(Predictor, KerasOnly):
     def _predict_any(self, x: Any, batch_size: Any, verbose: Any, steps: Any, callbacks: Any) -> Any:
         if callbacks:
             raise UnsupportedError("callbacks need Keras: loop over the batches with predict_on_batch")
+        if (again := self._again) and steps is None and (results := again(x)) is not None:
+            return results
         return predict(self._pipeline_for, x, batch_size, verbose, steps)
 
     def _predict_batch(self, x: Any, training: object = False) -> Any:
+        if (again := self._again) and not training and (results := again(x)) is not None:
+            return results
         pipeline = self._pipeline_for(x)
         pipeline, arrays = (pipeline.in_training() if training else pipeline).accept(x)
         return pipeline.structured(pipeline.run(arrays, None))
@@ -366,4 +373,6 @@ class Model(Predictor, KerasOnly):
         """Call it under `_building`, or two threads could give the shortcut other weights than the rest."""
         self._pipeline, self._stepper = pipeline, None
         if self._unbuilt is None:
-            self._set_shortcut(*pipeline.shortcut())
+            executable, inputs, outputs = pipeline.shortcut()
+            self._set_shortcut(executable, inputs, outputs)
+            self._again = Shortcut(pipeline.engine, inputs, outputs) if inputs and not executable else None

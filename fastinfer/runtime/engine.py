@@ -36,6 +36,10 @@ class Engine(ABC):
         """Gives a caller's input as `run` takes it if it lies on this engine's device, and else None."""
         return None
 
+    def run_again(self, items: Sequence[Any]) -> list[Array] | None:
+        """The outputs by a quicker way, if there is one for such arrays as `run` has taken before."""
+        return None
+
     def _concatenated(self, parts: Sequence[Array]) -> Any:
         return concatenated(parts)
 
