@@ -97,6 +97,7 @@ def targets_for(triple: str, features: set[str], cpu: str = "") -> dict[str, Tar
     """The targets that a CPU with these features runs, the best first. `cpu` is LLVM's name for it."""
     if triple.startswith(("aarch64", "arm64")):
         names = ["neon"]
+        features = features | {"dotprod"} if "apple" in triple else features  # macOS may not list it
     else:
         names = [
             isa for isa, x in TARGETS.items() if triple.startswith("x86_64") and features >= {*x.features}

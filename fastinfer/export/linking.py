@@ -17,10 +17,8 @@ from fastinfer.export.targets import System, host_system
 from fastinfer.util.record import Record
 
 GET_ZIG = "pip install 'fastinfer[export]' brings one for every target"
-_HERE = Path(__file__).resolve()
-CSRC = next(
-    filter(Path.is_dir, [_HERE.with_name("csrc"), _HERE.parents[2] / "csrc"])
-)  # installed, or checked out
+_HERE = Path(__file__).resolve().parent
+CSRC = _HERE / "csrc" if (_HERE / "csrc").is_dir() else _HERE.parents[1] / "csrc"  # the latter in a checkout
 _ZIG = (sys.executable, "-m", "ziglang")
 
 
@@ -50,7 +48,7 @@ class Compiler(Record):
         if not ((package := find_spec("ziglang")) and package.origin):
             return None
         command = [*_ZIG, "cc", "-target", system.name + system.oldest, "-O3", "-g0"]
-        if system.kernel == "windows":
+        if system.kernel == "windows":  # without MinGW's libraries, which Zig would first have to compile
             headers = Path(package.origin).with_name("lib") / "libc/include/any-windows-any"
             command += ["-nostdlib", "-D_UCRT", "-isystem", str(headers), str(CSRC / "export/dll_start.c")]
             command += ["-lkernel32", "-lucrtbase"]
@@ -60,35 +58,28 @@ class Compiler(Record):
     def is_zig(self) -> bool:
         return tuple(self.command[: len(_ZIG)]) == _ZIG
 
-    def link_shared(self, folder: Path, name: str, *more: str) -> None:
+    def link_shared(self, folder: Path, name: str, *more: str | Path) -> None:
         """Links the object file `name` in `folder`, and any sources among `more`."""
-        library = self.system.shared_library(name)
-        flags = {
-            "linux": ["-lm"],
-            "macos": [f"-Wl,-install_name,@rpath/{library}"],
-            "windows": [],
-        }[self.system.kernel]
-        _run([*self.command, "-shared", "-o", library, self.system.object_file(name), *more, *flags], folder)
+        library, code = self.system.shared_library(name), folder / self.system.object_file(name)
+        flags = {"linux": ["-lm"], "macos": [f"-Wl,-install_name,@rpath/{library}"], "windows": []}
+        _run(*self.command, "-shared", "-o", folder / library, code, *more, *flags[self.system.kernel])
 
     def link_libraries(self, folder: Path, name: str) -> None:
-        archive = self.system.archive(name)
+        archive = folder / self.system.archive(name)
         if self.system.kernel == "windows":
-            self.link_shared(folder, name, "-s", f"-Wl,--out-implib,{archive}")
+            self.link_shared(folder, name, "-s", "-Xlinker", "--out-implib", "-Xlinker", archive)
             return
         self.link_shared(folder, name)
         if self.is_zig:
             archiver = [*_ZIG, "ar", f"--format={'darwin' if self.system.kernel == 'macos' else 'gnu'}"]
         else:
-            archiver = [_run([*self.command, "-print-prog-name=ar"], folder).strip()]
-        _run([*archiver, "rcs", archive, self.system.object_file(name)], folder)
+            archiver = [_run(*self.command, "-print-prog-name=ar").strip()]
+        _run(*archiver, "rcs", archive, folder / self.system.object_file(name))
 
 
-def _run(command: list[str], folder: Path) -> str:
-    program = str(Path(shutil.which(command[0]) or command[0]).absolute())
+def _run(*command: str | Path) -> str:
     try:
-        done = subprocess.run(
-            [program, *command[1:]], cwd=folder, capture_output=True, text=True, errors="replace"
-        )
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except OSError as error:
         raise DeviceError(f"cannot run {command[0]}: {error.strerror}") from None
     if done.returncode:

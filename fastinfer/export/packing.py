@@ -91,17 +91,15 @@ def _packing_graph(constants: list[Tensor]) -> tuple[Graph, list[Tensor]]:
 
     def in_words(words: Tensor, biased: int, lanes: int) -> Tensor:
         """`bfloat16_words` as moves of half-words. The rows of the bias are stored as they are."""
-        count, _, width = words.inputs[0].shape
-        halves = ops.slice_axis(computed(words.inputs[0], True), 1, biased, None)
-        pairs = ops.transpose(
-            ops.reshape(halves, (count, -1, width // lanes // 2, 2, lanes)), (0, 1, 2, 4, 3)
-        )
-        rows = [ops.reshape(pairs, (count, -1, width))]
-        if biased:
-            rows.insert(
-                0, stored(precompute(_halves, [ops.slice_axis(words, 1, 0, 2)], (count, 2, width), "uint16"))
-            )
-        return ops.concat(rows, 1)
+        (panels,) = words.inputs
+        count, _, width = panels.shape
+        halves = ops.slice_axis(computed(panels, True), 1, biased, None)
+        vectors = ops.reshape(halves, (count, -1, width // lanes // 2, 2, lanes))
+        rows = ops.reshape(ops.transpose(vectors, (0, 1, 2, 4, 3)), (count, -1, width))
+        if not biased:
+            return rows
+        bias = precompute(_halves, [ops.slice_axis(words, 1, 0, 2)], (count, 2, width), "uint16")
+        return ops.concat([stored(bias), rows], 1)
 
     outputs = tuple(map(computed, constants))
     return Graph(tuple(inputs.values()), outputs), [*inputs]

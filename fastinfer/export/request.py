@@ -44,7 +44,7 @@ class Export(Record):
     def drafts(self) -> Iterator[Path]:
         """A folder to write into first, so that a failure leaves an earlier export whole."""
         # On Windows, the files of a `TemporaryDirectory` would stay unreadable to other users.
-        drafts = self.folder / f".{self.name}-{os.urandom(4).hex()}"
+        drafts = self.folder.absolute() / f".{self.name}-{os.urandom(4).hex()}"
         drafts.mkdir(parents=True)
         try:
             yield drafts

@@ -1,9 +1,8 @@
 """A model as a wheel that needs only NumPy.
 
-digits/__init__.py      `predict`, which asks the library first
-digits/libdigits.so     the model's code and weights, and csrc/
-digits/model.pickle     an `api.standalone.Standalone`, opened only for a call that the library declines
-digits/_fastinfer/      the part of fastinfer's source that these need
+Its package has `__init__.py`, whose `predict` asks the library first; the library, with the model's code and
+weights; a pickle of an `api.standalone.Standalone`, for the calls that the library declines; and in
+`_fastinfer/`, the part of fastinfer's source that these need.
 """
 
 from __future__ import annotations
@@ -30,6 +29,8 @@ from fastinfer.export.request import Export
 from fastinfer.runtime.compiled import Array, Compiled
 
 _SOURCES = ("export/wheel.c", "batch.c", "convert.c", "pool.c")
+_FLAGS = {"linux": ["-s", "-pthread"], "macos": ["-mmacosx-version-min=11.0"], "windows": ["-s"]}
+_TAKEN_NAMES = {*sys.stdlib_module_names, "numpy", "fastinfer"}
 _NUMBER = r"(0|[1-9]\d*)"
 _VERSION = rf"{_NUMBER}(\.{_NUMBER})*((a|b|rc){_NUMBER})?(\.post{_NUMBER})?(\.dev{_NUMBER})?(\+[a-z0-9]+)?"
 _WHEEL = "Wheel-Version: 1.0\nGenerator: fastinfer\nRoot-Is-Purelib: false\nTag: {tag}\n"
@@ -51,11 +52,7 @@ def write_wheel(
     describe: Callable[[Compiled], Description],
 ) -> Path:
     name, system = export.name, export.system
-    if (
-        keyword.iskeyword(name)
-        or name.endswith("_")
-        or name.lower() in {*sys.stdlib_module_names, "numpy", "fastinfer"}
-    ):
+    if keyword.iskeyword(name) or name.endswith("_") or name.lower() in _TAKEN_NAMES:
         raise InputError(f"a package cannot be called {name!r}: choose another name")
     if version is not None and not re.fullmatch(_VERSION, str(version), re.ASCII):
         raise InputError(f"the version must be one such as 1.2 or 2.0rc1, not {version!r}")
@@ -72,9 +69,8 @@ def write_wheel(
         signature, in_library, in_library, best.symbols, best.block_rows or 1, source.failures
     )
     description, library = describe(compiled), system.shared_library(name)
-    files = _python_files(description) | {
-        "__init__.py": front(description, compiled, build.options, library).encode()
-    }
+    files = _python_files(description)
+    files["__init__.py"] = front(description, compiled, build.options, library).encode()
     with export.drafts() as drafts:
         files[library] = _library(source, compiler, drafts, name)
         project = re.sub("_+", "_", name.lower())
@@ -83,10 +79,8 @@ def write_wheel(
         draft = drafts / f"{project}-{numbered}-py3-none-{tag}.whl"
         _pack(draft, {f"{name}/{path}": data for path, data in files.items()})
         path = draft.replace(export.folder / draft.name)
-    for earlier in (
-        () if version else export.folder.glob(f"{project}-0+m{'[0-9a-f]' * 10}-py3-none-{tag}.whl")
-    ):
-        if earlier != path:
+    if not version:
+        for earlier in {*export.folder.glob(f"{project}-0+m{'[0-9a-f]' * 10}-py3-none-{tag}.whl")} - {path}:
             earlier.unlink()
     return path
 
@@ -104,11 +98,8 @@ def _library(source: Source, compiler: Compiler, folder: Path, name: str) -> byt
     module, system = source.module, compiler.system
     code = build_object(str(module), source.libraries, module.target, ["ready", "sizes", "run"], hidden=True)
     (folder / system.object_file(name)).write_bytes(code)
-    flags = {"linux": ["-s", "-pthread"], "macos": ["-mmacosx-version-min=11.0"], "windows": ["-s"]}[
-        system.kernel
-    ]
-    sources = (str(CSRC / each) for each in _SOURCES)
-    compiler.link_shared(folder, name, "-O3", "-g0", "-fPIC", "-fvisibility=hidden", *flags, *sources)
+    flags = ["-O3", "-g0", "-fPIC", "-fvisibility=hidden", *_FLAGS[system.kernel]]
+    compiler.link_shared(folder, name, *flags, *(CSRC / each for each in _SOURCES))
     return (folder / system.shared_library(name)).read_bytes()
 
 
