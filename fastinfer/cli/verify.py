@@ -13,7 +13,8 @@ from fastinfer.compare.case import Case
 from fastinfer.errors import FastInferError, InputError
 from fastinfer.graph.oracle import Array
 from fastinfer.loading.input_specs import Rows
-from fastinfer.scoring.samples import first_rows
+from fastinfer.scoring.parts import Request
+from fastinfer.scoring.sources import first_rows
 from fastinfer.util.nest import flatten
 
 _ROWS = 4
@@ -45,7 +46,7 @@ def run(options: argparse.Namespace) -> None:
         return
     rows = options.batch or model.inputs[0].shape[0] or _ROWS
     if options.input:
-        inputs = first_rows(options.input, model.inputs, rows)
+        inputs = first_rows(options.input, Request(model.inputs, rows))
     elif any(port.dtype == "string" for port in model.inputs):
         raise InputError("the model takes text, which cannot be made up: pass --input")
     else:
@@ -77,7 +78,7 @@ def _report_accuracy(options: argparse.Namespace, model: fastinfer.Model) -> Non
         raise InputError("the error of a precision is reported on real rows: pass --data, and no --tolerance")
     print(
         fastinfer.accuracy_report(
-            model, first_rows(options.input, model.inputs, _REPORT_ROWS), options.batch or 1
+            model, first_rows(options.input, Request(model.inputs, _REPORT_ROWS)), options.batch or 1
         )
     )
 

@@ -14,8 +14,8 @@ from fastinfer.api.model import Model
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
 from fastinfer.lowering.feeds import Port
-from fastinfer.scoring.arrays import outlines
 from fastinfer.scoring.parts import Request
+from fastinfer.scoring.sources import first_rows
 from fastinfer.util.nest import flatten, map_structure
 
 FORM = "[NAME=]DTYPE[:SIZExSIZE...]"
@@ -53,6 +53,11 @@ class Rows:
     columns: Sequence[str] = ()
     keep: Sequence[str] = ()
 
+    @property
+    def holds_arrays(self) -> bool:
+        """Whether it is a .npy or .npz file, and no pipe, which could be read only once."""
+        return self.path.suffix.lower() in (".npy", ".npz") and self.path.is_file()
+
 
 def as_given(specs: Sequence[InputSpec]) -> Any:
     """The specs in the structure of the model's argument: one, a list, or a dict if they have names."""
@@ -79,7 +84,8 @@ def as_found(model: Model, rows: Rows | None) -> Any:
         for name, (dtype, shape) in declared.items()
     }
     ports = [Port(name, (), "") for name in flatten(names or "input")]
-    if rows and (arrays := outlines(rows.path, Request(ports, 0, rows.columns, rows.keep))):
+    if rows and rows.holds_arrays:
+        arrays = first_rows(rows.path, Request(ports, 1, rows.columns, rows.keep))
         names = names or "input"
         for port, x in zip(ports, arrays, strict=True):
             specs[port.name] = InputSpec(port.name, dtype_for(x), x.shape[1:])

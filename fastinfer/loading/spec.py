@@ -16,7 +16,8 @@ from fastinfer.api.model import Model
 from fastinfer.errors import InputError, ModelFileError, UnsupportedError
 from fastinfer.graph.oracle import Array
 from fastinfer.loading.input_specs import ADVICE, InputSpec, Rows, as_found, as_given
-from fastinfer.scoring.samples import first_rows
+from fastinfer.scoring.parts import Request
+from fastinfer.scoring.sources import first_rows
 from fastinfer.util.nest import flatten, map_structure
 
 CALIBRATION_ROWS = 1000
@@ -78,7 +79,7 @@ class ModelSpec:
             if self.calibration is not None:  # the model's inputs say how to read the file
                 rows = rows or Rows(self.calibration)
                 ports = self._settled(load(self.path, **files), rows).model.inputs
-                options["calibration"] = first_rows(self.calibration, ports, CALIBRATION_ROWS)
+                options["calibration"] = first_rows(self.calibration, Request(ports, CALIBRATION_ROWS))
             return self._settled(load(self.path, **files, **options), rows)
 
     def _settled(self, model: Model, rows: Rows | None) -> Loaded:

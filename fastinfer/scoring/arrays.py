@@ -6,10 +6,8 @@ import shutil
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO
 
 import numpy as np
 
@@ -17,9 +15,6 @@ from fastinfer.api.arguments import arrays_for
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
 from fastinfer.scoring.parts import Part, Request
-
-_BAD_ARCHIVE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, ValueError)
-_BAD_HEADER = (ValueError, EOFError, SyntaxError, TokenError, TypeError, OverflowError)  # it is Python
 
 
 def read_npy(path: Path, request: Request) -> Iterator[Part]:
@@ -46,31 +41,9 @@ def read_npz(path: Path, folder: Path, request: Request) -> Iterator[Part]:
                 files[name] = folder / f"{number}.npy"
                 with archive.open(f"{name}.npy") as packed, files[name].open("wb") as unpacked:
                     shutil.copyfileobj(packed, unpacked)
-    except _BAD_ARCHIVE as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, ValueError) as error:
         raise InputError(f"the input is no readable .npz file: {error}") from None
     return _parts([files[name] for name in fed], {name: files[name] for name in request.keep}, request)
-
-
-def outlines(path: Path, request: Request) -> list[Array] | None:
-    """An array of no rows for each input, like that in a .npy or .npz file. None for any other file."""
-    if not path.is_file():  # a pipe can be read only once
-        return None
-    with suppress(*_BAD_HEADER, *_BAD_ARCHIVE, KeyError):  # its reader says why
-        if not zipfile.is_zipfile(path):
-            with path.open("rb") as file:
-                return [_outline(file)] if len(request.ports) == 1 else None
-        with zipfile.ZipFile(path) as archive:
-            names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-            if names:
-                return [_outline(archive.open(f"{x}.npy")) for x in _names_of_inputs(names, request)]
-    return None
-
-
-def _outline(file: IO[bytes]) -> Array:
-    npy = np.lib.format
-    read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    shape, _, dtype = read(file)
-    return np.empty((0, *shape[1:]), dtype)
 
 
 def _names_of_inputs(names: list[str], request: Request) -> list[str]:
@@ -101,7 +74,7 @@ def _parts(inputs: list[Path], kept: dict[str, Path], request: Request) -> Itera
 
 def _mapped(path: Path) -> Array:
     """Memory-maps a .npy file. Each part maps it anew, so that earlier pages leave the resident set."""
-    try:
+    try:  # its header is Python
         return np.lib.format.open_memmap(path, "r")
-    except _BAD_HEADER as error:
+    except (ValueError, EOFError, SyntaxError, TokenError, TypeError, OverflowError) as error:
         raise InputError(f"the input is no readable .npy array: {error}") from None

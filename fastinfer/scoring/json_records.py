@@ -30,19 +30,21 @@ def read(path: Path, as_lines: bool, request: Request) -> Iterator[Table]:
     """Yields the rows as tables. In JSON Lines, pyarrow parses the parts that have the types seen before."""
     is_exact = any("int" in port.dtype for port in request.ports)
     decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=_float_or_text if is_exact else float)
-    with path.open(encoding=request.encoding) as file:
+    with path.open(buffering=_READ_CHARACTERS, encoding=request.encoding) as file:
         is_by_line = as_lines and _is_row(file.readline(), decoder)
+        is_utf8 = file.encoding == "utf-8" and file.newlines in ("\n", "\r\n")  # as pyarrow reads it
         file.seek(0)
-        items = (
-            (x for x in file if not x.isspace())
-            if is_by_line
-            else _rows(_Stream(file, decoder), as_lines, request)
-        )
+        lines = itertools.filterfalse(bytes.isspace, file.buffer if is_utf8 else map(str.encode, file))
+        items = lines if is_by_line else _rows(_Stream(file, decoder), as_lines, request)
         array, names, first = None, None, 1
         while part := list(itertools.islice(items, request.rows)):
             numbers, orders = np.arange(first, first + len(part)), []
             if not (is_by_line and array and (array := _parsed_as(array.type, part))):
-                rows = [_decoded(*x, decoder) for x in enumerate(part, first)] if is_by_line else part
+                rows = (
+                    [_decoded(n, x.decode(), decoder) for n, x in enumerate(part, first)]
+                    if is_by_line
+                    else part
+                )
                 orders = list(dict.fromkeys(tuple(row) for row in rows if isinstance(row, dict)))
                 fullest = max(orders or [()], key=len)
                 names = names or list(dict.fromkeys(itertools.chain(fullest, *orders)))
@@ -80,9 +82,9 @@ def _decoded(number: int, line: str, decoder: json.JSONDecoder) -> Any:
         raise InputError(f"row {number} is not valid JSON: {getattr(error, 'msg', error)}") from None
 
 
-def _parsed_as(kind: pa.DataType, lines: list[str]) -> pa.Array | None:
+def _parsed_as(kind: pa.DataType, lines: list[bytes]) -> pa.Array | None:
     """Parses lines with pyarrow. Gives None if they are not of `kind`, or Python might disagree."""
-    text = ('{"row":' + '}\n{"row":'.join(lines) + "}").encode()  # pyarrow reads only objects
+    text = b'{"row":%b}' % b'}\n{"row":'.join(lines)  # pyarrow reads only objects
     with suppress(pa.ArrowException):
         rows = pyarrow.json.read_json(
             pa.py_buffer(text),

@@ -8,7 +8,7 @@ import shutil
 import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +16,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from fastinfer.errors import InputError, UnsupportedError
+from fastinfer.graph.oracle import Array
 from fastinfer.scoring.arrays import read_npy, read_npz
 from fastinfer.scoring.layout import layout_of
 from fastinfer.scoring.parts import ENCODING_ADVICE, Part, Request
@@ -61,28 +62,32 @@ def read_parts(source: Path, kind: str | None, request: Request) -> Iterator[Ite
             ) from None
 
 
+def first_rows(path: Path, request: Request) -> list[Array]:
+    with read_parts(path, None, request) as parts:
+        return [x[: request.rows].copy() for x in next(parts).inputs]
+
+
 def _read_table(path: Path, kind: str, request: Request) -> Iterator[Part]:
     require_pyarrow()
-    from fastinfer.scoring import columns, delimited, json_records
+    from fastinfer.scoring import columns, delimited, json_records, parquet
 
     if kind in ("csv", "tsv"):
         layout = layout_of(path, request)
         mark = None if layout.delimiter in ";\t|" else "."
         return columns.parts_of(delimited.read(path, layout, request), request, mark)
-    if kind != "parquet":
-        return columns.parts_of(json_records.read(path, kind == "jsonl", request), request, ".")
-    from fastinfer.scoring import parquet
-
-    return columns.parts_of(parquet.read(path, request), request, ".")
+    tables = (
+        parquet.read(path, request)
+        if kind == "parquet"
+        else json_records.read(path, kind == "jsonl", request)
+    )
+    return columns.parts_of(tables, request, ".")
 
 
 def _plain_file(source: Path, folder: Path) -> Path:
     """A seekable file with the content of `source`. A pipe or a compressed file is copied to the disk."""
     path = source
-    if str(source) == "-":
-        path = _copy(sys.stdin.buffer, folder / "input")
-    elif not source.is_file():
-        with source.open("rb") as pipe:
+    if str(source) == "-" or not source.is_file():
+        with nullcontext(sys.stdin.buffer) if str(source) == "-" else source.open("rb") as pipe:
             path = _copy(pipe, folder / "input")
     with path.open("rb") as file:
         if file.read(2) != b"\x1f\x8b":
