@@ -6,6 +6,7 @@ import shutil
 import zipfile
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from tokenize import TokenError
 
@@ -59,7 +60,12 @@ def _names_of_inputs(names: list[str], request: Request) -> list[str]:
 
 
 def _parts(inputs: list[Path], kept: dict[str, Path], request: Request) -> Iterator[Part]:
-    rows = len(arrays_for(list(request.ports), [_mapped(path) for path in inputs])[0])
+    wholes = [_mapped(path) for path in inputs]
+    ports = [  # a port without a shape takes any
+        port if port.shape else replace(port, shape=(None, *x.shape[1:]))
+        for port, x in zip(request.ports, wholes, strict=True)
+    ]
+    rows = len(arrays_for(ports, wholes)[0])
     for name, path in kept.items():
         if (shape := _mapped(path).shape) != (rows,):
             raise InputError(f"to be kept, {name!r} must have the shape {(rows,)}, not {shape}")

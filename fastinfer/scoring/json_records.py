@@ -34,7 +34,8 @@ def read(path: Path, as_lines: bool, request: Request) -> Iterator[Table]:
         is_by_line = as_lines and _is_row(file.readline(), decoder)
         is_utf8 = file.encoding == "utf-8" and file.newlines in ("\n", "\r\n")  # as pyarrow reads it
         file.seek(0)
-        lines = itertools.filterfalse(bytes.isspace, file.buffer if is_utf8 else map(str.encode, file))
+        lines: Any = file.buffer if is_utf8 else map(str.encode, file)
+        lines = itertools.filterfalse(bytes.isspace, lines)
         items = lines if is_by_line else _rows(_Stream(file, decoder), as_lines, request)
         array, names, first = None, None, 1
         while part := list(itertools.islice(items, request.rows)):

@@ -81,7 +81,7 @@ class Connection(asyncio.Protocol):
         self._head_bytes = self._body_bytes = self._unparsed_bytes = self._held_bytes = self._unsent_bytes = 0
         self._waiting: deque[tuple[_Request, bytes] | Refusal] = deque()  # sent ahead of an answer
         self._task: asyncio.Task[Reply] | None = None
-        self._is_blocked = self._is_ending = False
+        self._is_blocked = self._is_ending = self._has_had_turn = False
 
     # From the transport
 
@@ -95,6 +95,7 @@ class Connection(asyncio.Protocol):
         if self._is_ending:
             return
         self._unparsed_bytes += len(data)
+        self._has_had_turn = False
         while data:
             try:
                 self._parser.feed_data(data)
@@ -106,6 +107,8 @@ class Connection(asyncio.Protocol):
                 break
         if self._unparsed_bytes > _HEADER_BYTES:  # the parser would keep an endless line
             self._refuse_headers()
+        if self._waiting:
+            self._answer_waiting()
 
     def eof_received(self) -> None:
         if self._head is not None:
@@ -169,7 +172,7 @@ class Connection(asyncio.Protocol):
         ending = (_KEEP_ALIVE if b"connection" in head else b"") if parser.should_keep_alive() else _CLOSE
         self._forget_request()
         self._is_ending = ending is _CLOSE
-        if self._task or self._is_blocked or self._waiting:
+        if self._task or self._is_blocked or self._waiting or self._has_had_turn:
             self._waiting.append((request, ending))
             self._transport.pause_reading()
         else:
@@ -197,7 +200,7 @@ class Connection(asyncio.Protocol):
     # Answering
 
     def _answer(self, request: _Request, ending: bytes) -> None:
-        reply = self._server.application.answer(*request)
+        reply, self._has_had_turn = self._server.application.answer(*request), True
         if isinstance(reply, tuple):
             self._send(reply, request, ending)
             return
@@ -212,7 +215,9 @@ class Connection(asyncio.Protocol):
         self._task.add_done_callback(finish)
 
     def _answer_waiting(self) -> None:
-        while self._waiting and not (self._task or self._is_blocked):
+        """Answers one, and lets other connections have their turn before the next."""
+        if self._waiting and not (self._task or self._is_blocked):
+            asyncio.get_running_loop().call_soon(self._answer_waiting)
             if isinstance(first := self._waiting.popleft(), Refusal):
                 self._send_last(first)
             else:

@@ -38,6 +38,7 @@ def serve(settings: Settings, read_again: Callable[[], Settings], workers: int) 
                 log.error("SIGHUP: all stays as it is: %s", error)
                 return None
             log.info("SIGHUP: reading the models' folders and the configuration again")
+            tracer.forget_failures()
             return fresh
 
         Supervisor(partial(work, folder), settings, workers).run(reload)

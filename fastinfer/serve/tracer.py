@@ -42,7 +42,7 @@ class Tracer:
                     self.discard(name, version)
                     log.info("Tracing version %d of %r", version, name)
                     _trace_in_a_process(spec, options, result)
-                    outcome = _read(result)
+                    outcome = _read(result) or "its trace failed while the server was being reloaded"
         if isinstance(outcome, str):
             raise FastInferError(outcome)
         contents, specs, replacements = outcome
@@ -53,7 +53,11 @@ class Tracer:
         return Loaded(pickling.restore(pickling.VERSION, contents), specs)
 
     def discard(self, name: str, version: int) -> None:
-        for file in self._folder.glob(f"{_digest(name, version)}-*.pickle"):
+        for file in self._folder.glob(f"{_digest(name, version)}-*"):
+            file.unlink(missing_ok=True)
+
+    def forget_failures(self) -> None:
+        for file in self._folder.glob("*.failure"):
             file.unlink(missing_ok=True)
 
     def _require_private(self) -> None:
@@ -72,16 +76,19 @@ def _digest(*values: object) -> str:
 
 def _read(result: Path) -> Any:
     """What `_trace` gave, or the message of a recent failure, or None."""
-    with suppress(FileNotFoundError), result.open("rb") as file:
-        outcome, age = pickle.load(file), time.time() - os.fstat(file.fileno()).st_mtime
-        return None if isinstance(outcome, str) and age > _FAILURE_SECONDS else outcome
+    with suppress(FileNotFoundError):
+        return pickle.loads(result.read_bytes())
+    with suppress(FileNotFoundError):
+        failure = result.with_suffix(".failure")
+        if time.time() - failure.stat().st_mtime < _FAILURE_SECONDS:
+            return pickle.loads(failure.read_bytes())
     return None
 
 
 def _write(result: Path, outcome: object) -> None:
     with (draft := result.with_name("draft")).open("wb") as file:
         pickle.dump(outcome, file, pickle.HIGHEST_PROTOCOL)
-    draft.replace(result)
+    draft.replace(result.with_suffix(".failure") if isinstance(outcome, str) else result)
 
 
 def _trace_in_a_process(spec: ModelSpec, options: dict[str, Any], result: Path) -> None:
@@ -93,7 +100,7 @@ def _trace_in_a_process(spec: ModelSpec, options: dict[str, Any], result: Path) 
         problem = f"ended with status {status}"
     except subprocess.TimeoutExpired:
         problem = f"did not end in {_TIMEOUT_SECONDS} s"
-    if not result.exists():
+    if not (result.exists() or result.with_suffix(".failure").exists()):
         _write(result, f"the process that traces the model's code {problem}")
 
 

@@ -1,7 +1,9 @@
 """Models with code of their own, and TensorFlow's formats, through the commands."""
 
 import importlib.util
+import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -84,6 +86,36 @@ def test_a_subclassed_model_takes_its_inputs_from_the_rows_or_a_flag(expected, c
 def test_inspect_and_verify_take_traced_models(expected, capsys, model):
     assert "total" in run(capsys, f"inspect {model} --profile --custom-objects my_layers.py")
     assert "agrees with keras" in run(capsys, f"verify {model} --custom-objects my_layers.py")
+
+
+@pytest.mark.parametrize("model", ["exported", "exported/saved_model.pb --signature serve"])
+def test_every_command_takes_a_saved_model(expected, capsys, model):
+    path, _, flags = model.partition(" ")
+    assert_close(scores(capsys, f"{path} gated.csv {flags}"), expected["gated"])
+    assert "output_0" in run(capsys, f"inspect {model} --profile")
+    assert "agrees with tensorflow" in run(capsys, f"verify {model}")
+
+
+def test_keras_2s_folders_checkpoints_and_tensorflow_js(keras2, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model = randomize(keras2.Sequential([keras2.layers.Dense(2, input_shape=(3,), name="d")]))
+    model.save("folder")
+    model.save_weights("checkpoints/last")
+    Path("architecture.json").write_text(model.to_json())
+    pairs = list(zip(("d/kernel", "d/bias"), model.get_weights(), strict=True))
+    listed = [{"name": name, "shape": x.shape, "dtype": "float32"} for name, x in pairs]
+    manifest = [{"paths": ["shard.bin"], "weights": listed}]
+    Path("model.json").write_text(
+        json.dumps({"modelTopology": json.loads(model.to_json()), "weightsManifest": manifest})
+    )
+    Path("shard.bin").write_bytes(b"".join(x.tobytes() for _, x in pairs))
+    np.save("rows.npy", X)
+    capsys.readouterr()
+    for path, flags in [("folder", ""), ("architecture.json", "--weights checkpoints"), ("model.json", "")]:
+        assert_close(scores(capsys, f"{path} rows.npy {flags}"), keras_result(model, X))
+        assert "Total parameters: 8" in run(capsys, f"inspect {path} {flags}")
+        assert (main(f"verify {path} {flags}".split()) == 0) == (path != "model.json")
+        assert ("nothing to compare with" in capsys.readouterr().err) == (path == "model.json")
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The Spark and Ray examples of the docs, on real clusters on loopback. They need the `test-clusters` extra."""
+"""The Spark and Ray examples of the docs, on real clusters on loopback. They need `test-clusters`."""
 
 import os
 import re

@@ -46,6 +46,8 @@ class Frame:
             raise InputError("images need a model with one input, of numbers")
         shape = ports[0].shape[1:]
         is_first = len(shape) == 3 and shape[2] not in _MODES
+        sides: Sequence[int | None]
+        channels: int | None
         if len(shape) == 1 and size and shape[0] and shape[0] % math.prod(size) == 0:
             sides, channels = size, shape[0] // math.prod(size)
         else:

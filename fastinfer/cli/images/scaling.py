@@ -69,7 +69,7 @@ def _scales_itself(model: Model, frame: Frame) -> bool:
 def _prepared_images(graph: Graph) -> list[Tensor]:
     """What the first products with weights read of the image. Without any, the outputs."""
     images, learned, later = {graph.inputs[0]}, set[Tensor](), set[Tensor]()  # later: after such a product
-    found = []
+    found: list[Tensor] = []
     for tensor in graph.tensors():
         operands = set(tensor.inputs)
         if isinstance(tensor.op, p.Weight) or (tensor.is_static and operands & learned):
