@@ -16,9 +16,9 @@ from fastinfer.formats.files import File
 from fastinfer.formats.stored import TALLYING_CLASSES, StoredArray, left_over_error
 from fastinfer.formats.tensorflow.messages import damaged
 from fastinfer.formats.tensorflow.weights_by_name import WeightsByName
+from fastinfer.formats.tfjs.dialect import KERAS_VERSION, as_keras_config
 from fastinfer.formats.tfjs.manifest import read_manifest
 
-_KERAS_OF_TFJS = "2.2.4-tf"  # the Keras whose layers TensorFlow.js follows
 # The names of attention's projections, and the attributes that hold them.
 _PROJECTIONS = {name: f"{name}_dense" for name in ("query", "key", "value")} | {
     "attention_output": "output_dense"
@@ -70,15 +70,8 @@ def read_layers_model(document: dict[str, Any], file: File, closer: ExitStack) -
     config = topology.get("model_config", topology)
     version, backend = topology.get("keras_version"), topology.get("backend")
     if isinstance(version, str) and version.startswith("tfjs"):
-        config, version, backend = _without_nulls(config), _KERAS_OF_TFJS, "tensorflow"
+        config, version, backend = as_keras_config(config, file.label), KERAS_VERSION, "tensorflow"
     return LayersModel(config, version, backend, read_manifest(document, file, closer), file.label)
-
-
-def _without_nulls(value: Any) -> Any:
-    """TensorFlow.js writes null for a setting that is at its default."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 class _Owners:

@@ -11,7 +11,7 @@ from formats.saved_models.support import assert_same_arrays, randomize, varied_m
 from reference import assert_close
 
 import fastinfer
-from fastinfer.errors import ModelFileError
+from fastinfer.errors import ModelFileError, UnsupportedError
 from fastinfer.formats.files import open_file
 from fastinfer.formats.tfjs.manifest import read_manifest
 
@@ -132,12 +132,51 @@ def test_stacked_cells(keras, tmp_path):
     assert_same_arrays(restored(tmp_path), model.get_weights())
 
 
+def layer(kind, name, **config):
+    return {"class_name": kind, "config": {"name": name, "trainable": True, **config}}
+
+
+def load_as_saved_by_tfjs(folder, shape, layers, weights=()):
+    first = layer("InputLayer", "x", batch_input_shape=[None, *shape])
+    topology = layer("Sequential", "all", layers=[first, *layers]) | {"keras_version": "tfjs-layers 4.22.0"}
+    write(folder, {"modelTopology": topology}, [(name, np.float32(x)) for name, x in weights])
+    return fastinfer.load(folder)
+
+
+def test_settings_that_tfjs_saves_and_does_not_use(tmp_path):
+    words = layer("Embedding", "e", input_dim=2, output_dim=1, mask_zero=True)
+    layers = [words, layer("GlobalAveragePooling1D", "mean")]
+    model = load_as_saved_by_tfjs(tmp_path, [2], layers, [("e/embeddings", [[1], [5]])])
+    assert model.predict([[1, 0]]) == [[3]]
+
+    settings = {"kernel_size": [2, 2], "dilation_rate": [2, 2], "use_bias": False}
+    weights = [("d/depthwise_kernel", np.ones((2, 2, 1, 1)))]
+    model = load_as_saved_by_tfjs(tmp_path, [3, 3, 1], [layer("DepthwiseConv2D", "d", **settings)], weights)
+    assert model.predict(np.arange(9).reshape(1, 3, 3, 1)).ravel().tolist() == [8, 12, 20, 24]
+
+    settings = {"units": 1, "activation": "linear", "use_bias": False}
+    layers = [layer("RNN", "r", cell=layer("SimpleRNNCell", "cell", **settings), **settings)]
+    model = load_as_saved_by_tfjs(
+        tmp_path, [2, 1], layers, [("r/kernel", [[2]]), ("r/recurrent_kernel", [[3]])]
+    )
+    assert model.predict([[[1], [1]]]) == [[8]]
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        layer("UpSampling2D", "odd", interpolation="bilinear"),
+        layer("Conv1D", "odd", filters=1, kernel_size=1),
+        layer("Bidirectional", "odd", layer=layer("GRU", "inner", units=1, return_sequences=True)),
+    ],
+)
+def test_layers_that_tfjs_runs_unlike_keras_are_refused(tmp_path, odd):
+    with pytest.raises(UnsupportedError, match=r"'odd'.*another way than Keras"):
+        load_as_saved_by_tfjs(tmp_path, [2, 1], [layer("Masking", "m"), odd, layer("GRU", "g", units=1)])
+
+
 def saved_by_tfjs(folder):
     """A Sequential of Sequentials as in Teachable Machine, with nulls for defaults."""
-
-    def layer(kind, name, **config):
-        return {"class_name": kind, "config": {"name": name, "trainable": True, **config}}
-
     lstm = layer("LSTM", "lstm_LSTM1", units=1, implementation=None, recurrent_activation="hard_sigmoid")
     body = [layer("Bidirectional", "both", layer=lstm, merge_mode="concat", batch_input_shape=[None, 3, 2])]
     head = [layer("Dense", "dense_Dense1", units=2, use_bias=None, batch_input_shape=[None, 2])]
