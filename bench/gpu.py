@@ -1,23 +1,20 @@
 """Run the GPU's tests, and then its benchmark:  python -m bench.gpu
 
-It needs an NVIDIA GPU and pytest, and no Keras.
+It needs an NVIDIA GPU and pytest, and no Keras. With --host-only, it needs a C compiler instead of either.
 """
 
 import argparse
-import itertools
-import json
 import subprocess
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
-import h5py
-import numpy as np
-
+from bench import gpu_host
+from bench.gpu_models import write_network
 from fastinfer import DeviceError
 from fastinfer.compare import gpu
 from fastinfer.compare.case import Case
+from fastinfer.cuda.device import open_device
 
 _SMALL_BATCHES = (1, 64, 1000, 100_000)
 NETWORKS = {  # the widths, the activation between them, and the batch sizes
@@ -28,36 +25,18 @@ NETWORKS = {  # the widths, the activation between them, and the batch sizes
 }
 
 
-def write_network(path: Path, widths: tuple[int, ...], activation: str) -> Path:
-    """As Keras 2 saves it, with random weights."""
-    rng, first = np.random.default_rng(0), {"name": "x", "batch_input_shape": [None, widths[0]]}
-    layers: list[Any] = [{"class_name": "InputLayer", "config": first}]
-    with h5py.File(path, "w") as file:
-        for number, (depth, units) in enumerate(itertools.pairwise(widths), 1):
-            name, function = f"dense_{number}", "linear" if number == len(widths) - 1 else activation
-            layers.append(
-                {"class_name": "Dense", "config": {"name": name, "units": units, "activation": function}}
-            )
-            group = file.create_group(f"model_weights/{name}")
-            group["kernel"] = rng.normal(0, depth**-0.5, (depth, units)).astype("float32")
-            group["bias"] = rng.normal(0, 0.1, units).astype("float32")
-            group.attrs["weight_names"] = ["kernel", "bias"]
-        file["model_weights"].attrs["layer_names"] = [layer["config"]["name"] for layer in layers[1:]]
-        config = {"class_name": "Sequential", "config": {"name": path.stem, "layers": layers}}
-        file.attrs.update(model_config=json.dumps(config), keras_version="2.15.0", backend="tensorflow")
-    return path
-
-
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.gpu", description=__doc__)
     parser.add_argument("--no-tests", action="store_true", help="only the benchmark")
     parser.add_argument("--models", nargs="+", choices=NETWORKS, default=list(NETWORKS))
+    parser.add_argument("--host-only", action="store_true", help="time the host over a stand-in driver")
     options = parser.parse_args()
+    if options.host_only:
+        with TemporaryDirectory() as folder:
+            gpu_host.report(Path(folder))
+        return
     try:
-        from fastinfer.cuda.driver import cuda, on_device
-
-        with on_device(0):
-            print(cuda.get_current_device(), flush=True)
+        print(open_device(0).name, flush=True)
     except DeviceError as error:  # the tests would all be skipped, which looks like success
         sys.exit(str(error))
     tests = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).parents[1] / "tests" / "cuda")]

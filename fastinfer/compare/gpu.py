@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -52,13 +53,15 @@ class Timing:
 
 def _fastinfer(case: Case, device: int) -> Adapter:
     model = case.load(device=f"cuda:{device}")
-    from fastinfer.cuda.driver import cuda
+    from fastinfer.cuda.arrays import uploaded
+    from fastinfer.cuda.device import open_device
 
     def run(inputs: list[Any]) -> list[Any]:
         return flatten(model.predict(inputs))
 
-    cuda.select_device(device)
-    return Adapter(run, cuda.to_device, lambda y: y.copy_to_host(), lambda: None, run)  # `predict` waits
+    return Adapter(
+        run, partial(uploaded, open_device(device)), np.asarray, lambda: None, run
+    )  # `predict` waits
 
 
 def _dense_network(

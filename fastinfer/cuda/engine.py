@@ -4,153 +4,210 @@ from __future__ import annotations
 
 import math
 import threading
+import time
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from fastinfer.cuda import arrays as on_gpu
-from fastinfer.cuda import driver
-from fastinfer.cuda.driver import cuda
-from fastinfer.cuda.plan import Plan
-from fastinfer.cuda.stream_context import Key, MemoryViews, Sizes, StreamContext
-from fastinfer.errors import InputError
+from fastinfer.cuda.arrays import DeviceArray
+from fastinfer.cuda.device import Memory, OutOfMemoryError
+from fastinfer.cuda.inputs import adopted
+from fastinfer.cuda.loaded import Key, LoadedPlan
+from fastinfer.cuda.source import DRAWN
+from fastinfer.cuda.steps import MULTIPROCESSORS, Sizes, Stage
+from fastinfer.cuda.stream_context import Part, StreamContext
+from fastinfer.errors import DeviceError, InputError
 from fastinfer.graph import dims
-from fastinfer.graph.dims import BATCH, DRAW
+from fastinfer.graph.dims import BATCH
 from fastinfer.graph.oracle import Array, Oracle
-from fastinfer.runtime.engine import Engine, converted
+from fastinfer.runtime.engine import Engine
 from fastinfer.runtime.progress import Advance
 from fastinfer.runtime.state import State
 
-_MAX_SCRATCH = 2 << 30  # bytes for each stream, where rows can be run apart
+__all__ = ["CudaEngine", "LoadedPlan"]
 
-
-class LoadedPlan:
-    """A plan's kernels on one GPU, with the streams that launch them. Calls take turns: one fills the GPU."""
-
-    def __init__(self, plan: Plan, device: int) -> None:
-        self.plan, self.device, self.lock = plan, device, threading.Lock()
-        with driver.on_device(device):
-            self.contexts = [StreamContext(plan, device) for _ in range(2)]
-            for stage in plan.stages:
-                driver.compiled(stage.kernel, stage.signature, device)
+_MAX_MEMORY = 2 << 30  # bytes for each stream, where rows can be run apart
+_ON_THE_HOST = (np.ndarray, list, tuple)
 
 
 class CudaEngine(Engine):
+    """Calls take turns, since one fills the GPU. Each has ended on the GPU by the time that it returns."""
+
     def __init__(
         self, loaded: LoadedPlan, weights: Sequence[Array], seed: int | None, state: State | None
     ) -> None:
-        self.plan, self._device, self._contexts, self._lock = (
-            loaded.plan,
-            loaded.device,
-            loaded.contexts,
-            loaded.lock,
-        )
+        self.plan, self._device, self._lock = loaded.plan, loaded.device, threading.Lock()
         super().__init__(self.plan.program.graph.signature(self.plan.rows_are_independent), state)
-        with driver.on_device(self._device):
-            constants = enumerate(Oracle(weights).values(self.plan.program.constants))
-            self._weights: dict[Key, Any] = {
-                ("weights", i): cuda.to_device(x.flatten()) for i, x in constants
-            }
-            self._scratch_allowance = min(driver.free_bytes() / 4, _MAX_SCRATCH)
-        self._random = np.random.default_rng(seed)
+        self._random = np.random.default_rng(seed) if (DRAWN.space, DRAWN.index) in loaded.buffers else None
+        with self._device.current():
+            self._weights, addresses = self._uploaded(weights)
+            self._contexts = [StreamContext(loaded, addresses) for _ in range(2)]
+            self._allowance = max(min(self._device.free_bytes() // 4, _MAX_MEMORY), 1)
 
-    def adopt(self, name: str, dtype: str, item: Any) -> Any:
-        item = item.detach() if hasattr(type(item), "detach") else item
-        if not driver.is_on_device(item):
+    def _uploaded(self, weights: Sequence[Array]) -> tuple[Memory, dict[Key, int]]:
+        constants = self.plan.program.constants
+        lengths = [dims.fixed(dims.size(x.shape)) * np.dtype(x.dtype).itemsize for x in constants]
+        *starts, end = on_gpu.aligned_starts(lengths)
+        memory, stream = on_gpu.allocate(self._device, end), on_gpu.shared_stream(self._device)
+        for start, value in zip(starts, Oracle(weights).values(constants), strict=True):
+            dense = np.ascontiguousarray(value)
+            stream.copy(memory.address + start, dense.ctypes.data, dense.nbytes)
+            stream.wait()
+        return memory, {("weights", i): memory.address + start for i, start in enumerate(starts)}
+
+    def adopt(self, name: str, dtype: str, item: Any) -> DeviceArray | None:
+        if isinstance(item, _ON_THE_HOST):
             return None
-        with driver.on_device(self._device):
-            return on_gpu.adopted(name, item, dtype, self.plan.tuning)
+        with self._device.current():
+            return adopted(self._device, name, item)
 
-    def _concatenated(self, parts: Sequence[Array]) -> Any:
-        if not driver.is_on_device(parts[0]):
+    def run_again(self, items: Sequence[Any]) -> list[Any] | None:
+        context, is_staged, arrays = self._contexts[0], True, list(items)
+        with self._device.current():
+            for i, x in enumerate(arrays):
+                if type(x) is not np.ndarray:
+                    try:
+                        arrays[i], is_staged = adopted(self._device, "", x), False
+                    except (InputError, DeviceError):  # `run` is told the input's name
+                        return None
+                if arrays[i] is None or arrays[i].dtype.kind not in "fiub":
+                    return None
+            with self._lock:
+                if (part := context.known_part(tuple([x.shape for x in arrays]), is_staged)) is None:
+                    return None
+                results = [] if is_staged else on_gpu.empty(self._device, part.specs["outputs"])
+                try:
+                    self._start(context, part, arrays, results)
+                finally:
+                    context.stream.wait()
+                self._finish(part)
+                return results or [y.copy() for y in part.outputs]
+
+    def profile(self, arrays: Sequence[Array], seconds: float) -> list[tuple[str, tuple[str, ...], float]]:
+        """Runs the kernels for `seconds`, and gives each one's mean time in a call. Copies do not count."""
+        context, totals, runs = self._contexts[0], Counter[Stage](), 0
+        with self._device.current(), self._lock:
+            part = context.part(tuple(x.shape for x in arrays), True, self._sizes_for(arrays))
+            try:
+                self._start(context, part, arrays, [])
+            finally:
+                context.stream.wait()
+            self._finish(part)
+            launches = list(context.calls(part))
+            graph, times = self._device.timed_graph(call for _, call in launches)
+            started = time.perf_counter()
+            while not runs or time.perf_counter() - started < seconds:
+                context.stream.replay(graph)
+                context.stream.wait()
+                for (stage, _), taken in zip(launches, times(), strict=True):
+                    totals[stage] += taken  # type: ignore[assignment]
+                runs += 1
+        return [(stage.name, stage.layers, total / runs) for stage, total in totals.items()]
+
+    def _sizes_for(self, arrays: Sequence[Array]) -> dict[str, int]:
+        return super()._sizes_for(arrays) | {str(MULTIPROCESSORS): self._device.multiprocessors}
+
+    def _concatenated(self, parts: Sequence[Any]) -> Any:
+        if _are_on_host(parts):
             return super()._concatenated(parts)
-        with driver.on_device(self._device):
+        with self._device.current():
             return on_gpu.concatenated(parts)
 
-    def _empty_results(self, arrays: Sequence[Array]) -> list[Array]:
+    def _empty_results(self, arrays: Sequence[Array]) -> list[Any]:
         results = super()._empty_results(arrays)  # whose pages stay untouched if they only lend their shapes
-        if not any(map(driver.is_on_device, arrays)):
+        if _are_on_host(arrays):
             return results
-        with driver.on_device(self._device):
-            return [on_gpu.empty(y.shape, y.dtype.name) for y in results]
+        with self._device.current():
+            return on_gpu.empty(self._device, [(y.shape, y.dtype) for y in results])
 
     def _run_independent(self, arrays: Sequence[Array], advance: Advance) -> list[Array]:
         return self._run_batch(arrays, advance)
 
     def _run_batch(self, arrays: Sequence[Array], advance: Advance) -> list[Array]:
-        """Runs a batch in parts, on the two streams in turn: one copies while the other computes."""
-        sizes, results = self._sizes_for(arrays), self._empty_results(arrays)
-        rows, is_staged = sizes[str(BATCH)], not any(map(driver.is_on_device, arrays))
-        step = self._rows_in_a_part(sizes, [*arrays, *results] if is_staged else [])
-        under_way: list[tuple[StreamContext, MemoryViews, slice]] = []
+        sizes, results, is_staged = self._sizes_for(arrays), self._empty_results(arrays), _are_on_host(arrays)
+        rows, under_way = sizes[str(BATCH)], list[tuple[StreamContext, Part, list[Any]]]()
+
+        def part_of(context: StreamContext, count: int) -> Part:
+            shapes = tuple((count, *x.shape[1:]) for x in arrays)
+            return context.part(shapes, is_staged, {**sizes, str(BATCH): count})
 
         def finish_oldest() -> None:
-            context, views, part = under_way.pop(0)
-            context.stream.synchronize()
-            self._collect(views, [y[part] if step < rows else y for y in results] if is_staged else [])
-            advance(len(range(rows)[part]))
+            context, part, outputs = under_way[0]
+            context.stream.wait()
+            del under_way[0]
+            self._finish(part)
+            for y, pinned in zip(outputs, part.outputs, strict=False):  # none unless it is staged
+                y[...] = pinned
+            advance(part.sizes[str(BATCH)])
 
-        with self._lock, driver.on_device(self._device):
-            if not is_staged:
-                pairs = zip(arrays, self.signature.inputs, strict=True)
-                arrays = [
-                    x if driver.is_on_device(x) else cuda.to_device(converted(x, y.dtype)) for x, y in pairs
-                ]
-            try:
+        with self._device.current(), self._lock:
+            step = self._rows_in_a_part(sizes, sum(x.nbytes for x in (*arrays, *results)), is_staged)
+            while not self._has_room(part_of, step, rows):
+                step = -(-step // 2)
+            try:  # on the two streams in turn: one copies while the other computes
                 for number, first in enumerate(range(0, rows, step)):
                     if len(under_way) == len(self._contexts):
                         finish_oldest()
-                    context, part = (
-                        self._contexts[number % len(self._contexts)],
-                        slice(first, min(first + step, rows)),
-                    )
-                    own = {**sizes, str(BATCH): part.stop - first}
-                    views = context.views_for(own, is_staged)
-                    under_way.append((context, views, part))
+                    context = self._contexts[number % len(self._contexts)]
                     inputs, outputs = (
-                        [x[part] if step < rows else x for x in each] for each in (arrays, results)
+                        [x[first : first + step] if step < rows else x for x in each]
+                        for each in (arrays, results)
                     )
-                    self._start(context, views, own, inputs, None if is_staged else outputs)
+                    under_way.append((context, part := part_of(context, min(step, rows - first)), outputs))
+                    self._start(context, part, inputs, [] if is_staged else outputs)
                 while under_way:
                     finish_oldest()
-            finally:  # after an error, nothing may go on writing to memory that the next call fills
+            finally:  # after an error, nothing may go on using memory that is freed or filled anew
                 for context, _, _ in under_way:
-                    context.stream.synchronize()
+                    with suppress(DeviceError):
+                        context.stream.wait()
         return results
 
-    def _rows_in_a_part(self, sizes: Sizes, staged: Sequence[Array]) -> int:
+    def _rows_in_a_part(self, sizes: Sizes, copied_bytes: int, is_staged: bool) -> int:
         rows = sizes[str(BATCH)]
-        if rows == 1 or not self.signature.rows_are_independent:
+        if not self.signature.rows_are_independent:
             return rows
-        scratch = dims.evaluate(self.plan.memory.total, sizes) / self._scratch_allowance
-        copied = sum(x.nbytes for x in staged) / self.plan.tuning.staged_bytes
-        return math.ceil(rows / max(math.ceil(max(scratch, copied)), 1))
+        parts = (dims.evaluate(self.plan.memory.total, sizes) + copied_bytes) / self._allowance
+        if is_staged:
+            parts = max(parts, copied_bytes / self.plan.tuning.staged_bytes)
+        return -(-rows // max(math.ceil(parts), 1))
 
-    def _start(
-        self,
-        context: StreamContext,
-        views: MemoryViews,
-        sizes: Sizes,
-        inputs: list[Any],
-        outputs: list[Any] | None,
-    ) -> None:
-        """Starts one part. `outputs` are given if they and the inputs are on the GPU."""
-        outside = self._weights
-        if outputs is None:
-            for pinned, x in zip(views.inputs, inputs, strict=True):
-                pinned[...] = converted(x, pinned.dtype.name)
-        else:
-            outside = outside | {("inputs", i): on_gpu.flat(x) for i, x in enumerate(inputs)}
-            outside |= {("outputs", i): on_gpu.flat(y) for i, y in enumerate(outputs)}
-        for pinned, state in zip(views.states, self.state.views, strict=True):
-            pinned[...] = state
-        copies = outputs is None or bool(self.plan.asserts or self.state.specs)
-        context.enqueue(views, outside, {**sizes, str(DRAW): int(self._random.integers(2**62))}, copies)
+    def _has_room(self, part_of: Any, step: int, rows: int) -> bool:
+        """Allocates for parts of `step` rows. If that fails and smaller parts are no way out, it raises."""
+        try:
+            for context in self._contexts[: 1 if step == rows else None]:
+                part_of(context, step)
+        except OutOfMemoryError:
+            for context in self._contexts:
+                context.release()
+            if step == 1 or not self.signature.rows_are_independent:
+                raise
+            return False
+        return True
 
-    def _collect(self, views: MemoryViews, results: list[Array]) -> None:
-        if self.plan.asserts and (status := int(views.status[0])):
+    def _start(self, context: StreamContext, part: Part, inputs: Sequence[Any], results: list[Any]) -> None:
+        """Queues one part. `results` are given if they are on the GPU."""
+        part.status[0] = 0
+        if self._random is not None:
+            part.draw[0] = self._random.integers(2**62)
+        if part.states:
+            for pinned, state in zip(part.states, self.state.views, strict=True):
+                pinned[...] = state
+        context.upload(part, inputs)
+        context.compute(part)
+        context.download(part, results)
+
+    def _finish(self, part: Part) -> None:
+        if self.plan.asserts and (status := int(part.status[0])):
             raise InputError(self.plan.asserts[-status].message)
-        targets, sources = [*self.state.views, *results], [*views.states, *views.outputs]
-        for target, pinned in zip(targets, sources, strict=True):
-            target[...] = pinned
+        if part.states:
+            for state, pinned in zip(self.state.views, part.states, strict=True):
+                state[...] = pinned
+
+
+def _are_on_host(arrays: Sequence[Any]) -> bool:
+    return not any(isinstance(x, DeviceArray) for x in arrays)

@@ -1,8 +1,15 @@
-"""The plan for a GPU: its launches and its memory."""
+"""The plan for a GPU: its kernels, its launches and its memory."""
 
 from __future__ import annotations
 
-from fastinfer.cuda.stages import HostLoop, Stage, StageBuilder
+from collections import defaultdict
+from collections.abc import Iterable
+
+from fastinfer.cuda.formulas import constants_as_operands
+from fastinfer.cuda.products import partial_sums
+from fastinfer.cuda.source import KernelSource, Template
+from fastinfer.cuda.stages import StageBuilder
+from fastinfer.cuda.steps import HostLoop, Launches, Sizes, Stage, Step
 from fastinfer.cuda.tuning import Tuning
 from fastinfer.graph.graph import Graph
 from fastinfer.graph.rows import rows_are_independent
@@ -15,7 +22,8 @@ from fastinfer.util.record import Record
 class Plan(Record):
     program: Program
     memory: MemoryPlan
-    steps: list[Stage | HostLoop]
+    steps: list[Step]
+    kernels: dict[KernelSource, list[Stage]]  # each with the stages that it serves
     asserts: list[Assert]  # a status of 1 stands for the last, 2 for the one before, ...
     rows_are_independent: bool
     tuning: Tuning
@@ -23,18 +31,31 @@ class Plan(Record):
     @staticmethod
     def of(graph: Graph, tuning: Tuning, tuned: bool = True) -> Plan:
         """Plans a graph that has been through the passes."""
-        program = schedule(graph)
-        builder, is_independent = StageBuilder(program, tuning, tuned), rows_are_independent(program.graph)
-        steps = builder.stages(is_independent)
-        used = {buffer for stage in _stages(steps) for buffer in stage.buffers}
-        is_on_chip = all(buffer.space != "scratch" for buffer in used)
-        memory = MemoryPlan({}, []) if is_on_chip else plan_memory(program)
-        return Plan(program, memory, steps, builder.asserts, is_independent, tuning)
+        program, is_independent = schedule(constants_as_operands(graph)), rows_are_independent(graph)
+        builder = StageBuilder(program, tuning, tuned)
+        steps = builder.steps(is_independent)
+        stages = [stage for step in steps for stage in step.choices()]
+        scratch = {buffer for stage in stages for buffer in stage.buffers if buffer.space == "scratch"}
+        memory = plan_memory(program) if scratch else MemoryPlan({}, [])
+        if (sums := partial_sums(tuning)) in scratch:
+            memory = MemoryPlan(
+                memory.slots | {sums: len(memory.slot_bytes)}, [*memory.slot_bytes, sums.nbytes]
+            )
+        return Plan(program, memory, steps, kernels_for(stages), builder.asserts, is_independent, tuning)
 
     @property
     def stages(self) -> list[Stage]:
-        return _stages(self.steps)
+        """The launches for a large batch. Those of a loop are listed once."""
+        steps = (x for step in self.steps for x in (step.body if isinstance(step, HostLoop) else [step]))
+        return [step.choices()[0] for step in steps]
+
+    def launches(self, sizes: Sizes) -> Launches:
+        for step in self.steps:
+            yield from step.launches(sizes)
 
 
-def _stages(steps: list[Stage | HostLoop]) -> list[Stage]:
-    return [stage for step in steps for stage in (step.stages if isinstance(step, HostLoop) else [step])]
+def kernels_for(stages: Iterable[Stage]) -> dict[KernelSource, list[Stage]]:
+    groups: dict[Template, list[Stage]] = defaultdict(list)
+    for stage in stages:
+        groups[stage.template].append(stage)
+    return {KernelSource.serving(key, [x.gaps for x in group]): group for key, group in groups.items()}

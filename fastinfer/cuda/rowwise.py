@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from fastinfer.cuda.driver import cuda
+from fastinfer.cuda.dialect import cuda
 from fastinfer.graph import primitives as p
 from fastinfer.kernels.bodies import Function, Index, Toolkit
 

@@ -1,34 +1,69 @@
 """Writes the few lines of a kernel that place its arrays in memory and hand its indices out to threads.
 
-    def kernel(buffer0, buffer1, buffer2, n):
-        arrays0 = (strided(buffer0[0:], (n, 24), (96, 4)), ...)
+    def kernel(buffer0, buffer1, buffer2, size0, size1):
+        arrays0 = (strided(buffer0, 0, (size0, 24), (24, 1)), ...)
         number = cuda.grid(1)
-        while number < n * 10:
-            function0(function1(number, (n, 10)), arrays0)
+        while number < size1:
+            function0(function1(number, (size0, 10)), arrays0)
             number += cuda.gridsize(1)
 
-Sizes are written in as constants, so that dividing by them is cheap. Of a model file, it holds only integers.
+Launches that differ only in their sizes share one kernel, since compiling takes most of a load. A size that
+is the same integer in all of them is written in, so that dividing by it is cheap. The others are arguments.
+Of a model file, the text holds only integers. Nothing here imports Numba.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
-import numpy as np
-
-from fastinfer.cuda.driver import cuda, strided
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
-from fastinfer.graph.dims import Dim
+from fastinfer.graph.dims import DRAW, Dim
 from fastinfer.kernels import layouts
 from fastinfer.schedule.places import Buffer, Layout, Place
 from fastinfer.schedule.program import Launch
-from fastinfer.util import debug
+from fastinfer.util.record import Record
 
 STATUS = Buffer("outputs", -1, 4)  # one int32, which a failing test raises above 0
+DRAWN = Buffer("inputs", -1, 8)  # the call's random number. As an argument, it would be fixed in a graph
+
+FunctionKind = Literal["plain", "unravel", "tiled", "rowwise"]
+
+
+class Template(Record):
+    """A kernel's code, with a gap such as `{0}` for each size."""
+
+    body: str
+    dtypes: tuple[str, ...]  # of its buffers
+    functions: tuple[tuple[FunctionKind, tuple[Hashable, ...]], ...]  # `codegen` makes each from its settings
+
+
+class KernelSource(Record):
+    """All that decides a kernel's code. Each parameter is 8 bytes: the buffers' addresses, then the sizes."""
+
+    template: Template
+    gaps: tuple[str, ...]  # an integer, or the name of a parameter
+    arguments: tuple[int, ...]  # for each size among the parameters, a gap that it fills
+
+    @staticmethod
+    def serving(template: Template, launches: Sequence[Sequence[Dim]]) -> KernelSource:
+        """The kernel for several launches, given the sizes that each has for the gaps."""
+        columns = list(zip(*launches, strict=True))
+        varying = list(dict.fromkeys(x for x in columns if len(set(x)) > 1 or not isinstance(x[0], int)))
+        names = {column: f"size{i}" for i, column in enumerate(varying)}
+        gaps = tuple(names.get(column, str(column[0])) for column in columns)
+        return KernelSource(template, gaps, tuple(map(gaps.index, names.values())))
+
+    @property
+    def parameters(self) -> list[str]:
+        buffers = [f"buffer{i}" for i in range(len(self.template.dtypes))]
+        return buffers + [self.gaps[i] for i in self.arguments]
+
+    @property
+    def text(self) -> str:
+        return f"def kernel({', '.join(self.parameters)}):\n{self.template.body.format(*self.gaps)}"
 
 
 class _Text(str):
@@ -49,7 +84,7 @@ class _Text(str):
     __radd__, __rmul__ = __add__, __mul__
 
 
-def _choosing(function: Callable[[int, int], int]) -> Callable[[Any, Any], Any]:
+def _choosing(function: Any) -> Any:
     def choose(a: Any, b: Any) -> Any:
         is_known = isinstance(a, int) and isinstance(b, int)
         return function(a, b) if is_known else _Text(f"{function.__name__}({a}, {b})")
@@ -58,14 +93,21 @@ def _choosing(function: Callable[[int, int], int]) -> Callable[[Any, Any], Any]:
 
 
 class Source:
+    """Collects the lines of a template, and what one launch passes to it."""
+
     def __init__(self) -> None:
-        self.buffers: dict[Buffer, str] = {}  # the kernel's arguments, with their dtypes
-        self.symbols: list[str] = []  # and those after them
+        self.buffers: dict[Buffer, str] = {}  # with their dtypes
+        self.gaps: list[Dim] = []
         self.own_symbols: dict[str, str] = {}  # those that the kernel sets itself, with their variables
         self.own_buffers: dict[Buffer, str] = {}  # likewise
-        self._functions: list[Any] = []
+        self.origins: dict[Buffer, str] = {}  # where a block's share of a buffer starts, in elements
+        self._functions: list[tuple[FunctionKind, tuple[Hashable, ...]]] = []
         self._lines: list[str] = []
         self._depth = 1
+
+    @property
+    def template(self) -> Template:
+        return Template("\n".join(self._lines), tuple(self.buffers.values()), tuple(self._functions))
 
     def line(self, text: str) -> None:
         self._lines.append("    " * self._depth + text)
@@ -80,22 +122,27 @@ class Source:
     @contextmanager
     def counting(self, variable: str, first: str, stop: str, step: str) -> Iterator[None]:
         """Writes a `while` loop, since a `range` would divide by its step."""
-        self.line(f"{variable} = {first}")
+        self.line(f"{variable} = np.int64({first})")
         with self.block(f"while {variable} < {stop}"):
             yield
             self.line(f"{variable} += {step}")
 
     def size(self, dim: Dim) -> str:
+        """A gap for the host to fill, or an expression if only the kernel can know the size."""
         used = sorted(dims.symbols_in(dim))
-        self.symbols += [name for name in used if name not in (*self.symbols, *self.own_symbols)]
-        names = {name: _Text(self.own_symbols.get(name, name)) for name in used}
+        if str(DRAW) in used:
+            self.own_symbols[str(DRAW)] = f"{self.buffer(DRAWN, 'int64')}[0]"
+        if self.own_symbols.keys().isdisjoint(used):
+            self.gaps.append(dim)
+            return f"{{{len(self.gaps) - 1}}}"
+        names = {name: _Text(self.own_symbols.get(name) or self.size(dims.symbol(name))) for name in used}
         return str(dims.evaluate(dim, names, _choosing(min), _choosing(max)))
 
     def sizes(self, shape: Iterable[Dim]) -> str:
         return f"({''.join(f'{self.size(dim)}, ' for dim in shape)})"
 
-    def function(self, function: Any) -> str:
-        self._functions.append(function)
+    def function(self, kind: FunctionKind, *settings: Hashable) -> str:
+        self._functions.append((kind, settings))
         return f"function{len(self._functions) - 1}"
 
     def buffer(self, buffer: Buffer, dtype: str) -> str:
@@ -105,34 +152,15 @@ class Source:
         return f"buffer{list(self.buffers).index(buffer)}"
 
     def array(self, place: Place, layout: Layout) -> str:
-        flat = f"{self.buffer(place.buffer, layout.dtype)}[{self.size(place.offset)}:]"
-        strides = self.sizes(stride * layout.itemsize for stride in layout.strides)
-        return f"strided({flat}, {self.sizes(layout.shape)}, {strides})"
+        memory, offset = self.buffer(place.buffer, layout.dtype), self.size(place.offset)
+        if origin := self.origins.get(place.buffer):
+            offset = f"{origin} + {offset}"
+        return f"strided({memory}, {offset}, {self.sizes(layout.shape)}, {self.sizes(layout.strides)})"
 
-    def arrays(self, launch: Launch) -> str:
-        """Names the tuple that the launch's body takes."""
+    def arrays(self, launch: Launch, skipped: int = 0) -> str:
+        """Names the tuple that the launch's body takes, less the first operands."""
         core, name = launch.kernel.op.core, f"arrays{len(self._lines)}"
         start = [self.size(core.start)] if isinstance(core, p.Arange) else []
-        views = [self.array(*pair) for pair in zip(launch.places, layouts(launch.kernel), strict=True)]
-        self.line(f"{name} = ({', '.join([*start, *views])},)")
+        pairs = list(zip(launch.places, layouts(launch.kernel), strict=True))[skipped:]
+        self.line(f"{name} = ({', '.join([*start, *(self.array(*pair) for pair in pairs)])},)")
         return name
-
-    @property
-    def signature(self) -> str:
-        arrays = [f"{'boolean' if dtype == 'bool' else dtype}[::1]" for dtype in self.buffers.values()]
-        return f"void({', '.join([*arrays, *['int64'] * len(self.symbols)])})"
-
-    def kernel(self) -> Callable[..., None]:
-        parameters = [*(f"buffer{i}" for i in range(len(self.buffers))), *self.symbols]
-        text = "\n".join([f"def kernel({', '.join(parameters)}):", *self._lines])
-        debug.dump("ir", "cuda kernel", text)
-        return _defined(text, tuple(self._functions))
-
-
-@lru_cache(maxsize=4096)  # so that equal kernels compile once
-def _defined(text: str, functions: tuple[Any, ...]) -> Callable[..., None]:
-    namespace: dict[str, Any] = {"cuda": cuda, "np": np, "strided": strided, "__name__": __name__}
-    namespace |= {f"function{i}": function for i, function in enumerate(functions)}
-    exec(text, namespace)
-    kernel: Callable[..., None] = namespace["kernel"]
-    return kernel

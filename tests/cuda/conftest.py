@@ -1,45 +1,71 @@
-"""These tests run on a GPU, or under NUMBA_ENABLE_CUDASIM=1. Only one of them needs Keras."""
+"""These tests run on a GPU. Only one of them needs Keras.
 
+Without a GPU, the real host code calls a stand-in driver. Under NUMBA_ENABLE_CUDASIM=1, its kernels run in
+Numba's simulator. Under FASTINFER_TEST_GPU=ptx, they are compiled and their PTX runs on the CPU.
+"""
+
+import gc
 import os
-import sys
+from dataclasses import replace
+from functools import cache
 
-import numpy as np
 import pytest
+import stand_in
+from stand_in import backends
 
 from fastinfer import DeviceError
-from fastinfer.cuda import tuning
-
-# The simulator runs a Python thread for each of the GPU's.
-SIMULATED = tuning.Tuning(
-    threads=4,
-    max_blocks=2,
-    tile_depth=2,
-    thread_tiles=(1, 2, 4),
-    long_row=8,
-    on_chip_rows=3,
-    on_chip_work=100,
-)
+from fastinfer.cuda import loaded, tuning
+from fastinfer.cuda.device import is_simulated
 
 
-def shared_array(memory, shape, dtype):
-    """The simulator's own looks up and then allocates, so two threads can each get an array of their own."""
-    caller = sys._getframe(1)
-    return memory._allocations.setdefault((caller.f_code, caller.f_lineno), np.empty(shape, dtype))
+@pytest.fixture(scope="session")
+def simulation(tmp_path_factory):
+    backend = backends.simulator if is_simulated() else backends.compiled
+    if not is_simulated() and os.environ.get("FASTINFER_TEST_GPU") != "ptx":
+        yield None
+        return
+    driver = stand_in.StandIn(stand_in.build(tmp_path_factory.mktemp("driver")))
+    from fastinfer.cuda.driver import Gpu
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loaded, "open_device", opened := cache(Gpu))
+        patch.setattr("fastinfer.cuda.device.open_device", opened)
+        backend(driver, patch)
+        yield driver
 
 
 @pytest.fixture(autouse=True)
-def scale(monkeypatch):
-    """How much larger than the simulator's a size has to be, to cross the edges of tiles."""
+def device(simulation):
     try:
-        from fastinfer.cuda import driver
-
-        with driver.on_device(0):
-            pass
+        device = loaded.open_device(0)
     except DeviceError as error:
         pytest.skip(str(error))
-    if os.environ.get("NUMBA_ENABLE_CUDASIM") != "1":
-        return 17
-    monkeypatch.setattr(tuning, "DEFAULT", SIMULATED)
-    monkeypatch.setattr("numba.cuda.simulator.kernelapi.FakeCUDAShared.array", shared_array)
-    sys.setswitchinterval(1e-4)  # one of its threads spins while it waits for the others
-    return 1
+    yield device
+    if simulation:
+        broken, simulation.violation = simulation.violation, b""
+        errors, simulation.kernel_errors = simulation.kernel_errors, []
+        for error in errors:
+            raise error
+        assert not broken and simulation.is_idle()
+
+
+@pytest.fixture
+def driver(simulation):
+    """The stand-in, for tests that look at its calls or make them fail."""
+    if not simulation:
+        pytest.skip("it needs the stand-in driver")
+    gc.collect()
+    capacity = simulation.capacity
+    yield simulation
+    simulation.capacity, simulation.another_thread_captures, simulation.failing_status = capacity, False, 0
+
+
+@pytest.fixture
+def scale():
+    """How much larger than the simulator's a size has to be, to cross the edges of tiles."""
+    return 1 if is_simulated() else 17
+
+
+@pytest.fixture
+def tune(monkeypatch):
+    return lambda **changes: monkeypatch.setattr(tuning, "DEFAULT", replace(tuning.DEFAULT, **changes))

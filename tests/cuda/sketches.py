@@ -4,18 +4,60 @@
 """
 
 import numpy as np
+from native import Sketch, assert_equal_within
 
-from fastinfer.graph import dims, ops
+from fastinfer.compiler import Build
+from fastinfer.graph import dims, ops, oracle
 from fastinfer.graph import primitives as p
 from fastinfer.graph.formula import COMPARISONS, FUNCTIONS
 from fastinfer.graph.tensor import Tensor
+from fastinfer.runtime.options import Options
+
+
+def engine_for(outputs_of, **options):
+    s = Sketch()
+    outputs = outputs_of(s)
+    return Build.of(s.graph(*outputs), s.weights, Options("cuda", **options)).engine(s.weights)
+
+
+def check(sketch, scale, backend="auto"):
+    """Gives the kinds of kernel that ran."""
+    s = Sketch()
+    outputs, cases = sketch(s, scale)
+    build = Build.of(s.graph(*outputs), s.weights, Options("cuda", backend))
+    engine = build.engine(s.weights)
+    kinds = set()
+    for case in cases:
+        inputs = [x.astype("float32").astype(x.dtype) for x in s.random_inputs(**case)]  # as Keras rounds
+        wanted = oracle.run(s.graph(*outputs), s.weights, inputs)
+        for got, want in zip(engine.run(inputs), wanted, strict=True):
+            assert_equal_within(got, want, 1e-13 if want.dtype == "float64" else 1e-5, str(case))
+        kinds |= {stage.name.partition("_")[0] for stage, _ in build.plan.launches(engine._sizes_for(inputs))}
+    return kinds
 
 
 def dense(s, scale):
     x, depth = s.input(5 * scale), 5 * scale
     y = ops.maximum(ops.matmul(x, s.weight(depth, 17 * scale)) + s.weight(17 * scale), 0)
     residual = ops.tanh(ops.matmul(y, s.weight(17 * scale, depth)) + x) * x
-    return [residual, ops.matmul(x, s.weight(depth, 1))], [{"n": 1}, {"n": 9 * scale}]
+    return [residual, ops.matmul(x, s.weight(depth, 1))], [{"n": n} for n in (1, 4 * scale, 9 * scale)]
+
+
+def deep_products(s, scale):
+    """Few results and a great depth, so that the depth is split."""
+    x, image, a = s.input(23 * scale), s.input(3, 3, 2 * scale), s.input(2, "t")
+    outputs = [
+        ops.tanh(ops.matmul(x, s.weight(23 * scale, 3)) + s.weight(3)) * ops.index(x, [..., slice(3)]),
+        ops.conv(image, s.weight(3, 2, 2 * scale, 2), (1, 1), (1, 1), "valid"),
+        ops.einsum("bit,bjt->bij", a, a),
+    ]
+    return outputs, [{"n": 1, "t": 13 * scale}, {"n": 2, "t": 5 * scale}]
+
+
+def columns(s, scale):
+    """They differ only in their constants."""
+    scaled = [ops.tanh(s.input("t") * (i + 2) - 0.5) + i / 3 for i in range(1, 5)]
+    return [ops.concat(scaled, 1)], [{"n": 2, "t": 3}]
 
 
 def small_network(s, scale):
@@ -123,6 +165,8 @@ def doubles(s, scale):
 
 SKETCHES = [
     dense,
+    deep_products,
+    columns,
     small_network,
     attention,
     convolutions,

@@ -1,30 +1,18 @@
 """Whole models on the GPU, against Keras's stored results."""
 
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pytest
 from reference import assert_close, keras_result, normal
+from stored import MODELS, case
 
 import fastinfer
-from bench.gpu import write_network
+from bench.gpu_models import write_network
 from fastinfer.cli import main
 from fastinfer.compare import gpu
-
-MODELS = Path(__file__).parent / "models"
-
-
-def case(name, **options):
-    stored = np.load(MODELS / f"{name}.npz")
-    return fastinfer.load(MODELS / f"{name}.keras", device="cuda", **options), stored["x"], stored["y"]
-
-
-@pytest.fixture
-def cuda():
-    from fastinfer.cuda.driver import cuda
-
-    return cuda
+from fastinfer.cuda import loaded
+from fastinfer.cuda.device import is_simulated, open_device
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in MODELS.glob("*.keras")))
@@ -35,22 +23,17 @@ def test_each_family(name):
     assert model.predict(x[:0]).shape[0] == 0
 
 
-@pytest.mark.parametrize("name", ["dense", "stateful", "operations"])
-def test_an_array_on_the_gpu_gives_a_result_there(name, cuda):
-    model, x, wanted = case(name)
-    awkward = cuda.to_device(np.asfortranarray(x.astype("float64")))
-    for given, want in zip((cuda.to_device(x.astype(model.inputs[0].dtype)), awkward), wanted, strict=True):
-        assert_close(model.predict(given).copy_to_host(), want)
-    with pytest.raises(fastinfer.InputError, match="expected shape"):
-        model.predict(cuda.to_device(x[:, :, None, None].copy()))
+def test_the_simulator_needs_no_driver(driver, monkeypatch):
+    if not is_simulated():
+        pytest.skip("it needs NUMBA_ENABLE_CUDASIM=1")
+    from numba import cuda
 
-
-def test_a_tensor_of_pytorch_is_read_in_place(scale):
-    if scale == 1 or not (torch := pytest.importorskip("torch")).cuda.is_available():
-        pytest.skip("it needs a real GPU, and PyTorch built for it")
+    monkeypatch.setattr(loaded, "open_device", open_device)
+    driver.calls()
     model, x, (want, _) = case("dense")
-    result = model.predict(torch.tensor(x, device="cuda", requires_grad=True))
-    assert_close(torch.as_tensor(result, device="cuda").cpu().numpy(), want)
+    for given in (x, x, cuda.to_device(np.asfortranarray(x))):
+        assert_close(np.asarray(model.predict(given)), want)
+    assert len(model._profile(x, 0)) == 1 and not driver.calls()
 
 
 def test_a_traced_layer(keras3):
@@ -105,5 +88,6 @@ def test_the_commands(tmp_path, capsys):
         main(["predict", *model, str(MODELS / "dense.npz"), "--columns", "x", "-o", f"{tmp_path}/y.npy"]) == 0
     )
     assert_close(np.load(tmp_path / "y.npy"), stored["y"][0])
-    assert main(["inspect", *model]) == 0
-    assert "network_" in capsys.readouterr().out
+    for flags in ([], ["--profile"]):
+        assert main(["inspect", *model, *flags]) == 0
+        assert "network_" in capsys.readouterr().out
