@@ -1,5 +1,7 @@
 """Exports for systems that cannot run here are checked as files. Those for Windows also run under Wine."""
 
+import os
+import shutil
 import struct
 import subprocess
 import sys
@@ -8,8 +10,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import llvmlite.binding as llvm
+import numpy as np
 import pytest
 from native import Sketch, planned
+from reference import assert_close
 
 import fastinfer
 from fastinfer.cpu import codegen
@@ -113,3 +117,28 @@ def test_every_target_links(target, tmp_path):
             assert struct.unpack_from("<2I", commands[BUILD_VERSION]) == (1, 11 << 16)  # macOS 11
         else:
             assert library.startswith(b"MZ" if system.kernel == "windows" else b"\x7fELF")
+
+
+@needs_zig
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not all(map(shutil.which, ["wine", "micromamba", "uv"])), reason="needs Wine and its Python"
+)
+def test_exports_for_windows_run_under_wine_with_numpy_alone(tmp_path):
+    model, folder = fastinfer.load(DIGITS), tmp_path / "windows"
+    (wheel,) = model.export(tmp_path, name="digits", format="wheel", target="x86_64-windows")
+    model.export(tmp_path, name="net", target="x86_64-windows")
+    subprocess.run([DIGITS.parents[1] / ".ci/windows-python", folder, wheel], check=True)
+    program = """
+import ctypes, numpy as np, digits
+x, y = np.arange(640, dtype="f").reshape(10, 64) % 17, np.empty((10, 10), "f")
+net, rows = ctypes.CDLL("./net.dll"), ctypes.c_int64(10)
+assert net.net_predict(rows, x.ctypes, y.ctypes, np.empty(net.net_scratch_bytes(rows), "B").ctypes) == 0
+np.save("y.npy", [y, digits.predict(x), digits.predict(np.tile(x, (5000, 1)).astype("f2"))[-10:]])
+"""
+    environment = os.environ | {"PYTHONPATH": ""}
+    done = subprocess.run(
+        [folder / "run", "-c", program], input=b"", capture_output=True, cwd=tmp_path, env=environment
+    )
+    assert done.returncode == 0, done.stderr.decode(errors="replace")
+    assert_close(list(np.load(tmp_path / "y.npy")), [model.predict(np.arange(640).reshape(10, 64) % 17)] * 3)
