@@ -57,12 +57,12 @@ def _parse(text: bytes) -> Any:
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError as error:
-        problem: Exception = error
+        problem = str(error)
     try:
         if b"NaN" in text or b"Infinity" in text:  # the protocol has them bare, which orjson refuses
             return json.loads(text)
     except (ValueError, RecursionError) as error:
-        problem = error
+        problem = str(error)
     raise InputError(f"JSON Parse error: {problem}")
 
 

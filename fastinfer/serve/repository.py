@@ -6,6 +6,7 @@ take no lock, and those under way keep the version that they started with.
 
 from __future__ import annotations
 
+import gc
 import math
 import queue
 import time
@@ -69,6 +70,7 @@ class Repository:
         self._folders: dict[tuple[str, Path], _Folder] = {}
         self._warnings: dict[object, str] = {}
         self._reloads = queue.SimpleQueue[tuple[ModelSource, ...]]()
+        self._has_unloaded = False
         self.models: dict[str, ModelVersions] = {}
         self.is_ready = False  # it stays true, so that one new model cannot take the others out of service
 
@@ -153,6 +155,9 @@ class Repository:
 
     def refresh(self, debounce: bool = False) -> None:
         """Loads and unloads versions. With `debounce`, only files unchanged since the last poll load."""
+        if self._has_unloaded:  # the traceback of a failed request may still hold such a version
+            self._has_unloaded = False
+            gc.collect()
         self.models = {x.name: self.models.get(x.name, ModelVersions()) for x in self._sources}
         present = set()
         for source in self._sources:
@@ -224,6 +229,7 @@ class Repository:
         for_labels = model.for_labels if kept is None else frozenset(waiting) - {*kept}
         for number in model.versions.keys() - versions.keys():
             log.info("No longer serving version %d of %r", number, source.name)
+            self._has_unloaded = True
             if self._tracer:
                 self._tracer.discard(source.name, number)
             if number in found:  # so that it loads again, should the newer ones go
