@@ -78,11 +78,11 @@ def _origin(x: Tensor) -> Tensor:
 
 
 def _rectifies(formula: Formula) -> bool:
-    """Whether it ends in a ReLU, with a ceiling or without."""
+    """Whether it ends in a ReLU, with a ceiling or without, or in a choice of zero, as its gradient does."""
     last = formula.terms[-1]
     if last.function == "minimum":
         last = formula.terms[last.arguments[0]]
-    if last.function != "maximum":
+    if last.function not in ("maximum", "where"):
         return False
-    bound = formula.terms[last.arguments[1]]
+    bound = formula.terms[last.arguments[-1]]
     return (bound.function, bound.value) == ("constant", 0)

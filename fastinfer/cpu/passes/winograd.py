@@ -21,6 +21,7 @@ from fastinfer.passes.fuse import kernel_of
 
 _MAX_EXTRA_WEIGHTS = 6 << 20  # in a whole model: 24 MB
 _TRANSFORM_COST = 10  # of one element, in multiply-adds
+_LINE, _CONFLICTING = 16, 512  # floats: a cache line, and half of a way of the level-1 cache
 _OPEN_SIZE = 32  # stands in for a height or width that is not known
 
 
@@ -37,14 +38,24 @@ def _transformed(y: Tensor, size: int, packer: Packer) -> Tensor:
     x = extended(x, (batch, where[1] * size + 2, where[2] * size + 2, channels))
     corners = [(0, 1, batch), (1, size, where[1]), (2, size, where[2])]
     tiles = view(x, [0] * 4, [*corners, (1, 1, side), (2, 1, side), (3, 1, channels)])
-    points = kernel_of(InputTransform(size), [tiles], (side * side, *where, channels))
+    points = _staggered(kernel_of(InputTransform(size), [tiles], (side * side, *where, channels)))
     both_ways = ops.constant(np.kron(filter_transform(size), filter_transform(size)), x.dtype)
     matrices = ops.reshape(ops.matmul(both_ways, ops.reshape(kernel, (9, -1))), (-1, channels, filters))
     core, panels = packer.tiled(matrices, where, 1, False)
-    products = kernel_of(core, [points, panels], (side * side, *where, filters))
+    products = _staggered(kernel_of(core, [points, panels], (side * side, *where, filters)))
     weights = precompute(weighting, [kernel, *(b for b in bias if b.is_static)], (channels + 1,), x.dtype)
     energies = kernel_of(Energies(), [x, weights, points], x.shape[:-1])
     return with_core(y, OutputTransform(size), (energies, products, x, weights, kernel, *bias))
+
+
+def _staggered(x: Tensor) -> Tensor:
+    """`x`, with a cache line after each point's plane if the planes would fall into a few sets of it."""
+    plane = dims.size(x.shape[2:])
+    if not isinstance(plane, int) or plane % _CONFLICTING:
+        return x
+    planes = ops.reshape(x, (x.shape[0], x.shape[1] * plane))
+    spaced = extended(planes, (x.shape[0], planes.shape[1] + _LINE))
+    return ops.reshape(view(spaced, [0, 0], [(0, 1, x.shape[0]), (1, 1, planes.shape[1])]), x.shape)
 
 
 def _choose_tile_sizes(graph: Graph) -> dict[Tensor, int]:
