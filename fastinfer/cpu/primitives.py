@@ -11,7 +11,7 @@ from typing import Literal
 from fastinfer.cpu.tiling import Tile
 from fastinfer.graph.dims import Dim, Shape, size
 from fastinfer.graph.formula import Formula
-from fastinfer.graph.primitives import Core
+from fastinfer.graph.primitives import Core, RowWise
 from fastinfer.passes.attention import Attention
 
 UNROLLED_TAPS = 7  # along the last spatial axis; neighbouring pixels then share their loads
@@ -87,6 +87,12 @@ class ExpandDepthwise(Core):
 
 class Attend(Attention):
     """An attention whose terms are [..., key, query]."""
+
+
+class Hadamard(RowWise):
+    """Each `size` neighbours of the last axis times Hadamard's matrix, in Sylvester's order."""
+
+    size: int
 
 
 class ToTiles(Core):

@@ -16,6 +16,7 @@ import numpy as np
 
 from fastinfer.cpu.options import CpuOptions
 from fastinfer.cpu.passes.pack import SMALL_MATRIX, may_be_rounded
+from fastinfer.cpu.passes.rotate import rotated
 from fastinfer.cpu.passes.sparse import is_very_sparse
 from fastinfer.cpu.passes.winograd import suits_winograd
 from fastinfer.cpu.target import Target
@@ -42,10 +43,13 @@ def quantize(graph: Graph, guards: Guards, cpu: CpuOptions) -> Graph:
     ]
     chosen = [y for y in chosen if not is_very_sparse(y.inputs[1], guards)]
     chosen = [y for y in chosen if guards.assume(abs(y.inputs[1]) < math.inf)]
-    levels: dict[Tensor, float] = {}
+    levels: list[float] = []
     if samples is not None and chosen:
-        levels = _calibrate(graph, guards, [y.inputs[0] for y in chosen], samples)
+        plain, products = rotated(graph, chosen, has_kernel=False)  # as the oracle can run it
+        found = _calibrate(plain, guards, [y.inputs[0] for y in products], samples)
+        levels = [found[y.inputs[0]] for y in products]
         guards.facts.append(ops.constant(False, "bool"))  # other weights need another calibration
+    graph, chosen = rotated(graph, chosen, cpu.tuned)
     to_bytes = cache(_to_bytes)  # layers that read one tensor share its bytes
 
     def rule(y: Tensor, original: Tensor) -> Tensor | None:
@@ -57,7 +61,8 @@ def quantize(graph: Graph, guards: Guards, cpu: CpuOptions) -> Graph:
             isinstance(y.op, p.Conv) and isinstance(x.op, p.Pad) and x.op.value == 0 and not x.op.before[0]
         )
         is_padded = is_padded and x.shape[0] == x.inputs[0].shape[0]
-        small, level = to_bytes(x.inputs[0] if is_padded else x, axes, levels.get(original.inputs[0]))
+        known_level = levels[chosen.index(original)] if levels else None
+        small, level = to_bytes(x.inputs[0] if is_padded else x, axes, known_level)
         if is_padded:
             small = replace(x, inputs=(small,), dtype=small.dtype)
         top = ops.maximum(ops.reduce("max", abs(weights), range(weights.rank - 1)), _TINY)

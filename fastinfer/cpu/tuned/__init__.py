@@ -11,6 +11,7 @@ from fastinfer.cpu.primitives import (
     Depthwise,
     Energies,
     ExpandDepthwise,
+    Hadamard,
     InputTransform,
     OutputTransform,
     Sparse,
@@ -22,6 +23,7 @@ from fastinfer.cpu.tuned.context import KernelContext
 from fastinfer.cpu.tuned.depthwise import depthwise
 from fastinfer.cpu.tuned.elementwise import arange, elementwise, gather
 from fastinfer.cpu.tuned.expand_depthwise import expand_depthwise
+from fastinfer.cpu.tuned.hadamard import hadamard
 from fastinfer.cpu.tuned.matmul import tiled
 from fastinfer.cpu.tuned.reduce import reduce
 from fastinfer.cpu.tuned.rowwise import softmax, standardize
@@ -40,6 +42,7 @@ EMITTERS: dict[type, Callable[[KernelContext, Any], None]] = {
     p.Standardize: standardize,
     Tiled: tiled,
     Attend: attend,
+    Hadamard: hadamard,
     ToTiles: to_tiles,
     CountNonFinite: count_non_finite,
     Sparse: sparse,
