@@ -177,17 +177,14 @@ def _from_json(file: File, closer: ExitStack) -> Contents:
 
 
 def _from_shards(index: File, names: list[Any], closer: ExitStack) -> Contents:
-    def weights(network: Network, writer: Writer) -> WeightStore:
-        if index.path is None:
-            raise ModelFileError(
-                "Sharded weights must be given by path, for the shards lie beside the index."
-            )
-        if not all(isinstance(name, str) for name in names):
-            raise ModelFileError(f"Cannot load {index.label}: its weight_map should hold file names.")
-        files = (open_inside(index.path.parent, name, closer) for name in dict.fromkeys(names))
-        return WeightsByPath(index_tree(open_hdf5(file, closer) for file in files), network, writer)
-
-    return Contents(index.label, weights=weights, path=index.path)
+    """The shards are checked at once, since Keras may be the one to read them."""
+    if index.path is None:
+        raise ModelFileError("Sharded weights must be given by path, for the shards lie beside the index.")
+    if not all(isinstance(name, str) for name in names):
+        raise ModelFileError(f"Cannot load {index.label}: its weight_map should hold file names.")
+    files = (open_inside(index.path.parent, name, closer) for name in dict.fromkeys(names))
+    tree = index_tree(open_hdf5(file, closer) for file in files)
+    return Contents(index.label, weights=partial(WeightsByPath, tree), path=index.path)
 
 
 # The readers of these formats take a while to import.

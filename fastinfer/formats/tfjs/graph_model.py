@@ -51,12 +51,11 @@ def read_graph_model(document: dict[str, Any], file: File, closer: ExitStack, is
     if captured:
         raise UnsupportedError(f"{file.label} is not frozen: {captured[0].name!r} is a {captured[0].op}.")
     program = by_keys(graph.program(function, (), inputs, outputs))
-    return _as_predict_takes(document, program) if is_listed else program
+    return _as_predict_takes(document, program, list(graph.nodes)) if is_listed else program
 
 
-def _as_predict_takes(document: dict[str, Any], program: Program) -> Program:
+def _as_predict_takes(document: dict[str, Any], program: Program, nodes: list[str]) -> Program:
     """TensorFlow.js lists inputs and outputs in the file's order."""
-    nodes = [node.get("name") for node in document["modelTopology"]["node"]]
 
     def listed(specs: dict[str, TensorSpec], side: str) -> Any:
         written = _written_signature(document).get(side) or nodes
