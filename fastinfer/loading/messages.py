@@ -8,4 +8,4 @@ def for_a_command(error: Exception) -> str:
     text = text.partition("\nFor ")[0]  # a Python example follows
     for words, flag in _FLAGS.items():
         text = text.replace(words, flag)
-    return text + "\nName the code that defines them with --custom-objects" * bool(has_classes)
+    return text + "\nName the Python code of such layers with --custom-objects" * bool(has_classes)
