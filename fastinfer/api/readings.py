@@ -17,7 +17,7 @@ from fastinfer.formats.tensorflow.lost_masks import LostMasks
 from fastinfer.formats.tensorflow.saved_folder import DEFAULT_SIGNATURE, SavedFolder
 from fastinfer.formats.tensorflow.signatures import Reading, by_keys, by_signature, only_call, only_outputs
 from fastinfer.lowering.replacements import replacement
-from fastinfer.lowering.support import _reason
+from fastinfer.lowering.support import why_refused
 
 Built = TypeVar("Built")
 
@@ -75,7 +75,7 @@ def _of_layers(
     def layered() -> ModelFile:
         return keras.by_config(
             edits,
-            lambda layer, saved: _reason(layer, saved, custom_objects) is not None,
+            lambda layer, saved: why_refused(layer, saved, custom_objects) is not None,
             lambda layer: replacement(layer, custom_objects) is not None,
         )
 

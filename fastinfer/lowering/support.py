@@ -27,7 +27,7 @@ def refuse_unsupported(saved: ModelFile, custom_objects: Mapping[str, Any]) -> N
         skipped |= {source.call.layer for source in flatten(saved.network.inputs)} - layers_read(
             saved.network
         )
-    refused = {x: why for x in layers if x not in skipped and (why := _reason(x, saved, custom_objects))}
+    refused = {x: why for x in layers if x not in skipped and (why := why_refused(x, saved, custom_objects))}
     if refused:
         lines = [
             "the model has layers that fastinfer cannot run:",
@@ -79,7 +79,7 @@ def is_operation(layer: Layer) -> bool:
     return layer.is_operation or layer.class_name in _OPERATION_LAYERS
 
 
-def _reason(layer: Layer, saved: ModelFile, custom_objects: Mapping[str, Any]) -> str | None:
+def why_refused(layer: Layer, saved: ModelFile, custom_objects: Mapping[str, Any]) -> str | None:
     if isinstance(layer, Network) or layer in saved.code.layers:
         return None
     if (function := replacement(layer, custom_objects)) is not None:

@@ -32,6 +32,12 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     return x if x.shape == tuple(shape) else Tensor(p.Reshape(), (x,), tuple(shape), x.dtype)
 
 
+def with_last_size(x: Tensor, size: Dim, message: str) -> Tensor:
+    """`x`, whose last axis must have this size. If that is a number, kernels then know it as one."""
+    x = require(x, x.shape[-1], "==", size, message)
+    return reshape(x, (*x.shape[:-1], size)) if isinstance(size, int) else x
+
+
 def expand_dims(x: Tensor, axis: int) -> Tensor:
     axis = normal_axis(axis, x.rank + 1)
     return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
-from fastinfer.graph.ops.layout import broadcast_to, expand_dims, reshape, squeeze, transpose
+from fastinfer.graph.ops.layout import broadcast_to, expand_dims, reshape, squeeze, transpose, with_last_size
 from fastinfer.graph.ops.reductions import reduce
-from fastinfer.graph.tensor import ShapeError, Tensor, broadcast_shape, require
+from fastinfer.graph.tensor import ShapeError, Tensor, broadcast_shape
 
 Product = Callable[[Tensor, Tensor], Tensor]
 
@@ -22,7 +22,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return squeeze(matmul(a, expand_dims(b, 1)), -1)
     if a.rank == 1:
         return squeeze(matmul(expand_dims(a, 0), b), -2)
-    a = require(a, a.shape[-1], "==", b.shape[-2], "the inner sizes of a matrix product differ")
+    a = with_last_size(a, b.shape[-2], "the inner sizes of a matrix product differ")
     if b.rank > 2:
         rank = max(a.rank, b.rank)
         a, b = (reshape(x, (1,) * (rank - x.rank) + x.shape) for x in (a, b))
@@ -32,7 +32,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def byte_matmul(a: Tensor, b: Tensor) -> Tensor:
     """Rows of bytes times a static int8 matrix, as int32."""
-    a = require(a, a.shape[-1], "==", b.shape[0], "the inner sizes of a matrix product differ")
+    a = with_last_size(a, b.shape[0], "the inner sizes of a matrix product differ")
     return Tensor(p.MatMul(), (a, b), (*a.shape[:-1], b.shape[1]), "int32")
 
 

@@ -10,7 +10,7 @@ from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.ops.annotations import annotated
-from fastinfer.graph.ops.layout import full, normal_axis, pad, view
+from fastinfer.graph.ops.layout import full, normal_axis, pad, view, with_last_size
 from fastinfer.graph.ops.reductions import reduce
 from fastinfer.graph.tensor import ShapeError, Tensor, require
 
@@ -27,7 +27,7 @@ def conv(
     fits = groups >= 1 and kernel.rank == x.rank == len(dilations) + 2 and kernel.shape[-1] % groups == 0
     if not fits or not x.is_float or x.dtype != kernel.dtype or dims.symbols_in(*kernel.shape):
         raise ShapeError(f"cannot convolve {x} with {kernel} in {groups} groups")
-    x = require(x, x.shape[-1], "==", kernel.shape[-2] * groups, "the number of channels is wrong")
+    x = with_last_size(x, kernel.shape[-2] * groups, "the number of channels is wrong")
     window: list[int] = [dims.fixed(dim) for dim in kernel.shape[:-2]]
     x, space = _padded(x, window, strides, dilations, padding, 0)
     op = p.Conv(tuple(strides), tuple(dilations), groups)

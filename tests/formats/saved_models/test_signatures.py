@@ -30,6 +30,18 @@ def test_scalars_and_inputs_of_any_rank(tmp_path):
     assert_signature_agrees(tmp_path / "b", *({"x": normal(*shape)} for shape in [(3,), (2, 3, 4), (1, 2)]))
 
 
+def test_sizes_that_only_the_weights_settle(tmp_path):
+    kernel, matrix = tf.Variable(normal(2, 2, 3, 4)), tf.Variable(normal(5, 2))
+
+    def both(x, y):
+        return tf.nn.conv2d(x, kernel, 1, "SAME"), y @ matrix
+
+    save(tmp_path, both, Spec([None] * 4), Spec([None, None]), kernel=kernel, matrix=matrix)
+    model = assert_signature_agrees(tmp_path, {"x": normal(2, 4, 5, 3), "y": normal(2, 5)})
+    with pytest.raises(InputError, match="inner sizes"):
+        model.predict({"x": normal(2, 4, 5, 3), "y": normal(2, 6)})
+
+
 def test_a_signature_is_one_call_however_many_rows_it_gets(tmp_path):
     def compare(q, k):
         return {"scores": q @ tf.transpose(k), "mean": tf.reduce_mean(q), "centred": q - tf.reduce_mean(q, 0)}
