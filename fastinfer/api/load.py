@@ -16,7 +16,7 @@ from fastinfer.errors import InputError, UnsupportedError
 from fastinfer.formats import FileSource, ModelFile, open_model
 from fastinfer.formats.files import rereadable
 from fastinfer.formats.keras.aliases import apply_aliases
-from fastinfer.formats.keras.containers import Contents, Edit, open_contents
+from fastinfer.formats.keras.containers import Contents, Edit, open_contents, open_weights
 from fastinfer.formats.tensorflow.paths import find_saved_model
 from fastinfer.lowering.replacements import in_use
 from fastinfer.runtime.options import Options
@@ -78,7 +78,7 @@ def load(
             known = registered_objects() | dict(custom_objects or {})
             refusal = error
         if isinstance(weights, str | os.PathLike):  # Keras knows a checkpoint only by its prefix
-            weights = open_contents(weights, closer).path or weights
+            weights = open_weights(weights, closer).path or weights
         if not contents.is_tensorflow and (live := revive(path, weights, known)) is not None:
             return _from_live(live, outputs, custom_objects, options)
         if known.keys() - (custom_objects or {}).keys():  # a registered function may be all that is missing

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from fastinfer.formats.architecture import Layer
 from fastinfer.formats.tensorflow.graph import Edge, Function, Library, Node
+from fastinfer.util.nest import map_structure
 
 # They stand for the tensors among the arguments of a call.
 TENSOR, MASKED_TENSOR = "<tensor>", "<masked tensor>"
@@ -134,7 +135,9 @@ def _fits(shape: Sequence[int | None], declared: Sequence[int | None] | None) ->
 
 
 def _plain_node(node: Node) -> tuple[Any, ...]:
-    return node.name, node.op, _pairs(node.inputs), *node[3:]
+    """A reader may have marked some strings by a class of its own."""
+    attributes = map_structure(lambda x: str(x) if isinstance(x, str) else x, node.attributes)
+    return node.name, node.op, _pairs(node.inputs), attributes, *node[4:]
 
 
 def _pairs(items: Sequence[Edge | Capture]) -> list[tuple[Any, ...]]:

@@ -24,7 +24,7 @@ from fastinfer.formats.keras.weights_by_path import WeightsByPath, index_tree
 from fastinfer.formats.keras.weights_by_position import WeightsByPosition, index_groups
 from fastinfer.formats.model_file import ModelFile
 from fastinfer.formats.stored import WeightStore
-from fastinfer.formats.tensorflow.paths import find_checkpoint, find_saved_model
+from fastinfer.formats.tensorflow.paths import find_checkpoint, find_saved_model, refuse_folder_of_models
 from fastinfer.formats.writer import Writer
 from fastinfer.util.nest import flatten
 
@@ -47,7 +47,7 @@ class Contents:
     backend: Any = None
     archive: Archive | None = None
     hdf5: File | None = None
-    path: Path | None = None  # as Keras's `load_weights` takes it
+    path: str | Path | None = None  # as Keras's `load_weights` takes it
     # The formats of TensorFlow
     is_tensorflow: bool = False
     vocabularies: Callable[[Network], dict[Layer, bytes]] | None = None
@@ -69,7 +69,7 @@ def open_model(
             )
         if model.config is None:
             raise diagnosis.weights_only(model.label, str(model.path or "model.weights.h5"))
-        trained = model if weights is None else open_contents(weights, closer)
+        trained = model if weights is None else open_weights(weights, closer)
         # Whether kernels are flipped depends on the backend that trained them, so the weights' comes first.
         backend = trained.backend or model.backend
         writer = identify_writer(model.config, model.version, trained.version, backend)
@@ -89,6 +89,13 @@ def open_model(
         return ModelFile(config_text, network, writer, store, vocabularies, closer.pop_all())
 
 
+def open_weights(source: FileSource, closer: ExitStack) -> Contents:
+    """As for Keras, a checkpoint's prefix goes before a folder of the same name."""
+    path = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
+    is_both = os.path.isdir(path) and os.path.lexists(f"{path}.index")  # noqa: PTH112 (Path's can raise)
+    return _from_checkpoint(path, closer) if is_both else open_contents(source, closer)
+
+
 def open_contents(source: FileSource, closer: ExitStack) -> Contents:
     if isinstance(source, str | os.PathLike):
         path = Path(source)
@@ -97,7 +104,10 @@ def open_contents(source: FileSource, closer: ExitStack) -> Contents:
         if not os.path.lexists(path / "config.json"):
             if prefix := find_checkpoint(path):
                 return _from_checkpoint(prefix, closer)
-            source = path / "model.json" if os.path.lexists(path / "model.json") else path  # TensorFlow.js
+            if os.path.lexists(path / "model.json"):  # TensorFlow.js
+                source = path / "model.json"
+            elif os.path.isdir(path):  # noqa: PTH112 (Path's can raise)
+                refuse_folder_of_models(path)
         if os.path.isdir(source):  # noqa: PTH112 (Path's can raise)
             return _from_archive(FolderArchive(path, closer), closer)
     file = open_file(source, closer)
@@ -215,11 +225,12 @@ def _from_saved_model(folder: Path, closer: ExitStack) -> Contents:
     )
 
 
-def _from_checkpoint(prefix: Path, closer: ExitStack) -> Contents:
+def _from_checkpoint(prefix: str, closer: ExitStack) -> Contents:
     from fastinfer.formats.tensorflow.checkpoint import Checkpoint
     from fastinfer.formats.tensorflow.layer_objects import checkpoint_weights
 
-    checkpoint = Checkpoint(prefix.parent, prefix.name, closer)
+    index = Path(f"{prefix}.index")
+    checkpoint = Checkpoint(index.parent, index.name.removesuffix(".index"), closer)
     return Contents(
         checkpoint.label,
         weights=lambda network, _: checkpoint_weights(checkpoint, network),

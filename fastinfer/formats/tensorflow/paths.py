@@ -28,28 +28,36 @@ def find_saved_model(path: Path) -> Path | None:
         )
     if _exists(path / "keras_metadata.pb") or _exists(path / "variables/variables.index"):
         raise ModelFileError(f"The file 'saved_model.pb' is missing from {str(path)!r}.")
-    versions = [file.parent for file in path.glob("*/saved_model.pb") if file.parent.name.isdecimal()]
-    if versions:
-        choices = ", ".join(repr(str(x)) for x in sorted(versions, key=lambda x: int(x.name)))
-        raise ModelFileError(
-            f"{str(path)!r} holds numbered versions of a model. Load one of them: {choices}."
-        )
     return None
 
 
-def find_checkpoint(path: Path) -> Path | None:
-    """The prefix of a checkpoint, given that, one of its files or its folder. None for anything else."""
+def refuse_folder_of_models(path: Path) -> None:
+    """Lists the SavedModels directly inside, such as numbered versions, if there are any."""
+    found = [file.parent for file in path.glob("*/saved_model.pb")]
+    if found:
+        choices = ", ".join(repr(str(x)) for x in sorted(found, key=lambda x: (len(x.name), x.name)))
+        what = "numbered versions of a model" if all(x.name.isdecimal() for x in found) else "SavedModels"
+        raise ModelFileError(f"{str(path)!r} holds {what}. Load one of them: {choices}.")
+
+
+def find_checkpoint(path: Path) -> str | None:
+    """A checkpoint's prefix, given that, one of its files or its folder. It may end in a slash."""
+    index = _find_index(path)
+    return None if index is None else str(index).removesuffix(".index")
+
+
+def _find_index(path: Path) -> Path | None:
     if _is_folder(path):
         return _in_folder(path)
-    if _is_file(path):
-        if path.name == "checkpoint" and not _exists(f"{path}.index") and _is_state(path):
-            return _latest(path.parent)
-        prefix = _CHECKPOINT_SUFFIX.sub("", str(path))
-        if prefix != str(path):
-            return Path(prefix)
-        return path if path.name == "checkpoint" and _exists(f"{path}.index") else None
-    is_begun = _exists(f"{path}.index") or _exists(f"{path}.data-00000-of-00001")
-    return path if is_begun else None
+    if not _is_file(path):
+        is_begun = _exists(f"{path}.index") or _exists(f"{path}.data-00000-of-00001")
+        return Path(f"{path}.index") if is_begun else None
+    if path.name == "checkpoint" and _exists(f"{path}.index"):  # it is the prefix too
+        return Path(f"{path}.index")
+    if path.name == "checkpoint" and _is_state(path):
+        return _latest(path.parent)
+    name, count = _CHECKPOINT_SUFFIX.subn(".index", path.name)
+    return path.parent / name if count else None
 
 
 def _is_state(path: Path) -> bool:
@@ -61,20 +69,20 @@ def _in_folder(folder: Path) -> Path | None:
     if _is_file(folder / "checkpoint"):
         return _latest(folder)
     if _exists(folder / "variables/variables.index"):
-        return folder / "variables/variables"
-    prefixes = [file.with_suffix("") for file in sorted(folder.glob("*.index"))]
-    if len(prefixes) > 1:
-        choices = ", ".join(repr(str(prefix)) for prefix in prefixes)
+        return folder / "variables/variables.index"
+    found = sorted(folder.glob("*.index"))
+    if len(found) > 1:
+        choices = ", ".join(repr(str(index)) for index in found)
         raise ModelFileError(f"{str(folder)!r} holds several checkpoints. Name one of them: {choices}.")
-    return prefixes[0] if prefixes else None
+    return found[0] if found else None
 
 
 def _latest(folder: Path) -> Path:
     with ExitStack() as closer:
         file = open_inside(folder, "checkpoint", closer)
         recorded = parse_text("CheckpointState", file.read_text(), file.label).model_checkpoint_path
-    # The path may be one on the machine that trained. Only its last part counts, whichever slashes it has.
-    name = PureWindowsPath(recorded).name
-    if name in ("", ".."):
+    if not recorded:
         raise damaged(file.label, "it names no checkpoint")
-    return folder / name
+    # The path may be one on the machine that trained. Only its last part counts, whichever slashes it has.
+    # That is empty, or else ".", after `save_weights("folder/")`.
+    return folder / PureWindowsPath(".index" if recorded == "." else f"{recorded}.index").name

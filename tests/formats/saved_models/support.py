@@ -1,5 +1,6 @@
 """Models to save in TensorFlow's formats, and ways to compare what comes back."""
 
+import io
 import pickle
 
 import numpy as np
@@ -10,12 +11,23 @@ import fastinfer
 WORDS = np.array([b"b", b"caf\xc3\xa9", b"?", b"a"], object)
 
 
+def unpickled(model):
+    """A copy, from a pickle that names nothing of fastinfer's that may move."""
+
+    class Strict(pickle.Unpickler):
+        def find_class(self, module, name):
+            assert module.startswith(("numpy", "fastinfer.pickling")), (module, name)
+            return super().find_class(module, name)
+
+    return Strict(io.BytesIO(pickle.dumps(model))).load()
+
+
 def assert_signature_agrees(folder, *calls, signature="serving_default"):
     """The model and its pickle give what TensorFlow does, in one call after the other."""
     import tensorflow as tf
 
     loaded, model = tf.saved_model.load(folder), fastinfer.load(folder, signature=signature)
-    twin = pickle.loads(pickle.dumps(model))
+    twin = unpickled(model)
     for x in calls:
         results = loaded.signatures[signature](**{key: tf.constant(each) for key, each in x.items()})
         for each in (model, twin):

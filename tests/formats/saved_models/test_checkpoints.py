@@ -148,10 +148,28 @@ def test_a_sharding_policy_and_every_spelling_of_the_path(keras, tmp_path):
         assert_close(fast.predict(normal(2, 3)), model(normal(2, 3)).numpy())
 
 
+def test_a_prefix_that_is_also_a_folder(keras2, tmp_path):
+    inside, beside = dense_model(keras2, 2), keras2.Sequential([keras2.layers.Dense(2, input_shape=(3,))])
+    inside.save_weights(f"{tmp_path}/c/")
+    assert_same_arrays(restored(inside, tmp_path), inside.get_weights())
+    beside.save_weights(f"{tmp_path}/c")
+    assert_same_arrays(restored(inside, tmp_path), beside.get_weights())
+
+
+def test_with_the_real_class_of_a_custom_layer(keras2, tmp_path):
+    class Doubled(keras2.layers.Dense):
+        def call(self, x):
+            return 2 * super().call(x)
+
+    (model := randomize(keras2.Sequential([keras2.Input((3,)), Doubled(2)]))).save_weights(f"{tmp_path}/c")
+    fast = fastinfer.load(model.to_json().encode(), weights=tmp_path, custom_objects={"Doubled": Doubled})
+    assert_close(fast.predict(normal(2, 3)), model(normal(2, 3)).numpy())
+
+
 def test_the_two_lines_for_weights_that_come_alone(keras2, tmp_path):
     trained = dense_model(keras2, 2)
-    for written, given in (("c", "c.index"), ("w.h5", "w.h5")):
-        trained.save_weights(str(tmp_path / written))
+    for written, given in (("c", "c.index"), ("folder/", "folder"), ("w.h5", "w.h5")):
+        trained.save_weights(f"{tmp_path}/{written}")
         with pytest.raises(ModelFileError, match="only weights") as caught:
             fastinfer.load(tmp_path / given)
         model = keras2.models.clone_model(trained)
@@ -168,9 +186,9 @@ def test_every_way_to_name_a_checkpoint(tmp_path):
     manager.save(), manager.save()
     shutil.copytree(old, new)
     for name in ("", "checkpoint", "é-2", "é-2.index", "é-2.data-00000-of-00001"):
-        assert find_checkpoint(new / name) == new / "é-2"
+        assert find_checkpoint(new / name) == str(new / "é-2")
     (new / "checkpoint").write_text('model_checkpoint_path: "C:\\\\runs\\\\é-1"\r\n', "utf-8")
-    assert find_checkpoint(new) == new / "é-1"
+    assert find_checkpoint(new) == str(new / "é-1")
     (new / "checkpoint").unlink()
     with pytest.raises(ModelFileError, match=r"several checkpoints.*é-1.*é-2"):
         find_checkpoint(new)

@@ -1,11 +1,10 @@
 """Keras 2's SavedModels, against the models that were saved."""
 
-import pickle
 import shutil
 
 import numpy as np
 import pytest
-from formats.saved_models.support import assert_same_arrays, edit, randomize, varied_model
+from formats.saved_models.support import assert_same_arrays, edit, randomize, unpickled, varied_model
 from reference import assert_close, keras_result, normal
 
 import fastinfer
@@ -29,7 +28,7 @@ class Shift(layers.Layer):
 
 def assert_agrees(folder, model, *inputs):
     fast = fastinfer.load(folder)
-    twin = pickle.loads(pickle.dumps(fast))
+    twin = unpickled(fast)
     for x in inputs:
         want = keras_result(model, x)
         for each in (fast, twin):

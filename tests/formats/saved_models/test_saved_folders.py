@@ -61,6 +61,9 @@ def test_messages_list_the_choices(module, tmp_path):
     )
     with pytest.raises(ModelFileError, match=r"numbered versions.*9', '.*10'"):
         fastinfer.load(tmp_path)
+    (tmp_path / "9").rename(tmp_path / "best")
+    with pytest.raises(ModelFileError, match=r"holds SavedModels.*10', '.*best'"):
+        fastinfer.load(tmp_path)
 
 
 @pytest.mark.parametrize(
