@@ -1,9 +1,7 @@
 """Time the calls that people write: lists, tables, new weights, texts, float64 and the plain kernels."""
 
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from statistics import median
 from typing import Any
 
 import keras
@@ -15,29 +13,15 @@ import fastinfer
 from bench import machine, store
 from bench.catalog import CATALOG
 from bench.tables import Table
+from bench.turns import side_by_side
 from fastinfer.compare.process import pinned
 from fastinfer.compare.text import microseconds
 
-_ROUNDS, _TURN_SECONDS = 9, 0.01
 _TEXTS, _WORDS, _VOCABULARY = 2000, 200, 20_000
 
 Pair = tuple[
     str, Callable[[], object], str, Callable[[], object]
 ]  # a call, and that which it is held against
-
-
-def side_by_side(*calls: Callable[[], object]) -> list[float]:
-    """The median seconds of each call. They take turns."""
-    times: list[list[float]] = [[] for _ in calls]
-    counts = [1] * len(calls)
-    for _ in range(_ROUNDS + 2):
-        for i, call in enumerate(calls):
-            start = time.perf_counter()
-            for _ in range(counts[i]):
-                call()
-            times[i].append((time.perf_counter() - start) / counts[i])
-            counts[i] = int(_TURN_SECONDS / times[i][-1]) + 1
-    return [median(each[2:]) for each in times]
 
 
 def _arguments() -> Iterator[Pair]:

@@ -34,6 +34,7 @@ from fastinfer.passes.fuse import fuse, one_kernel_each
 from fastinfer.passes.guards import Guards, all_hold
 from fastinfer.passes.heads import join_heads
 from fastinfer.passes.manager import Pass, run_passes
+from fastinfer.passes.picks import hoist_picks
 from fastinfer.passes.recognize import recognize
 from fastinfer.passes.simplify import lift_requirements, share_equal, simplify
 from fastinfer.runtime.compiled import Array, Code, Compiled
@@ -62,6 +63,7 @@ def passes(guards: Guards, cpu: CpuOptions | None) -> list[Pass]:
         Pass(simplify, (guards,)),
         Pass(share_equal, (guards,)),
         Pass(fold_affine_after, (guards,)),
+        Pass(hoist_picks, (guards,)),
         # Features that share one scale must be rounded after their normalisation, so before it is folded.
         Pass(drop_dead_units, (guards,), applies=int8),
         Pass(quantize, (guards, cpu), applies=int8, is_required=True),

@@ -1,4 +1,4 @@
-"""Joining narrow sibling layers."""
+"""Joining sibling layers: narrow heads, and the projections of an attention."""
 
 from __future__ import annotations
 
@@ -10,16 +10,20 @@ from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.graph import Graph, layers_of
 from fastinfer.graph.tensor import Tensor
+from fastinfer.passes.attention import Attention
 from fastinfer.passes.guards import Guards
 
 _NARROW = 8  # wider heads fill most of a vector by themselves, and joining them only adds copies
 
 
 def join_heads(graph: Graph, guards: Guards) -> Graph:
-    """Makes f(x A) and f(x B) two slices of f(x [A B]), which fills the lanes of a vector better."""
+    """Makes f(x A) and f(x B) two slices of f(x [A B]), which fills the lanes better and reads x once."""
     families: dict[Hashable, list[Tensor]] = defaultdict(list)
-    for head in filter(_is_narrow_head, graph.tensors()):
-        families[head.op, head.inputs[0]].append(head)
+    tensors = graph.tensors()
+    projections = {_origin(x) for y in tensors if _is_attention(y) for x in y.inputs[:3]}
+    for head in filter(_is_dense, tensors):
+        if head in projections or dims.surely_at_least(_NARROW, head.shape[-1]):
+            families[head.op, head.inputs[0]].append(head)
     siblings = {head: family for family in families.values() if len(family) > 1 for head in family}
     joined: dict[Tensor, Tensor] = {}  # by the first of each family
 
@@ -38,7 +42,17 @@ def join_heads(graph: Graph, guards: Guards) -> Graph:
     return graph.rebuild(rule)
 
 
-def _is_narrow_head(x: Tensor) -> bool:
+def _is_attention(y: Tensor) -> bool:
+    return isinstance(y.op, p.Fused) and isinstance(y.op.core, Attention)
+
+
+def _origin(x: Tensor) -> Tensor:
+    while isinstance(x.op, p.View | p.Reshape):
+        x = x.inputs[0]
+    return x
+
+
+def _is_dense(x: Tensor) -> bool:
     if not (isinstance(x.op, p.Fused) and x.op.core == p.MatMul() and x.op.arity == len(x.inputs)):
         return False
-    return x.inputs[1].is_static and x.inputs[1].rank == 2 and dims.surely_at_least(_NARROW, x.shape[-1])
+    return x.inputs[1].is_static and x.inputs[1].rank == 2 and all(y.is_static for y in x.inputs[2:])

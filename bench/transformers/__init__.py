@@ -1,0 +1,1 @@
+"""Pretrained transformers. They are downloaded from Hugging Face, and converted by KerasHub."""
