@@ -49,9 +49,7 @@ class Trace(NamedTuple):
 
     role: str  # "call", `SAVED`, or the name of an activation
     arguments: Any  # nested, with `TENSOR` and `MASKED_TENSOR` among Python values
-    results: (
-        Any  # nested dtypes: (those of the call, {name of a layer inside it: those of each call of that})
-    )
+    results: Any  # nested dtypes: (those of the call, {name of a layer inside it: those of its calls})
     masked: tuple[int, ...]
     captures: tuple[Capture, ...]
     function: Function

@@ -31,6 +31,7 @@ from fastinfer.util.nest import flatten, map_structure
 
 # The saved function shows a Lambda's globals, and a pruned layer keeps its weights in a way of its own.
 _BETTER_BY_FUNCTION = ("Lambda", "PruneLowMagnitude")
+_MAKING_MASKS = ("NotEqual", "Equal", "Greater", "Any", "All")
 
 
 class StaleMetadataError(ModelFileError):
@@ -121,6 +122,11 @@ class KerasFolder:
             program = only_call(default)
             if (outputs := self._structured(program.outputs, shown)) is not None:
                 return with_outputs(program, outputs)
+            if may_compute_masks(program):
+                raise UnsupportedError(
+                    f"{self.folder.label} does not say which of its outputs is which to Keras. Restore its "
+                    "keras_metadata.pb, or load it with signature='serving_default'."
+                )
         return only_call(self.folder.traces(root))
 
     def by_function(self) -> ModelFile:
@@ -161,6 +167,12 @@ class KerasFolder:
             return None
         remaining = iter(names)
         return map_structure(lambda _: named[next(remaining)], shown)
+
+
+def may_compute_masks(program: Program) -> bool:
+    """A mask that nothing obeys is not among the nodes that the results need."""
+    nodes = program.function.nodes.values()
+    return any(x.op in _MAKING_MASKS or x.attributes.get("DstT") == "bool" for x in nodes)
 
 
 def _units(network: Network) -> list[Layer]:

@@ -28,9 +28,7 @@ class KerasModel:
     root: Trackable
     config: dict[str, Any] | None  # as from `to_json()`, or None if it does not say how the layers are wired
     version: str | None
-    metadata: dict[
-        Trackable, dict[str, Any]
-    ]  # of the model and each layer: "name", "class_name", "config"...
+    metadata: dict[Trackable, dict[str, Any]]  # of the model and each layer: "name", "config"...
 
 
 def read_keras_model(saved: SavedFolder) -> KerasModel | None:

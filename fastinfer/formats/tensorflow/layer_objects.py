@@ -31,7 +31,7 @@ _CHECK = "Check that the weights were saved from this architecture."
 def checkpoint_weights(checkpoint: Checkpoint, network: Network) -> WeightsByName:
     """The weights of `network`, from `save_weights` or from a `tf.train.Checkpoint` that held the model."""
     objects = locate_layers(network, _find_model(checkpoint, network), checkpoint.label)
-    return layer_weights(checkpoint, network, objects)
+    return WeightsByName(named_weights(checkpoint, network, objects), checkpoint.label)
 
 
 def locate_layers(network: Network, model: Trackable, label: str) -> dict[Layer, Trackable]:
@@ -40,12 +40,6 @@ def locate_layers(network: Network, model: Trackable, label: str) -> dict[Layer,
     locator.visit(network, model)
     measure(network, {})  # an original may be larger than the copy that it replaced
     return locator.objects
-
-
-def layer_weights(
-    checkpoint: Checkpoint, network: Network, objects: Mapping[Layer, Trackable]
-) -> WeightsByName:
-    return WeightsByName(named_weights(checkpoint, network, objects), checkpoint.label)
 
 
 def named_weights(

@@ -13,7 +13,7 @@ from fastinfer.formats.architecture import Call, Layer, Network
 from fastinfer.formats.model_file import ModelFile
 from fastinfer.formats.subnetwork import part_for
 from fastinfer.formats.tensorflow.checkpoint import Trackable
-from fastinfer.formats.tensorflow.keras_folder import KerasFolder
+from fastinfer.formats.tensorflow.keras_folder import KerasFolder, may_compute_masks
 from fastinfer.formats.tensorflow.layer_objects import layers_within
 from fastinfer.formats.traces import TENSOR
 from fastinfer.util.nest import flatten
@@ -23,7 +23,6 @@ _OBEYING = (
     "RNN", "LSTM", "GRU", "Bidirectional", "TimeDistributed", "Attention", "Softmax", "GroupNormalization",
     "GlobalAveragePooling1D",
 )  # fmt: skip
-_MAKING_MASKS = ("NotEqual", "Equal", "Greater", "Any", "All")
 
 
 class LostMasks:
@@ -47,9 +46,7 @@ class LostMasks:
         return found if found and self._computes_masks() else None
 
     def _culprit_in(self, network: Network, is_top: bool) -> Layer | None:
-        behind: dict[
-            Call, Layer | None
-        ] = {}  # for each call, such a layer that its results have come through
+        behind: dict[Call, Layer | None] = {}  # such a layer that the call's results have come through
         for call in network.calls:
             earlier = next(filter(None, map(behind.get, call.reads)), None)
             if earlier and any(map(self._obeys, call.layer.walk())):
@@ -74,8 +71,6 @@ class LostMasks:
         return any(part in name and "Cell" not in name for name in names for part in _OBEYING)
 
     def _computes_masks(self) -> bool:
-        """A mask that nothing obeys is not among the nodes that the model's results need."""
         with suppress(UnsupportedError):
-            nodes = self._keras.program.function.nodes.values()
-            return any(x.op in _MAKING_MASKS or x.attributes.get("DstT") == "bool" for x in nodes)
+            return may_compute_masks(self._keras.program)
         return True

@@ -136,6 +136,14 @@ def test_the_mask_of_a_custom_layer_is_kept(tmp_path):
         fastinfer.load(tmp_path, outputs=[model.layers[-1].name])
 
 
+def test_masks_are_not_lost_with_the_metadata(tmp_path):
+    masked = layers.Masking()(x := keras.Input((3, 4)))
+    keras.Model(x, [layers.GlobalAveragePooling1D()(masked), masked]).save(tmp_path)
+    (tmp_path / "keras_metadata.pb").unlink()
+    with pytest.raises(UnsupportedError, match=r"keras_metadata\.pb.*signature="):
+        fastinfer.load(tmp_path)
+
+
 def test_a_stateful_layer_goes_on_from_its_saved_state(tmp_path):
     model = keras.Sequential([layers.SimpleRNN(2, stateful=True, batch_input_shape=X.shape, unroll=True)])
     model(X)
