@@ -33,6 +33,18 @@ def pool(kind, window, strides, padding):
     return lambda x, _: ops.pool(kind, x, window, strides, padding)
 
 
+sine = ops.slopes(lambda y, x: ops.cos(x))(ops.sin)
+
+
+def block(convolve, pooled):
+    """With a slope and a scale in between, which are applied to each phase."""
+
+    def build(x, weight):
+        return pooled(sine(convolve(sine(x * weight(2)), weight)), weight)
+
+    return build
+
+
 def masked_cell(x, weight):
     """It also reads a tensor from outside the loop, and starts from one."""
     context, recurrent = ops.mean(x, [1]), weight(3, 6)
@@ -103,6 +115,12 @@ CASES = {
     "max pool, overlapping": (OPEN_IMAGE, pool("max", (3, 2), (2, 3), "same")),
     "max pool, large": (IMAGE, pool("max", (6, 5), (1, 1), "same")),
     "mean pool": (OPEN_IMAGE, pool("mean", (3, 3), (2, 1), "same")),
+    "block": (IMAGE, block(conv((3, 2), (1, 1)), pool("max", (2, 2), (2, 2), "valid"))),
+    "block, strides": (
+        (8, 6, 2),
+        block(conv((3, 1), (2, 2), padding="same"), pool("max", (3, 2), (3, 2), "valid")),
+    ),
+    "block, open sizes": (OPEN_IMAGE, block(conv((2, 2), (2, 2)), pool("mean", (2, 2), (2, 2), "same"))),
     "loop": (SEQUENCE, masked_cell),
     "loop, swapping": (SEQUENCE, swapping_loop),
     "across rows": (VECTOR, lambda x, _: x * ops.softmax(ops.mean(x, [0]), [0]) / ops.mean(x * x, [0, 1])),
@@ -114,7 +132,8 @@ def sketched(shape, build, dtype="float64"):
     s = Sketch()
     x = s.input(*shape, dtype=dtype)
     with annotating():
-        return s, x, s.graph(build(x, lambda *shape: s.weight(*shape, dtype=dtype)))
+        y = build(x, lambda *shape: s.weight(*shape, dtype=dtype))
+    return s, x, watching(s.graph(y), [])[0]
 
 
 def with_seed(s, graph, x):

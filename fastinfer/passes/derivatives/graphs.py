@@ -17,19 +17,21 @@ from fastinfer.graph.ops.annotations import annotating, distinct
 from fastinfer.graph.rows import rows_are_independent
 from fastinfer.graph.tensor import Tensor
 from fastinfer.passes.derivatives.mapping import mapped
-from fastinfer.passes.derivatives.sweeps import pull_back, push_forward
+from fastinfer.passes.derivatives.sweeps import pull_back, push_forward, recording_products
 from fastinfer.passes.simplify import lift_requirements
 
 _TYPICAL_SIZES: dict[str, int] = defaultdict(lambda: 64)  # stand in for those that only the call knows
 
 
 def watching(graph: Graph, sources: Sequence[Tensor]) -> tuple[Graph, list[Tensor]]:
-    """The graph with each source as a tensor of its own, so that no rule looks past it."""
+    """The first step. Each source becomes a tensor of its own, so that no rule looks past it."""
     if inside := next((x for x in sources if x.loop), None):
         raise UnsupportedError(failure(inside.layers, "it runs within a loop, so it has no one result"))
     watched = {x: x for x in sources}
 
     def rule(x: Tensor, original: Tensor) -> Tensor | None:
+        if isinstance(x.op, p.Scan):
+            return recording_products(x)
         if original not in watched:
             return None
         watched[original] = distinct(x)

@@ -24,9 +24,16 @@ def placed(x: Tensor, before: Sequence[Dim], shape: Sequence[Dim]) -> Tensor:
     return x if x.shape == tuple(shape) else Tensor(p.Pad(tuple(before), 0), (x,), tuple(shape), x.dtype)
 
 
+def is_among_zeros(x: Tensor) -> bool:
+    return isinstance(x.op, p.Pad) and x.op.value == 0
+
+
 def cropped(x: Tensor, start: Sequence[Dim], shape: Sequence[Dim]) -> Tensor:
-    if x.op == p.Pad(tuple(start), 0) and x.inputs[0].shape == tuple(shape):
-        return x.inputs[0]
+    if is_among_zeros(x):
+        before = [at - first for at, first in zip(x.op.sizes(), start, strict=True)]
+        after = [size - at - own for size, at, own in zip(shape, before, x.inputs[0].shape, strict=True)]
+        if all(dims.surely_at_least(margin, 0) for margin in (*before, *after)):
+            return placed(x.inputs[0], before, shape)
     return view(x, start, [(axis, 1, size) for axis, size in enumerate(shape)])
 
 
@@ -54,11 +61,11 @@ def total(parts: Sequence[Tensor]) -> Tensor:
 
 
 def _padded_axis(x: Tensor) -> int | None:
-    if not (isinstance(x.op, p.Pad) and x.op.value == 0):
+    if not is_among_zeros(x):
         return None
-    own = x.inputs[0].shape
+    own, before = x.inputs[0].shape, x.op.sizes()
     axes = [axis for axis in range(x.rank) if own[axis] != x.shape[axis]]
-    return axes[0] if len(axes) == 1 and not dims.symbols_in(x.op.before[axes[0]], own[axes[0]]) else None
+    return axes[0] if len(axes) == 1 and not dims.symbols_in(before[axes[0]], own[axes[0]]) else None
 
 
 def _side_by_side(padded: list[Tensor], axis: int) -> list[Tensor]:

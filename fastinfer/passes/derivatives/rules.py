@@ -12,6 +12,7 @@ from fastinfer.graph import primitives as p
 from fastinfer.graph.tensor import Tensor
 from fastinfer.passes.derivatives import scalars, windows
 from fastinfer.passes.derivatives.layouts import cropped, placed, replaced, unview
+from fastinfer.passes.derivatives.parts import by_parts
 from fastinfer.util.record import Record
 
 # Of the primitive, its result y, the number of an operand, and a tangent or cotangent.
@@ -47,11 +48,18 @@ def _linear(op: p.Primitive, y: Tensor, i: int, tangent: Tensor) -> Tensor:
 
 def _elementwise(op: p.Elementwise, y: Tensor, i: int, change: Tensor) -> Tensor:
     slope = scalars.PARTIALS[op.function][i](y, *y.inputs)
+    if (
+        isinstance(slope, Tensor) and slope.is_static and slope.shape == y.shape[-1:]
+    ):  # such as a BatchNormalization's
+        return by_parts(scalars.times, change, [slope])
     return scalars.times(change, slope, op.function in scalars.UNBOUNDED)
 
 
 def _slopes(op: p.Slopes, y: Tensor, i: int, change: Tensor) -> Tensor:
-    return scalars.times(change, op.partials[i - 1](y, *y.inputs[1:]))
+    def step(change: Tensor, *operands: Tensor) -> Tensor:
+        return scalars.times(change, op.partials[i - 1](*operands))
+
+    return by_parts(step, change, [y, *y.inputs[1:]])
 
 
 def _corner_of_part(op: p.Concat, y: Tensor, i: int) -> dims.Shape:

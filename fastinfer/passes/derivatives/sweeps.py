@@ -1,7 +1,7 @@
 """Forward and reverse mode: the rules, applied along a graph in one order or the other.
 
 The derivative of a loop is a second loop. What that needs of the first one's body is computed again from the
-histories, ahead of it and for all steps at once, where the products are large and fast.
+histories, ahead of it and for all steps at once.
 """
 
 from __future__ import annotations
@@ -56,6 +56,27 @@ def pull_back(seeds: Sequence[tuple[Tensor, Tensor]], sources: Sequence[Tensor])
         elif y in live and not y.loop:
             _pull(y, live, shares)
     return [_cotangent(x, shares) for x in sources]
+
+
+def recording_products(scan: Tensor) -> Tensor:
+    """The loop with a carry for each product of its body, whose history then spares computing it again."""
+    assert isinstance(scan.op, p.Scan)
+    body, carries = _body(scan), scan.carries()
+    for x in [x for x in body if isinstance(x.op, p.MatMul | p.Conv)]:
+        # The sums that follow it are part of its kernel.
+        while len(readers := [y for y in body if x in y.inputs]) == 1 and readers[0].op == p.Elementwise(
+            "add"
+        ):
+            [x] = readers
+        if x not in (value for _, value in carries):
+            carries.append(
+                (Tensor(p.Carry(scan.op.loop, len(carries)), (zeros_like(x),), x.shape, x.dtype), x)
+            )
+    return scan.with_inputs(x for side in zip(*carries, strict=True) for x in side)
+
+
+def _body(scan: Tensor) -> list[Tensor]:
+    return [x for x in toposort(scan.inputs, lambda x: x.loop is not None) if x.loop]
 
 
 def _push(y: Tensor, tangents: Tangents) -> None:
@@ -149,7 +170,7 @@ class _SecondLoop:
         assert isinstance(scan.op, p.Scan)
         self._scan, self._is_reversed, self._loop = scan, is_reversed, replace(scan.op.loop)
         self._carries: list[Tensor] = []
-        self.body = [x for x in toposort(scan.inputs, lambda x: x.loop is not None) if x.loop]
+        self.body = _body(scan)
 
     def carry(self, initial: Tensor) -> Tensor:
         op = p.Carry(self._loop, len(self._carries))

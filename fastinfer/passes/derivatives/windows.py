@@ -19,7 +19,7 @@ from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim
 from fastinfer.graph.ops.layout import view
 from fastinfer.graph.tensor import Tensor
-from fastinfer.passes.derivatives.layouts import cropped, placed
+from fastinfer.passes.derivatives.layouts import cropped, is_among_zeros, placed
 
 _NARROW = 4  # channels: so few leave most lanes of a product idle
 _MOST_TERMS = 25  # of a sum or a choice that is written out in one kernel
@@ -63,6 +63,20 @@ def pull_to_image(op: p.Conv, x: Tensor, kernel: Tensor, g: Tensor) -> Tensor:
         inner = (x.shape[0], *x.inputs[0].shape[1:-1], x.shape[-1])
     counts = [dims.ceil_div(size, stride) for size, stride in zip(inner[1:-1], op.strides, strict=True)]
     geometry = list(zip(window, op.strides, op.dilations, corner[1:-1], strict=True))
+    if (
+        is_among_zeros(g)
+        and set(g.op.sizes()) == {0}
+        and g.inputs[0].shape[:: g.rank - 1] == g.shape[:: g.rank - 1]
+    ):
+        g = g.inputs[0]  # what follows has left out the last windows, so their pixels need not be computed
+        ends = [
+            (n - 1) * s + (taps - 1) * d + 1 - first
+            for n, (taps, s, d, first) in zip(g.shape[1:-1], geometry, strict=True)
+        ]
+        counts = [
+            _fewer(count, dims.ceil_div(end, s))
+            for count, end, s in zip(counts, ends, op.strides, strict=True)
+        ]
     # The element `first + q s + r` gets tap t of the window `q + (first + r - t d) / s`, if that is whole.
     leads = [max(((taps - 1) * d - first) // s, 0) for taps, s, d, first in geometry]
     lengths = [
@@ -89,7 +103,7 @@ def pull_to_image(op: p.Conv, x: Tensor, kernel: Tensor, g: Tensor) -> Tensor:
         )
 
     phases = [phase(each) for each in itertools.product(*map(range, op.strides))]
-    return placed(cropped(_interleaved(phases, op.strides), [0] * x.rank, inner), corner, x.shape)
+    return placed(_at_most(_interleaved(phases, op.strides), inner), corner, x.shape)
 
 
 def _conv(x: Tensor, kernel: Tensor, dilations: list[int], groups: int) -> Tensor:
@@ -97,12 +111,25 @@ def _conv(x: Tensor, kernel: Tensor, dilations: list[int], groups: int) -> Tenso
     *window, channels, filters = map(dims.fixed, kernel.shape)
     if filters > _NARROW or groups > 1 or channels <= _NARROW or math.prod(window) > _MOST_TERMS:
         return ops.conv(x, kernel, [1] * len(window), dilations, groups=groups)
-    products = ops.matmul(x, ops.reshape(ops.move_axis(kernel, -2, 0), (channels, -1)))
+    matrix = ops.reshape(ops.move_axis(kernel, -2, 0), (channels, -1))
+    if is_among_zeros(x) and x.inputs[0].shape[-1] == channels:
+        products = placed(ops.matmul(x.inputs[0], matrix), x.op.sizes(), (*x.shape[:-1], matrix.shape[1]))
+    else:
+        products = ops.matmul(x, matrix)
     space = [size - (taps - 1) * d for size, taps, d in zip(x.shape[1:-1], window, dilations, strict=True)]
     corners = (
         (0, *map(operator.mul, tap, dilations), i * filters) for i, tap in enumerate(np.ndindex(*window))
     )
     return reduce(operator.add, (cropped(products, at, (x.shape[0], *space, filters)) for at in corners))
+
+
+def _fewer(count: Dim, enough: Dim) -> Dim:
+    """The smaller of the two, if that is known before the call."""
+    return enough if isinstance(count, int) and isinstance(enough, int) and 0 < enough < count else count
+
+
+def _at_most(x: Tensor, shape: dims.Shape) -> Tensor:
+    return cropped(x, [0] * x.rank, [*map(_fewer, shape, x.shape)])
 
 
 def _interleaved(phases: list[Tensor], strides: Sequence[int]) -> Tensor:
@@ -127,8 +154,9 @@ def pull_pooling(op: p.Pooled, y: Tensor, x: Tensor, g: Tensor) -> Tensor:
     """The element `q s + r` is the tap `j s + r` of the window `q - j`, for each j below `reaches`."""
     rank, axes = len(op.window), range(1, x.rank - 1)
     reaches = [dims.fixed(dims.ceil_div(taps, s)) for taps, s in zip(op.window, op.strides, strict=True)]
-    counts = [dims.ceil_div(size, s) for size, s in zip(x.shape[1:-1], op.strides, strict=True)]
     leads = [reach - 1 for reach in reaches]
+    geometry = zip(x.shape[1:-1], op.strides, y.shape[1:-1], leads, strict=True)
+    counts = [_fewer(dims.ceil_div(size, s), windows + lead) for size, s, windows, lead in geometry]
 
     def by_reach(z: Tensor) -> Tensor:
         """[batch, *j, q, 1, q, 1, ..., channel]"""
@@ -154,7 +182,7 @@ def pull_pooling(op: p.Pooled, y: Tensor, x: Tensor, g: Tensor) -> Tensor:
         terms = (share(*(ops.index(z, [slice(None), *j]) for z in operands)) for j in np.ndindex(*reaches))
         phased = reduce(operator.add, terms)
     whole = ops.reshape(phased, (x.shape[0], *map(operator.mul, counts, op.strides), x.shape[-1]))
-    return cropped(whole, [0] * x.rank, x.shape)
+    return placed(_at_most(whole, x.shape), [0] * x.rank, x.shape)
 
 
 def _first_maxima(op: p.Pooled, y: Tensor, x: Tensor) -> Tensor:
