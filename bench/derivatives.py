@@ -22,7 +22,9 @@ from fastinfer.compare.timing import Samples, Stopwatch
 from fastinfer.util.nest import flatten
 
 _ROUNDS, _TURN_SECONDS = 9, 0.03
-_TOLERANCE = 0.02  # of the norm. In a deep net, rounding puts some units on the other side of their ReLU
+# Of the norm. Rounding puts some units on the other side of their ReLU, so that for the untrained ResNet50,
+# TensorFlow's own gradient is 2.6 % away from that in float64.
+_TOLERANCE = 0.05
 
 Contender = tuple[Callable[[Any], Any], Any]  # a function from and to NumPy arrays, and its argument
 
@@ -53,6 +55,7 @@ def in_tensorflow(function: Callable[..., Any], arrays: list[Any], jit_compile: 
 def in_jax(model: Any, x: Any) -> dict[str, Contender]:
     """The policy network, written out, with its Jacobian in each mode."""
     jax = importlib.import_module("jax")
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # on one core, a second thread only costs time
     *hidden, (kernel, bias) = (layer.get_weights() for layer in model.layers)
 
     def policy(row: Any) -> Any:
@@ -71,7 +74,7 @@ def jacobians() -> Table:
     model, x = networks.build("policy"), np.random.default_rng(0).standard_normal((1, 32), "float32")
 
     def taped(x: Any) -> list[Any]:
-        with tf.GradientTape() as tape:
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(x)
             y = model(x, training=False)
         return [y, tape.batch_jacobian(y, x)]
@@ -98,7 +101,7 @@ def gradient(name: str, batch: int) -> list[str] | None:
     )
 
     def taped(x: Any, *seeds: Any) -> list[Any]:
-        with tf.GradientTape() as tape:
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(x)
             outputs = flatten(model(x, training=False))
         return [*outputs, tape.gradient(outputs, x, list(seeds))]

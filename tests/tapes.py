@@ -15,7 +15,7 @@ def taped_gradients(function, x):
 
     x, rng = map_structure(tf.constant, x), np.random.default_rng(0)
     sources = [each for each in flatten(x) if each.dtype.is_floating]
-    with tf.GradientTape() as tape:
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(sources)
         outputs = [tf.convert_to_tensor(y) for y in flatten(function(x))]
     floats = [y for y in outputs if y.dtype.is_floating]
@@ -29,7 +29,7 @@ def taped_jacobians(function, x):
 
     x = map_structure(tf.constant, x)
     sources = [each for each in flatten(x) if each.dtype.is_floating]
-    with tf.GradientTape(persistent=True) as tape:
+    with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape.watch(sources)
         outputs = flatten(function(x))
     blocks = [

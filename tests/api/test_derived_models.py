@@ -1,6 +1,8 @@
 """`model.jacobian()` and `model.gradient()` give ordinary models."""
 
+import ctypes
 import pickle
+import shutil
 
 import numba
 import numpy as np
@@ -72,6 +74,36 @@ def test_a_pickle_holds_the_recipe(model):
 def test_from_numba(model):
     function = model.jacobian().as_numba()
     assert_close(list(numba.njit(lambda x: function(x))(X)), model.jacobian().predict(X), 0)
+
+
+def test_from_c(model, tmp_path):
+    if not shutil.which("cc"):
+        pytest.skip("it needs a C compiler")
+    model.jacobian().export(tmp_path, cpu="native")
+    library, results = (
+        ctypes.CDLL(tmp_path / "libmodel.so"),
+        [np.empty_like(y) for y in model.jacobian().predict(X)],
+    )
+    scratch = np.empty(library.model_scratch_bytes(ctypes.c_int64(len(X))), "uint8")
+    pointers = [ctypes.c_void_p(x.ctypes.data) for x in (X, *results, scratch)]
+    assert library.model_predict(ctypes.c_int64(len(X)), *pointers) == 0
+    assert_close(results, model.jacobian().predict(X))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options", [{"backend": "numba"}, {"precision": "int8"}, {"precision": "float64"}], ids=str
+)
+def test_other_options(original, model, options):
+    got = fastinfer.from_keras(original, **options).jacobian().predict(X)
+    assert_close([y.astype("float32") for y in got], model.jacobian().predict(X))
+
+
+def test_a_sequential_model_still_takes_other_lengths(keras3):
+    original = randomize(
+        keras3.Sequential([keras3.Input((3, 2)), keras3.layers.Conv1D(2, 2, activation="tanh")])
+    )
+    assert_gradient_matches(fastinfer.from_keras(original).gradient().predict, original, normal(2, 5, 2))
 
 
 def test_several_inputs_and_outputs(keras):

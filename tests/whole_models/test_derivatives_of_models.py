@@ -1,4 +1,4 @@
-"""Derivatives of random and of published models, against `GradientTape`.
+"""Derivatives of random and of published models, against `GradientTape` and finite differences.
 
 The variables that choose the models are those of `test_random_graphs.py` and `test_published_models.py`.
 """
@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from random_graphs import random_graph
 from reference import assert_close
-from tapes import assert_gradient_matches, interpreted, taped_gradients
+from tapes import assert_gradient_matches, interpreted
 from test_published_models import FOLDER
 from test_random_graphs import GRAPHS, SEED
 
@@ -88,38 +88,90 @@ def in_tensorflow(path, meta):
 def published_cases():
     for path in sorted(FOLDER.glob("*/meta.json")):
         meta = json.loads(path.read_text())
-        files = [*path.parent.glob("saved_model"), *path.parent.glob("model.*")]
+        files = [
+            *path.parent.glob("saved_model"),
+            *path.parent.glob("model.*"),
+            *path.parent.glob("tfjs/model.json"),
+        ]
         if meta["expect"] == "match" and files:
-            yield pytest.param(files[0], meta, id=path.parent.name)
+            yield pytest.param(files[0], meta, path.parent, id=path.parent.name)
+
+
+each_published = pytest.mark.parametrize(("path", "meta", "folder"), list(published_cases()))
+
+
+def gradient_and_arguments(path, meta, folder, **options):
+    """The derived model, up to four rows of each input, and a gradient for each output of floats."""
+    arrays = np.load(folder / "case.npz")
+    xs = [arrays[f"x{i}"] for i in range(sum(key[0] == "x" for key in arrays))]
+    if path == folder / "model.json":
+        options["weights"] = folder / meta.get("weights", "weights.h5")
+    model = fastinfer.load(path, **meta.get("load", {}), **options)
+    xs = [x for _, x in sorted(zip(meta["input_keys"], xs, strict=True))] if meta.get("input_keys") else xs
+    has_floats = all(any("float" in x.dtype for x in side) for side in (model.inputs, model.outputs))
+    if not (has_floats and all(x.ndim for x in xs) and len(xs) == len(model.inputs)):
+        pytest.skip("it has no batch of floats on one side")
+    pairs = zip(xs, model.inputs, strict=True)
+    xs = [x[:4].astype(port.dtype) if x.dtype.kind in "fiu" else x[:4] for x, port in pairs]
+    rng, results = np.random.default_rng(0), flatten(model.predict_on_batch(xs))
+    try:
+        gradient = model.gradient()
+    except fastinfer.UnsupportedError as error:
+        assert "quantized" in str(error)
+        pytest.skip(str(error))
+    model.reset_states()
+    return (
+        gradient,
+        xs,
+        [rng.standard_normal(y.shape).astype(y.dtype) for y in results if y.dtype.kind == "f"],
+    )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("path", "meta"), list(published_cases()))
-def test_published_model(path, meta):
-    arrays = np.load(path.parent / "case.npz")
-    xs = [
-        arrays[f"x{i}"][:4] if arrays[f"x{i}"].ndim else None
-        for i in range(sum(key[0] == "x" for key in arrays))
-    ]
-    weights = {"weights": path.parent / meta.get("weights", "weights.h5")} if path.suffix == ".json" else {}
-    model = fastinfer.load(path, **meta.get("load", {}), **weights)
-    if any(x is None for x in xs) or not all(
-        any("float" in x.dtype for x in side) for side in (model.inputs, model.outputs)
-    ):
-        pytest.skip("it has no batch of floats on one side")
-    keys = meta.get("input_keys")
-    xs = [x for _, x in sorted(zip(keys, xs, strict=True))] if keys else xs
-    xs = [
-        x.astype(port.dtype) if x.dtype.kind in "fiu" else x for x, port in zip(xs, model.inputs, strict=True)
-    ]
-    x = dict(zip(sorted(keys), xs, strict=True)) if keys else xs if len(xs) > 1 else xs[0]
+@each_published
+def test_published_model_against_tensorflow(path, meta, folder):
+    tf = pytest.importorskip("tensorflow")
+    gradient, xs, seeds = gradient_and_arguments(path, meta, folder)
+    keys, got = meta.get("input_keys"), gradient.predict_on_batch([*xs, *seeds])
+
+    @tf.function  # which leaves out the gradients of weights: oneDNN's crash on some of these models
+    def taped(function, xs):
+        sources = [x for x in xs if x.dtype.is_floating]
+        with tf.GradientTape() as tape:
+            tape.watch(sources)
+            ys = flatten(
+                function(dict(zip(sorted(keys), xs, strict=True)) if keys else xs if xs[1:] else xs[0])
+            )
+        floats = [y for y in ys if y.dtype.is_floating]
+        return ys, tape.gradient(floats, sources, [*map(tf.constant, seeds)], unconnected_gradients="zero")
+
     try:
-        seeds, want = taped_gradients(in_tensorflow(path, meta), x)
-        assert_close(flatten(model.predict_on_batch(x)), want[: len(model.outputs)], 1e-3)
+        results, want = taped(in_tensorflow(path, meta), [*map(tf.constant, xs)])
+        assert_close(got[: len(results)], [y.numpy() for y in results], 1e-3)
     except Exception as error:
         pytest.skip(f"today's TensorFlow does not run it as its own Keras did: {str(error)[:80]}")
-    model.reset_states()
-    got = model.gradient().predict_on_batch([x, seeds])
-    for ours, theirs in list(zip(got, want, strict=True))[len(model.outputs) :]:
-        # Rounding may put a unit on the other side of a kink, which changes a few elements by much.
-        assert np.linalg.norm(ours - theirs) <= 1e-3 * np.linalg.norm(theirs)
+    for ours, theirs in zip(got[len(results) :], map(tf.convert_to_tensor, want), strict=True):
+        # Rounding may put a unit on the other side of a kink, which changes some elements by much.
+        errors, size = abs(ours - theirs.numpy()), np.sqrt(np.mean(np.square(theirs)))
+        assert np.median(errors) <= 1e-3 * size and np.sqrt(np.mean(errors**2)) <= 1e-2 * size
+
+
+@pytest.mark.slow
+@each_published
+def test_published_model_against_finite_differences(path, meta, folder):
+    gradient, xs, seeds = gradient_and_arguments(path, meta, folder, precision="float64")
+    rng, floats = np.random.default_rng(1), [i for i, x in enumerate(xs) if x.dtype.kind == "f"]
+    directions = {i: rng.standard_normal(xs[i].shape) * xs[i] for i in floats}  # zeros may be padding
+
+    def at(step):
+        gradient.reset_states()
+        return gradient.predict_on_batch(
+            [*(x + step * directions[i] if i in floats else x for i, x in enumerate(xs)), *seeds]
+        )
+
+    # A little way off, where no two pixels tie, and an id that is given as a float is not about to change.
+    behind, middle, ahead = (at(1e-4 + step) for step in (-1e-9, 0, 1e-9))
+    pairs = [(a, b) for a, b in zip(ahead[: -len(floats)], behind, strict=False) if a.dtype.kind == "f"]
+    want = sum(np.vdot(v, a - b) for v, (a, b) in zip(seeds, pairs, strict=True)) / 2e-9
+    terms = [g * directions[i] for i, g in zip(floats, middle[-len(floats) :], strict=True)]
+    assert abs(sum(map(np.sum, terms)) - want) <= 1e-3 * sum(map(np.linalg.norm, terms)) + 1e-5
