@@ -39,7 +39,7 @@ def test_one_error_lists_all_unsupported_layers(keras, tmp_path):
     ]
     with pytest.raises(UnsupportedError) as raised:
         predictor(save(side_by_side(keras, (4,), layers), tmp_path, "keras"))
-    _, *lines = str(raised.value).partition("\nFor ")[0].lower().splitlines()
+    _, *lines = str(raised.value).partition("\nPass each class")[0].lower().splitlines()
     assert len(lines) == 4
     for words in ("'mine' (doubling)", "'nested_code' (lambda)", "squash", "pinv is not implemented"):
         assert any(words in line for line in lines)
@@ -85,7 +85,8 @@ def test_no_replacement_is_offered_for_a_custom_cell(keras3, tmp_path):
 
     with pytest.raises(UnsupportedError, match="custom class") as raised:
         predictor(save(side_by_side(keras3, (4, 3), [keras3.layers.RNN(Mine(2))]), tmp_path, "keras"))
-    assert "custom_objects" not in str(raised.value)
+    assert "Pass the class" in str(raised.value)
+    assert "def " not in str(raised.value)
 
 
 def test_attention_whose_scores_would_overflow_in_keras(keras3, tmp_path):

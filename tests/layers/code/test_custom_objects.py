@@ -143,9 +143,9 @@ def test_every_operation_means_what_it_does_in_keras(replaced, keras3):
     [
         (lambda x: np.tanh(x), "its function failed"),
         (lambda x: x if x > 0 else -x, "ops.where"),
-        (lambda x: 1, "must return tensors"),
-        (lambda x: x[:, True], "cannot index"),
-        (dict, "not a class"),
+        (lambda x: None, "must return tensors"),
+        (lambda x: ops.abs(x)[:, True], "cannot index"),
+        (dict, "a class of layers or a function"),
         (lambda x: ops.kernel(len, x, shape=(1,)), "numba.njit"),
     ],
 )

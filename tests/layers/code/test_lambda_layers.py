@@ -150,13 +150,13 @@ def test_the_dtype_of_the_layer_and_casts_out_of_it(keras):
     assert_matches_keras(keras.Model(x, outputs), given, formats=["h5"], custom_objects=functions)
 
 
-def test_a_refusal_says_what_is_in_the_way(keras3):
+def test_a_refusal_says_what_is_in_the_way(keras3, tmp_path):
     for layer, words in [
         (keras3.layers.Lambda(lambda x: x[:, : x.shape[1]], output_shape=(None,)), "size that is open"),
         (keras3.layers.Lambda(lambda x: x * 2, mask=lambda x, mask: mask), "mask of its own"),
     ]:
         with pytest.raises(fastinfer.UnsupportedError, match=words):
-            fastinfer.from_keras(keras3.Sequential([keras3.Input((None,)), layer]))
+            fastinfer.load(save(keras3.Sequential([keras3.Input((None,)), layer]), tmp_path, "keras"))
 
 
 def as_read(function):
@@ -203,7 +203,7 @@ def test_code_that_cannot_have_been_changed_is_read_as_it_is(body, file_name, ve
     assert_close(fastinfer.load(path).predict(x := normal(2, 4)), x * factor)
 
 
-def test_a_function_of_the_library_as_the_layers_own(keras):
+def test_a_function_of_the_library_as_the_layers_own(keras, tmp_path):
     import tensorflow as tf
 
     x, applications = keras.Input((4, 5, 3)), keras.applications
@@ -220,7 +220,7 @@ def test_a_function_of_the_library_as_the_layers_own(keras):
     else:  # Keras 2 saves no name for a function that TensorFlow has wrapped
         functions = [each for each in functions if not each.__closure__]
         with pytest.raises(fastinfer.UnsupportedError, match="wrapper"):
-            fastinfer.from_keras(keras.Model(x, keras.layers.Lambda(keras.backend.abs)(x)))
+            fastinfer.load(save(keras.Model(x, keras.layers.Lambda(keras.backend.abs)(x)), tmp_path, "h5"))
     outputs = [keras.layers.Lambda(function)(x) for function in functions]
     general = applications.imagenet_utils.preprocess_input
     outputs += [keras.layers.Lambda(general, arguments={"mode": "torch"})(x)]
@@ -228,7 +228,7 @@ def test_a_function_of_the_library_as_the_layers_own(keras):
     assert_matches_keras(keras.Model(x, outputs), normal(2, 4, 5, 3) * 3, formats=formats)
 
 
-def test_a_function_is_not_taken_for_the_librarys_by_its_name(keras):
+def test_a_function_is_not_taken_for_the_librarys_by_its_name(keras, tmp_path):
     import tensorflow as tf
 
     def relu(x):
@@ -241,5 +241,7 @@ def test_a_function_is_not_taken_for_the_librarys_by_its_name(keras):
         tf.nn.relu.__module__ if not hasattr(keras, "ops") else relu.__module__
     )  # as `wraps` does
     for function in (relu, preprocess_input):
+        model, x = keras.Sequential([keras.Input((3,)), keras.layers.Lambda(function)]), normal(2, 3)
+        assert_close(fastinfer.from_keras(model).predict(x), x + 1)
         with pytest.raises(fastinfer.UnsupportedError, match="custom_objects"):
-            fastinfer.from_keras(keras.Sequential([keras.Input((3,)), keras.layers.Lambda(function)]))
+            fastinfer.load(save(model, tmp_path, "keras"))

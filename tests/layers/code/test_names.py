@@ -54,8 +54,7 @@ def test_a_live_function_means_what_it_does_in_its_module(keras, keras2, keras3)
 
 def test_a_users_function_under_the_name_of_one_of_keras(keras):
     model = keras.Sequential([keras.Input((4,)), keras.layers.Activation(swish)])
-    with pytest.raises(fastinfer.UnsupportedError, match="'swish' is not one of Keras's own"):
-        fastinfer.from_keras(model)
+    assert_close(fastinfer.from_keras(model).predict(X), X * 2)
     assert_close(fastinfer.from_keras(model, custom_objects={"swish": swish}).predict(X), X * 2)
 
 
@@ -83,8 +82,9 @@ def test_a_class_of_keras_under_another_name(keras2, tmp_path):
 
 def test_a_layer_object_in_place_of_an_activation_is_not_ignored(keras2, tmp_path):
     path = save(keras2.Sequential([keras2.Input((4,)), keras2.layers.Activation("relu")]), tmp_path, "h5")
-    with pytest.raises(fastinfer.UnsupportedError, match="activation"):
-        fastinfer.load(path, custom_objects={"relu": keras2.layers.LeakyReLU(0.5)})
+    objects = {"relu": keras2.layers.LeakyReLU(0.5)}
+    assert_close(fastinfer.load(path, custom_objects=objects).predict(X), np.maximum(X, X / 2))
+    assert_close(keras2.models.load_model(path, objects).predict_on_batch(X), np.maximum(X, X / 2))
 
 
 @pytest.mark.parametrize("name", ["Attention", "Softmax", "UnitNormalization", "ReLU", "Dense"])

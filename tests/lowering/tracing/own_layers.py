@@ -18,6 +18,9 @@ def classes(keras):
         def build(self, shape):
             self.gain = self.add_weight(name="gain", shape=shape[-1:])
 
+        def compute_output_shape(self, shape):
+            return shape
+
         def call(self, x):
             return tf.tanh(x * self.gain) * self.factor
 
