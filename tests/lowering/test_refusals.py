@@ -85,7 +85,7 @@ def test_no_replacement_is_offered_for_a_custom_cell(keras3, tmp_path):
 
     with pytest.raises(UnsupportedError, match="custom class") as raised:
         predictor(save(side_by_side(keras3, (4, 3), [keras3.layers.RNN(Mine(2))]), tmp_path, "keras"))
-    assert "Pass the class" in str(raised.value)
+    assert "Pass each class" in str(raised.value)
     assert "def " not in str(raised.value)
 
 

@@ -172,9 +172,8 @@ def test_outputs_reach_into_traced_layers(keras):
 def test_precisions_streams_and_export(keras3, tmp_path):
     own = classes(keras3)
     project = layer_calling(keras3, lambda self, x: self.dense(x), dense=keras3.layers.Dense(128))
-    model = chain(
-        keras3, (6, 128), project, own.Scale(), keras3.layers.RNN(own.Cell(), return_sequences=True)
-    )
+    recurrent = keras3.layers.RNN(own.Cell(), return_sequences=True)
+    model = chain(keras3, (6, 128), recurrent, keras3.layers.Dense(128), own.Scale(), project)
     fast, x = agreeing(model), normal(2, 6, 128)
     stream, want = fast.stream(), keras_result(model, x)
     assert_close(np.stack([stream.step(x[:, t]) for t in range(6)], 1), want)
