@@ -22,6 +22,7 @@ EXPRESSIONS = {
     "divide": "{0} / {1}",
     "floor_divide": "{0} // {1}",
     "remainder": "{0} % {1}",
+    "fmod": "math.fmod({0}, {1})",  # only in a GPU's formulas: the CPU's Numba lacks it
     "power": "{0} ** {1}",
     "maximum": "{1} if {0} < {1} or {1} != {1} else {0}",
     "minimum": "{1} if {0} > {1} or {1} != {1} else {0}",
@@ -75,7 +76,10 @@ def epilogue_function(op: p.Fused) -> Callable[..., None]:
             names = (f"t{argument}" for argument in term.arguments)
             whole = "np.float32(2**23)" if term.dtype == "float32" else "np.float64(2**52)"
             table = EXPRESSIONS | _WRAPPING if term.dtype == "int64" else EXPRESSIONS
-            expression = table[term.function].format(*names, type=_TYPES[term.dtype], whole=whole)
+            text = table[term.function]
+            if term.function in ("floor_divide", "remainder") and "int" in term.dtype:
+                text = f"{{type}}({text}) if {{1}} else {{type}}(0)"  # not every compiler tests the divisor
+            expression = text.format(*names, type=_TYPES[term.dtype], whole=whole)
         lines.append(f"    t{i} = {_TYPES[term.dtype]}({expression})")
     lines.append(f"    arrays[-1][index] = t{len(terms) - 1}")
     exec("\n".join(lines), namespace)
