@@ -106,9 +106,8 @@ The results of a layer with `sparse=True` come back dense.
 
 ## Layers saved with `training=True`
 
-Dropout and noise layers stay random, and `load(seed=...)` makes them repeatable. Any other layer whose result
-the flag would change is refused. In files of Keras 3.0 to 3.15 the flag has no effect, because `predict`
-overrides it in those versions.
+Such a layer runs [as in training](derivatives.md#monte-carlo-dropout) in `predict` too. In files of
+Keras 3.0 to 3.15 the flag has no effect, because `predict` overrides it in those versions.
 """
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from fastinfer import __version__
 from fastinfer.cli.arguments import add_loading, positive_int, running_options
 from fastinfer.errors import InputError, UnsupportedError
+from fastinfer.lowering.lower import Derivative
 from fastinfer.runtime.cores import usable_cores
 from fastinfer.runtime.options import Options
 from fastinfer.serve.settings import (
@@ -41,11 +42,20 @@ _IGNORED = """
 """
 
 
+def _derivative(text: str) -> Derivative:
+    kind, _, names = text.partition(":")
+    if kind not in ("jacobian", "gradient"):
+        raise argparse.ArgumentTypeError(f"{kind!r} is neither jacobian nor gradient")
+    return Derivative(kind, tuple(names.split(",")) if names else None)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", nargs="?", metavar="MODEL", help="one model, or a folder of numbered versions")
     add("--model_dir", metavar="FOLDER", help="as in KServe: numbered versions, or the files of one model")
     add_loading(parser)
+    derive = "serve the model's jacobian or gradient, by all its inputs or by NAMES; may be repeated"
+    add("--derivative", action="append", default=[], type=_derivative, metavar="KIND[:NAMES]", help=derive)
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--workers", type=positive_int, default=1, metavar="N", help="processes (default: 1)")
     add("--threads", type=positive_int, metavar="N", help="for each worker (default: its share of the cores)")
@@ -171,7 +181,7 @@ def _settings(options: argparse.Namespace, host: str) -> Settings:
     batching, monitoring = options.batching_parameters_file, options.monitoring_config_file
     seconds = options.rest_api_timeout_in_ms / 1000, options.max_queue_ms / 1000
     modules, specs = tuple(options.custom_objects), tuple(options.input_spec)
-    loading = Loading(options.weights, options.signature, modules, specs)
+    loading = Loading(options.weights, options.signature, modules, specs, tuple(options.derivative))
     return Settings(
         _models(options, loading),
         running_options(options) | {"threads": threads},

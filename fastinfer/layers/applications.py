@@ -15,7 +15,7 @@ def layer_scale(call: LayerCall, x: Tensor) -> Tensor:
     return x * call.weight("gamma", (call.setting("projection_dim"),))
 
 
-@layer("StochasticDepth", note="ConvNeXt's own; not with `training=True`")
+@layer("StochasticDepth", note="ConvNeXt's own")
 def stochastic_depth(call: LayerCall, x: Tensor) -> Tensor:
     rate = call.number("drop_path_rate")
     return drop(call, x, rate, [x.shape[0], *[1] * (x.rank - 1)]) if rate and call.training else x

@@ -31,7 +31,7 @@ def spread(values: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
     "SyncBatchNormalization",
     passes_mask=True,
     ignores=["momentum", "renorm_clipping", "renorm_momentum", "synchronized"],
-    note="not with the statistics of the batch (`training=True`), nor with `virtual_batch_size`",
+    note="not with `virtual_batch_size`",
 )
 def batch_normalization(call: LayerCall, x: Tensor, mask: Tensor | None = None) -> Tensor:
     call.choice("mode", [0], 0)  # Keras 1's other modes never use the stored statistics

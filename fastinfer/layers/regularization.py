@@ -12,7 +12,7 @@ from fastinfer.layers.activation.functions import SELU_ALPHA, SELU_SCALE
 from fastinfer.lowering.call import LayerCall, Masked
 from fastinfer.lowering.registry import layer
 
-_RANDOM = "stays random if saved with `training=True`"
+_RANDOM = "random with `training=True`"
 
 
 @layer("Identity")

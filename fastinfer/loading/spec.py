@@ -16,6 +16,7 @@ from fastinfer.api.model import Model
 from fastinfer.errors import InputError, ModelFileError, UnsupportedError
 from fastinfer.graph.oracle import Array
 from fastinfer.loading.input_specs import ADVICE, InputSpec, Rows, as_found, as_given
+from fastinfer.lowering.lower import Derivative
 from fastinfer.scoring.parts import Request
 from fastinfer.scoring.sources import first_rows
 from fastinfer.util.nest import flatten, map_structure
@@ -56,6 +57,7 @@ class ModelSpec:
     custom_objects: tuple[str, ...] = ()  # files and modules
     input_specs: tuple[InputSpec, ...] = ()
     calibration: Path | None = None  # a file of sample rows
+    derivatives: tuple[Derivative, ...] = ()
 
     @property
     def saved_model(self) -> Path | None:
@@ -80,7 +82,10 @@ class ModelSpec:
                 rows = rows or Rows(self.calibration)
                 ports = self._settled(load(self.path, **files), rows).model.inputs
                 options["calibration"] = first_rows(self.calibration, Request(ports, CALIBRATION_ROWS))
-            return self._settled(load(self.path, **files, **options), rows)
+            loaded = self._settled(load(self.path, **files, **options), rows)
+            for kind, wrt in self.derivatives:
+                loaded = Loaded(loaded.model._derive(kind, wrt), loaded.specs)
+            return loaded
 
     def _settled(self, model: Model, rows: Rows | None) -> Loaded:
         if model._unbuilt is None:

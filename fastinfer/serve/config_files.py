@@ -59,6 +59,7 @@ def _source(config: Any, defaults: Loading) -> ModelSource:
         signature=config.signature or defaults.signature,
         custom_objects=tuple(config.custom_objects) or defaults.custom_objects,
         input_specs=tuple(map(InputSpec.parse, config.input_spec)) or defaults.input_specs,
+        derivatives=defaults.derivatives,
     )
     path = local_path(config.base_path)
     return ModelSource(config.name, path, newest, specific, dict(config.version_labels), loading)

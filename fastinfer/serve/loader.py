@@ -31,7 +31,7 @@ def load_version(
     spec = ModelSpec(file, calibration=settings.calibration, **vars(source.loading))
     requests = warm_up.requests_in(spec.saved_model or path) if settings.replays_warm_up else []
     loader = _Loader(source.name, number, settings, Renames(source.name, settings.renames), requests)
-    if spec.saved_model:  # by its signatures, even where the folder describes a Keras model
+    if spec.saved_model and not spec.derivatives:  # by its signatures, even if it describes a Keras model
         version = loader.saved_model(replace(spec, custom_objects=()), spec.saved_model)
     elif spec.custom_objects and tracer:
         version = loader.keras_model(tracer.load(source.name, number, stamp, spec, settings.load_options))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fastinfer.loading.input_specs import InputSpec
+from fastinfer.lowering.lower import Derivative
 
 METRICS_PATH = "/monitoring/prometheus/metrics"
 
@@ -19,6 +20,7 @@ class Loading:
     signature: str | None = None
     custom_objects: tuple[str, ...] = ()
     input_specs: tuple[InputSpec, ...] = ()
+    derivatives: tuple[Derivative, ...] = ()
 
 
 DEFAULT_LOADING = Loading()

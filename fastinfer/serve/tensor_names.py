@@ -13,7 +13,7 @@ from fastinfer.lowering.feeds import Port
 
 def input_names(model: Model) -> list[str]:
     saved, names = model._built.saved, model.input_names
-    if saved.code.whole or not saved.network.is_subclassed:
+    if model._derivatives or saved.code.whole or not saved.network.is_subclassed:
         return names
     if model._generation >= 3:
         return _numbered(["args_0"] * len(names))
@@ -22,6 +22,8 @@ def input_names(model: Model) -> list[str]:
 
 def output_names(model: Model) -> list[str]:
     saved, outputs = model._built.saved, model._built.lowered.outputs
+    if model._derivatives:  # no Keras has named these
+        return _numbered(model.output_names)
     if model._generation < 3 and not saved.code.whole:
         return _by_path(outputs, "output") if saved.network.is_subclassed else _numbered(model.output_names)
     if isinstance(outputs, dict) and all(isinstance(port, Port) for port in outputs.values()):
