@@ -18,7 +18,7 @@ from fastinfer.compare.keras_models import load_keras, load_tf_keras
 from fastinfer.compare.spellings import RESPELLED_CLASSES, erf_gelu, load_respelled
 from fastinfer.util.nest import flatten
 
-REVISION = 1  # part of the key of stored conversions: raise it when they would come out differently
+REVISION = 2  # part of the key of stored conversions: raise it when they would come out differently
 
 _RECURRENT = frozenset({"LSTM", "GRU", "SimpleRNN"})
 _ONNX_OPSET = 18
@@ -120,6 +120,10 @@ def _onnx_writer(load: Callable[[Case], Any]) -> Callable[[Case, Path], None]:
 
         function = traced(case, load(case))
         with mock.patch.object(tf.nn, "gelu", gelu):
+            # tf2onnx would make an input of each constant tensor that a layer holds, as Normalization does.
+            if any(x.dtype != tf.resource for x in function.get_concrete_function().captured_inputs):
+                whole = frozen(function)
+                function = tf.function(lambda *x: whole(*x), function.input_signature, autograph=False)
             tf2onnx.convert.from_function(
                 function, function.input_signature, opset=_ONNX_OPSET, output_path=str(path)
             )
