@@ -40,8 +40,10 @@ def test_compiled():
 
 
 @pytest.mark.slow
-def test_everything_compiled():
-    assert_tests_pass(TESTS / "cuda", "-m", "slow or not slow", FASTINFER_TEST_GPU="ptx")
+@pytest.mark.parametrize(("package", "way"), [("numba_cuda", "ptx"), ("numba_cuda_mlir", "mlir")])
+def test_everything_compiled(package, way):
+    pytest.importorskip(package)
+    assert_tests_pass(TESTS / "cuda", "-m", "slow or not slow", FASTINFER_TEST_GPU=way)
 
 
 def test_a_first_load_and_a_second(tmp_path):

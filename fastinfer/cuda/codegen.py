@@ -72,7 +72,7 @@ def to_ptx(source: KernelSource, capability: tuple[int, int]) -> tuple[str, str]
     ((name, parameters),) = re.findall(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)", ptx)
     # The driver reads as many arguments as the code declares, whatever it has been given.
     if re.findall(r"\.param\s+\.[a-z](\d+)", parameters) != ["64"] * len(source.parameters):
-        raise DeviceError(f"this version of numba-cuda passes arguments in an unknown way: {parameters}")
+        raise DeviceError(f"this version of the compiler passes arguments in an unknown way: {parameters}")
     return name, ptx
 
 

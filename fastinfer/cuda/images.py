@@ -15,6 +15,7 @@ from fastinfer.util import debug
 
 _PACKAGES = (
     "numba-cuda",
+    "numba-cuda-mlir",
     "cuda-bindings",
     "nvidia-nvvm",
     "nvidia-nvjitlink",
@@ -47,7 +48,7 @@ def image_of(source: KernelSource, capability: tuple[int, int]) -> tuple[str, by
 @cache
 def _compiler() -> tuple[str, dict[str, str]]:
     """What the cache does not know of the compiler: this folder's source, and NVIDIA's packages."""
-    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     versions = {}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):

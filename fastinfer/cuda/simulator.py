@@ -5,13 +5,13 @@ from __future__ import annotations
 import ctypes
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from typing import Any
 
-import numpy as np
-
+from fastinfer.cuda.codegen import python_function
 from fastinfer.cuda.device import KernelCall, require_device
+from fastinfer.cuda.dialect import cuda
+from fastinfer.cuda.dialect.simulated import Pointer
 from fastinfer.cuda.source import KernelSource
 from fastinfer.runtime.compiled import Array
 from fastinfer.runtime.state import aligned_zeros
@@ -19,37 +19,15 @@ from fastinfer.runtime.state import aligned_zeros
 _one_at_a_time = threading.Lock()  # the simulator keeps the running kernel in a global
 
 
-class _Pointer:
-    """A kernel's view of memory. The simulator would wrap an array in a far slower class."""
-
-    def __init__(self, address: int, dtype: str, nbytes: int) -> None:
-        memory: Any = (ctypes.c_char * nbytes).from_address(address)
-        self.elements = np.frombuffer(memory, dtype, nbytes // np.dtype(dtype).itemsize)
-
-    def __getitem__(self, index: int) -> Any:
-        assert index >= 0
-        return self.elements[index]
-
-
-def strided(memory: Any, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Array:
-    flat = memory.elements if isinstance(memory, _Pointer) else memory
-    if min(shape, default=1) <= 0:
-        return np.empty([max(size, 0) for size in shape], flat.dtype)
-    return np.ndarray(shape, flat.dtype, flat, offset * flat.itemsize, [x * flat.itemsize for x in strides])
-
-
 class SimulatedKernel:
     def __init__(self, source: KernelSource) -> None:
-        from fastinfer.cuda.codegen import python_function
-        from fastinfer.cuda.dialect import cuda
-
         self._kernel, self._dtypes = cuda.jit(python_function(source)), source.template.dtypes
 
     def run(
         self, blocks: int, threads: int, arguments: list[int], room: Callable[[int], int] = lambda _: 1 << 46
     ) -> None:
         """`room` tells how many bytes may be used from an address on."""
-        pointers = [_Pointer(x, dtype, room(x)) for x, dtype in zip(arguments, self._dtypes, strict=False)]
+        pointers = [Pointer(x, dtype, room(x)) for x, dtype in zip(arguments, self._dtypes, strict=False)]
         with _one_at_a_time:
             self._kernel[blocks, threads](*pointers, *arguments[len(pointers) :])
 

@@ -2,10 +2,12 @@
 
 Without a GPU, the real host code calls a stand-in driver. Under NUMBA_ENABLE_CUDASIM=1, its kernels run in
 Numba's simulator. Under FASTINFER_TEST_GPU=ptx, they are compiled and their PTX runs on the CPU.
+FASTINFER_TEST_GPU=mlir does the same with numba-cuda-mlir as the compiler.
 """
 
 import gc
 import os
+import sys
 from dataclasses import replace
 from functools import cache
 
@@ -21,9 +23,11 @@ from fastinfer.cuda.device import is_simulated
 @pytest.fixture(scope="session")
 def simulation(tmp_path_factory):
     backend = backends.simulator if is_simulated() else backends.compiled
-    if not is_simulated() and os.environ.get("FASTINFER_TEST_GPU") != "ptx":
+    if not is_simulated() and os.environ.get("FASTINFER_TEST_GPU") not in ("ptx", "mlir"):
         yield None
         return
+    if os.environ.get("FASTINFER_TEST_GPU") == "mlir":
+        sys.modules["numba_cuda"] = None
     driver = stand_in.StandIn(stand_in.build(tmp_path_factory.mktemp("driver")))
     from fastinfer.cuda.driver import Gpu
 

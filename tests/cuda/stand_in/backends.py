@@ -7,7 +7,6 @@ from functools import cache
 import numpy as np
 
 from fastinfer.cuda import tuning
-from fastinfer.cuda.simulator import SimulatedKernel
 from stand_in import ptx
 
 # The simulator runs a Python thread for each of the GPU's.
@@ -17,6 +16,8 @@ SIMULATED = tuning.Tuning(
 
 
 def simulator(driver, patch):
+    from fastinfer.cuda.simulator import SimulatedKernel
+
     kernels = []
 
     @cache

@@ -83,12 +83,15 @@ class _Translation:
         head, _, parameters, body = re.split(
             r"\.entry\s+([\w$]+)\s*\(([^)]*)\)[^{]*", re.sub("//.*", "", ptx)
         )
+        body = (
+            re.split(r"(?m)^\}\n(?=\s*(?:\.visible |\.func|$))", body + "\n")[0] + "}"
+        )  # unused functions follow
         self.parameters = re.findall(r"([\w$]+)\s*(?:,|$)", parameters.strip())
         self.registers = defaultdict(lambda: len(self.registers))
         self.symbols = {f"%{x}.x": x for x in ("tid", "ntid", "ctaid", "nctaid")}
         self.shared, constants = 16, []
         for space, symbol, size, values in re.findall(
-            r"\.(shared|local|global|const) \.align \d+ \.b8 ([\w$]+)\[(\d+)\](?: = (\{.*\}))?", head + body
+            r"\.(shared|local|global|const) \.align \d+ \.b8\s+([\w$]+)\[(\d+)\](?: = (\{.*\}))?", head + body
         ):
             if space == "shared":
                 self.symbols[symbol], self.shared = str(self.shared), self.shared + -(-int(size) // 16) * 16
@@ -194,7 +197,9 @@ class _Translation:
         wide, counts = f"{kind[0]}{2 * bits}", _COUNTS.get(name, ())
         result = wide if "wide" in modes else kind
         kinds = ["u32" if i in counts else result if i == 2 else kind for i in range(len(sources))]
-        assert not {"sat", "cc", "r", "clamp", "NaN"} & set(modes), (name, modes)
+        if "cc" in modes or name in ("addc", "madc"):
+            return self.with_carry(name, modes, target, [self.read(y, "u32") for y in sources])
+        assert not {"sat", "r", "clamp", "NaN"} & set(modes), (name, modes)
         return self.write(
             target,
             result,
@@ -207,6 +212,16 @@ class _Translation:
                 high=f">> {bits}" * ("hi" in modes),
             ),
         )
+
+    def with_carry(self, name, modes, target, values):
+        first = (
+            f"(u64)(u32)((u64){values.pop(0)} * {values.pop(0)} >> {32 * ('hi' in modes)})"
+            if "mad" in name
+            else "0ULL"
+        )
+        total = " + ".join([first, *values, *[self.read("carry", "u32")] * name.endswith("c")])
+        carry = self.write("carry", "u32", "x.u64 >> 32") * ("cc" in modes)
+        return f"x.u64 = {total}; {self.write(target, 'u32', 'x.u64')} {carry}"
 
 
 def _each(operand):
