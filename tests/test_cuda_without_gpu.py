@@ -82,6 +82,12 @@ def test_a_small_network_spreads_its_rows_over_the_gpu():
     assert blocks == [1, 132, 143, 1000]
 
 
+def test_a_sum_of_many_inputs_is_a_few_narrow_kernels():
+    s = Sketch()
+    plan = plan_of(s, sum(s.input(4) * (i + 2) for i in range(200)))
+    assert len(plan.kernels) <= 3 and max(len(x.parameters) for x in plan.kernels) < 50
+
+
 def test_more_columns_and_layers_need_no_more_kernels():
     def kernels(count):
         s = Sketch()

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from fastinfer.cuda import rowwise, tiled
+from fastinfer.cuda.device import is_simulated
 from fastinfer.cuda.dialect import cuda, device_function, ptx_of, strided
+from fastinfer.cuda.formulas import with_exact_remainders
 from fastinfer.cuda.source import FunctionKind, KernelSource
 from fastinfer.errors import DeviceError
 from fastinfer.graph import primitives as p
@@ -38,9 +41,9 @@ def _function(kind: FunctionKind, settings: tuple[Any, ...]) -> Any:
         case "unravel", (rank,):
             return unraveller(device_function, rank)
         case "plain", (op, arrays, _):
-            return assemble(op, arrays, device_function).body
+            return assemble(_exact(op), arrays, device_function).body
         case "rowwise", (op, arrays, _, threads):
-            return _BY_BLOCK[type(op.core)](op.core, toolkit(op, arrays, device_function), threads)
+            return _BY_BLOCK[type(op.core)](op.core, toolkit(_exact(op), arrays, device_function), threads)
         case "tiled", (op, text, dtype, *sizes):
             return tiled.product(_epilogue(op, text), np.dtype(dtype).type, *sizes)
     raise NotImplementedError(kind)
@@ -48,7 +51,11 @@ def _function(kind: FunctionKind, settings: tuple[Any, ...]) -> Any:
 
 @lru_cache(maxsize=1024)
 def _epilogue(op: p.Fused, text: str) -> Any:
-    return device_function(epilogue_function(op))
+    return device_function(epilogue_function(_exact(op)))
+
+
+def _exact(op: p.Fused) -> p.Fused:
+    return op if is_simulated() else replace(op, formula=with_exact_remainders(op.formula))
 
 
 def compiled(source: KernelSource, capability: tuple[int, int]) -> tuple[str, bytes]:

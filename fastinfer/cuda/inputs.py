@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -24,10 +23,13 @@ from fastinfer.schedule.places import Buffer, Layout, Place, merge_axes
 from fastinfer.schedule.program import Kernel, Launch
 
 _READABLE = {name: np.dtype(name) for name in (*DTYPES, "uint64", "float16")}
+_ON_A_GPU = (dlpack.CUDA, dlpack.CUDA_MANAGED)
+_DECLINED = (BufferError, RuntimeError, TypeError, ValueError)
 
 
 def adopted(device: Device, name: str, item: Any) -> DeviceArray | None:
     """`item` if it lies on a GPU, ready for any stream of ours to read. The device must be current."""
+    item = item.detach() if hasattr(type(item), "detach") else item
     if isinstance(item, DeviceArray):
         array, owner = item, item.device.number
     elif found := _by_dlpack(device, name, item) or _by_interface(device, name, item):
@@ -45,37 +47,28 @@ def adopted(device: Device, name: str, item: Any) -> DeviceArray | None:
 
 def _by_dlpack(device: Device, name: str, item: Any) -> tuple[DeviceArray, int] | None:
     """It comes first, since only here does PyTorch tell of the stream that it works on."""
-    if not hasattr(type(item), "__dlpack_device__"):
-        return None
-    kind, number = item.__dlpack_device__()
-    if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
-        return None
-    item = item.detach() if hasattr(type(item), "detach") else item
-    if kind == dlpack.CUDA and number != device.number:
-        return DeviceArray(device, 0, (), np.dtype(bool), None), number
-    try:  # the producer makes the default stream wait for its work, and ours wait for that one
+    try:
+        if not hasattr(type(item), "__dlpack_device__") or item.__dlpack_device__()[0] not in _ON_A_GPU:
+            return None
+        # The producer makes the default stream wait for its work, and ours wait for that one.
         capsule = item.__dlpack__(stream=dlpack.LEGACY_STREAM)
-    except (BufferError, RuntimeError):  # TensorFlow, which cannot do that, and sparse tensors
+    except _DECLINED:  # as by TensorFlow, which knows no streams, and for a sparse tensor
         return None
     tensor = dlpack.tensor_in(capsule)
     shape, dtype = tuple(tensor.shape[: tensor.ndim]), _readable(name, tensor.dtype_name)
     steps = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None
-    return DeviceArray(device, tensor.data + tensor.byte_offset, shape, dtype, capsule, steps), device.number
+    owner = tensor.device_id if tensor.device_type == dlpack.CUDA else device.number
+    return DeviceArray(device, tensor.data + tensor.byte_offset, shape, dtype, capsule, steps), owner
 
 
 def _by_interface(device: Device, name: str, item: Any) -> tuple[DeviceArray, int] | None:
-    if hasattr(type(item), "__cuda_array_interface__") or "__cuda_array_interface__" in getattr(
-        item, "__dict__", ()
-    ):
-        interface = None
-        with suppress(AttributeError):  # it is a tensor on the host
-            interface = item.__cuda_array_interface__
-    elif hasattr(type(item), "__cuda_ndarray__") and is_simulated():
+    if hasattr(type(item), "__cuda_ndarray__") and is_simulated():
         interface = (item := item.copy_to_host()).__array_interface__
     else:
-        interface = None
-    if interface is None:
-        return None
+        try:
+            interface = item.__cuda_array_interface__
+        except (AttributeError, BufferError):  # the latter for one of JAX's that spans several GPUs
+            return None
     (address, _), shape, strides = interface["data"], tuple(interface["shape"]), interface.get("strides")
     dtype = _readable(name, str(np.dtype(interface["typestr"])))
     if interface.get("mask") is not None or any(x % dtype.itemsize for x in (address, *(strides or ()))):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from fastinfer.cuda.formulas import constants_as_operands
+from fastinfer.cuda.formulas import constants_as_operands, cut_wide_formulas
 from fastinfer.cuda.products import partial_sums
 from fastinfer.cuda.source import KernelSource, Template
 from fastinfer.cuda.stages import StageBuilder
@@ -31,7 +31,8 @@ class Plan(Record):
     @staticmethod
     def of(graph: Graph, tuning: Tuning, tuned: bool = True) -> Plan:
         """Plans a graph that has been through the passes."""
-        program, is_independent = schedule(constants_as_operands(graph)), rows_are_independent(graph)
+        is_independent = rows_are_independent(graph)
+        program = schedule(constants_as_operands(cut_wide_formulas(graph, tuning.formula_operands)))
         builder = StageBuilder(program, tuning, tuned)
         steps = builder.steps(is_independent)
         stages = [stage for step in steps for stage in step.choices()]

@@ -95,7 +95,8 @@ class StageBuilder:
         program, tuning = self._program, self._tuning
         has_open_sizes = dims.symbols_in(*(dim for x in program.graph.inputs for dim in x.shape[1:]))
         has_loops = any(isinstance(step, ForLoop) for step in program.steps)
-        if has_open_sizes or has_loops or len(program.steps) > tuning.joined_steps:
+        arrays = sum(len(step.places) for step in program.leaves())
+        if has_open_sizes or has_loops or arrays > tuning.on_chip_arrays:
             return 0
         if sum(dims.evaluate(_work(x), {str(BATCH): 1}) for x in program.launches()) > tuning.on_chip_work:
             return 0

@@ -14,7 +14,8 @@ class Tuning(Record):
     on_chip_rows: int = 16  # the most that one block takes through a whole small network
     on_chip_bytes: int = 40 << 10  # of the 48 KiB of shared memory that every GPU gives a block
     on_chip_work: int = 1 << 15  # multiply-adds for a row; more is better done by tiles
-    joined_steps: int = 32  # in one kernel; its time to compile grows faster than their number
+    on_chip_arrays: int = 100  # that such a network's steps touch; its time to compile grows faster than they
+    formula_operands: int = 16  # in one kernel, for the same reason
     step_work: int = 1 << 20  # multiply-adds for a row's time step, up to which a loop is one launch
     staged_bytes: int = 32 << 20  # copied to and from the GPU at a time
     kept_shapes: int = 128  # that a stream keeps its graphs for

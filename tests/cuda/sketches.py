@@ -60,6 +60,13 @@ def columns(s, scale):
     return [ops.concat(scaled, 1)], [{"n": 2, "t": 3}]
 
 
+def wide_sum(s, scale):
+    """More operands than one kernel takes, after a product that is read twice."""
+    first = ops.matmul(s.input("t", 2), s.weight(2, 2))
+    total = sum((s.input("t", 2) * (i + 1) for i in range(35)), first)
+    return [ops.where(total > first, total, s.weight(2))], [{"n": 2, "t": 2}]
+
+
 def small_network(s, scale):
     x = s.input(3)
     hidden = ops.tanh(ops.matmul(x, s.weight(3, 5)) + s.weight(5))
@@ -167,6 +174,7 @@ SKETCHES = [
     dense,
     deep_products,
     columns,
+    wide_sum,
     small_network,
     attention,
     convolutions,

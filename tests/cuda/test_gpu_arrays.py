@@ -77,6 +77,22 @@ def test_an_array_on_another_gpu_is_refused(kind, driver):
             model.predict(given)
 
 
+def test_a_tensor_that_declines_to_be_shared_goes_through_the_host():
+    model, x, (want, _) = case("dense")
+
+    class LikeTensorFlow:
+        def __dlpack_device__(self):
+            return dlpack.CUDA, 1
+
+        def __dlpack__(self, stream=None):
+            raise RuntimeError("no streams")
+
+        def __array__(self, dtype=None, copy=None):
+            return x
+
+    assert_close(model.predict(LikeTensorFlow()), want)
+
+
 def test_what_no_kernel_can_read_is_refused(device):
     model, x, _ = case("dense")
     for change, message in [

@@ -8,7 +8,7 @@ from reference import assert_close, keras_result, normal
 from stored import MODELS, case
 
 import fastinfer
-from bench.gpu_models import write_network
+from bench.gpu_models import write_network, write_table_model
 from fastinfer.cli import main
 from fastinfer.compare import gpu
 from fastinfer.cuda import loaded
@@ -48,6 +48,24 @@ def test_a_traced_layer(keras3):
 
     model, x = keras3.Sequential([keras3.Input((None, 2)), Mixer(), keras3.layers.Dense(2)]), normal(2, 3, 2)
     assert_close(fastinfer.from_keras(model, device="cuda").predict(x), keras_result(model, x))
+
+
+def test_a_repeated_call_takes_and_gives_what_the_first_does(tmp_path):
+    path = write_table_model(tmp_path / "a.h5", 2)
+    model, on_cpu = (fastinfer.load(path, device=device) for device in ("cuda", "cpu"))
+    x = [np.array([[0.5], [2]]), np.array([[3], [9]])]
+    for given in (x, x, tuple(x), dict(zip(model.input_names, x, strict=True))):
+        for call in (model.predict, model.predict_on_batch, lambda x: model(x).numpy()):
+            assert_close(call(given), on_cpu.predict(x))
+    for wrong, message in [([x[0], x[1] + 1], "embedding"), (x[:1], "2 inputs"), ([x[0] * 1j, x[1]], "real")]:
+        with pytest.raises(fastinfer.InputError, match=message):
+            model.predict(wrong)
+
+
+def test_derivatives():
+    (model, x, _), on_cpu = case("dense"), case("dense", "cpu")[0]
+    assert_close(model.jacobian().predict(x[:2]), on_cpu.jacobian().predict(x[:2]))
+    assert_close(model.gradient().predict([x, x[:, :2]]), on_cpu.gradient().predict([x, x[:, :2]]))
 
 
 def test_a_bad_id_is_an_error_that_leaves_the_state_alone():
