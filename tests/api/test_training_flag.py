@@ -112,6 +112,25 @@ def test_traced_code_is_traced_again_or_refused(keras):
     assert set(model(x, training=True).numpy().flat) == {10, 12} and set(model(x).numpy().flat) == {1}
 
 
+def test_traced_code_stores_no_statistics(keras):
+    class Block(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.of_images, self.of_rows = (keras.layers.BatchNormalization() for _ in range(2))
+
+        def call(self, x, training=False):
+            return self.of_rows(self.of_images(x, training=training)[:, 0, 0], training=training)
+
+    original, x = side_by_side(keras, (2, 2, 3), [Block()]), normal(6, 2, 2, 3) + 1
+    original(x)
+    model, weights = fastinfer.from_keras(randomize(original)), original.get_weights()
+    result = model(x, training=True).numpy()
+    assert_close([model.get_weights(), original.get_weights()], [weights, weights], 0)
+    assert_close(
+        [model(x).numpy(), result], [keras_result(original, x), original(x, training=True).numpy()], 1e-4
+    )
+
+
 def test_what_has_no_training_mode_here_is_refused(keras3, tmp_path):
     original = side_by_side(keras3, (4, 4, 3), [keras3.layers.RandomFlip(name="flip")])
     with pytest.raises(UnsupportedError, match=r"'flip'.*training=True"):

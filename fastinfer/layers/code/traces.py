@@ -116,7 +116,8 @@ def _captured(call: LayerCall, capture: Capture) -> Any:
     if kind == "weight":
         position, shape, dtype = value
         spec = WeightSpec(f"weight_{position}", tuple(shape), position=position)
-        return Variable(call.walker.weight(call.layer, spec, _computed_as(call, dtype)))
+        weight = call.walker.weight(call.layer, spec, _computed_as(call, dtype))
+        return Variable(weight, drops_writes=call.training)  # such as those of moving statistics
     if kind == "table":
         return Table(*value)
     if value.dtype == object:

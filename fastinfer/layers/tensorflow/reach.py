@@ -160,6 +160,12 @@ class Reach:
             return self._calling_task(node, demand)
         if node.op in ("Assert", "RngReadAndSkip"):  # the other operands are for a message, or a step's size
             return Task(node, demand, everything & {0})
+        if (
+            node.op.startswith("FusedBatchNorm")
+            and node.attributes.get("is_training")
+            and demand.results == {0}
+        ):
+            return Task(node, demand, everything & {0, 1, 2})  # the others are the moving statistics
         if node.op == "IdentityN":
             return Task(node, demand, everything & demand.results)
         if not self._follows_seeds and node.op.startswith(("StatelessRandom", "StatelessTruncated")):
