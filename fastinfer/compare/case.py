@@ -132,7 +132,8 @@ def _keys(inputs: Any) -> tuple[str, ...] | None:
 def _id_limit(saved: ModelFile) -> int | None:
     if (live := saved.code.live_model) is not None:  # a traced layer may hold tables too
         layers = live._flatten_layers()
-        return min((x.input_dim for x in layers if hasattr(x, "embeddings_initializer")), default=None)
+        tables = (x for x in layers if hasattr(x, "embeddings_initializer") and hasattr(x, "input_dim"))
+        return min((x.input_dim for x in tables), default=None)
     layers = saved.network.walk()
     return min((x.config["input_dim"] for x in layers if x.class_name == "Embedding"), default=None)
 
