@@ -49,7 +49,7 @@ def main() -> None:
         subprocess.Popen([sys.executable, "-c", _WORKER], **options) as here,
         subprocess.Popen([sys.argv[1], "-P", "-c", _WORKER], env=installed, **options) as there,
     ):
-        for name, batch in ((name, batch) for name in _MODELS for batch in CATALOG[name].batches):
+        for name, batch in ((each, size) for each in _MODELS for size in CATALOG[each].batches):
             request = f"{batch} {store.case(CATALOG[name], batch).original.spec.path}"
             turns = [(_turn(here, request), _turn(there, request)) for _ in range(_ROUNDS)]
             own, other = map(median, zip(*turns, strict=True))
