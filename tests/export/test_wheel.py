@@ -9,6 +9,7 @@ import subprocess
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from fastinfer.util.nest import flatten, map_structure
 DIGITS = Path(__file__).parents[2] / "examples/digits.keras"
 NUMBERS = itertools.count()
 _LEFT_OUT = ("PYTHONPATH", "OPENBLAS_CORETYPE")  # the latter may name instructions that an emulated CPU lacks
+pytestmark = pytest.mark.skipif(not (find_spec("ziglang") or shutil.which("cc")), reason="needs a C compiler")
 
 
 @pytest.fixture
