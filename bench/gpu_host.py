@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
-_ROUNDS, _ROUND_SECONDS = 21, 0.01
+_CALLS = 1000
 
 
 def _stand_in() -> Any:
@@ -44,27 +44,27 @@ def report(folder: Path) -> None:
             json.loads(subprocess.check_output(command, env=os.environ | settings, cwd=ROOT))
             for _ in range(2)
         )
-        figures = cold["load"], warm["load"], warm["call"], warm["call on the GPU"]
-        rows.append([name, str(warm["launches"]), *(f"{x:.1f}" for x in figures)])
-    print("The host's time for one row, over a stand-in driver. A real driver and GPU add their own.\n")
+        loads = (f"{x['load']:.1f} ({x['CPU']:.1f})" for x in (cold, warm))
+        calls = (f"{warm[x]:.1f}" for x in ("call", "call on the GPU"))
+        rows.append([name, str(warm["launches"]), *loads, *calls])
+    print("The host's time for one row, over a stand-in driver. A real driver and GPU add their own.")
+    print("A load's seconds on the CPU are in brackets.\n")
     print(columns(rows, "<>>>>>"))
     print(f"\nThe tiny model's call, in µs:\n{warm['call']:.1f}")
 
 
 def _microseconds(call: Any) -> float:
-    """The median of rounds."""
-    means = []
-    for _ in range(_ROUNDS):
-        count, start = 0, time.perf_counter()
-        while (taken := time.perf_counter() - start) < _ROUND_SECONDS:
-            call()
-            count += 1
-        means.append(taken / count * 1e6)
-    return statistics.median(means)
+    """The median of single calls, which other processes disturb less than they do a mean."""
+    times = []
+    for _ in range(_CALLS):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e6
 
 
 def _measure(library: str, path: str) -> dict[str, float]:
-    driver, start = _stand_in().StandIn(library), time.perf_counter()
+    driver, start, cpu_start = _stand_in().StandIn(library), time.perf_counter(), time.process_time()
     import numpy as np
 
     import fastinfer
@@ -72,7 +72,8 @@ def _measure(library: str, path: str) -> dict[str, float]:
     model = fastinfer.load(path, device="cuda")
     inputs = [np.ones([size or 1 for size in port.shape], port.dtype) for port in model.inputs]
     model.predict(inputs)
-    figures = {"load": time.perf_counter() - start, "launches": driver.calls().count("cuLaunchKernel")}
+    figures = {"load": time.perf_counter() - start, "CPU": time.process_time() - cpu_start}
+    figures["launches"] = driver.calls().count("cuLaunchKernel")
 
     from fastinfer.cuda.arrays import uploaded
     from fastinfer.cuda.device import open_device

@@ -10,7 +10,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 enum { GPUS = 2, MOST_ARGUMENTS = 4095, MOST_RECORDED = 1 << 16 };
 typedef enum { CONTEXT, STREAM, MODULE, GRAPH, EXECUTABLE, EVENT, DEVICE_MEMORY, HOST_MEMORY } Kind;
@@ -50,7 +49,7 @@ static Object legacy_streams[GPUS] = {{STREAM, 0}, {STREAM, 1}};
 static Work *queue;
 static size_t used[GPUS];
 static double now; /* in ms: a block takes 1 µs */
-static pid_t process;
+static enum { UNINITIALIZED, READY, FORKED } process;
 static __thread Object *stack[64];
 static __thread int depth;
 static __thread CUstreamCaptureMode capture_mode;
@@ -80,7 +79,7 @@ static CUresult begin(const char *call) {
     if (injected) return injected
 #define BEGIN \
     BEGIN_UNINITIALIZED; \
-    REQUIRE(process == getpid(), NOT_INITIALIZED)
+    REQUIRE(process == READY, NOT_INITIALIZED)
 #define IN_CONTEXT \
     BEGIN; \
     REQUIRE(depth > 0, INVALID_CONTEXT); \
@@ -191,10 +190,12 @@ int queued(void) { return queue != NULL; }
 
 /* Devices and contexts */
 
+static void note_fork(void) { process = FORKED; }
+
 CUresult cuInit(unsigned flags) {
     BEGIN_UNINITIALIZED;
-    process = process ? process : getpid();
-    return process == getpid() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+    if (process == UNINITIALIZED) process = READY, pthread_atfork(NULL, NULL, note_fork);
+    return process == READY ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
 }
 
 CUresult cuGetErrorString(CUresult error, const char **text) { return *text = "an error of the stand-in", CUDA_SUCCESS; }
