@@ -7,7 +7,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ from fastinfer.runtime.state import State
 __all__ = ["CudaEngine", "LoadedPlan"]
 
 _MAX_MEMORY = 2 << 30  # bytes for each stream, where rows can be run apart
+_NO_STATE = nullcontext()
 _ON_THE_HOST = (np.ndarray, list, tuple)
 
 
@@ -65,7 +66,7 @@ class CudaEngine(Engine):
         with self._device.current():
             return adopted(self._device, name, item)
 
-    def run_again(self, items: Sequence[Any]) -> list[Any] | None:
+    def run_again(self, items: Sequence[Any], batch_size: Any = None) -> list[Any] | None:
         context, is_staged, arrays = self._contexts[0], True, list(items)
         with self._device.current():
             for i, x in enumerate(arrays):
@@ -76,8 +77,10 @@ class CudaEngine(Engine):
                         return None
                 if arrays[i] is None or arrays[i].dtype.kind not in "fiub":
                     return None
-            with self._lock:
+            with self.state.held() if self.state.specs else _NO_STATE, self._lock:
                 if (part := context.known_part(tuple([x.shape for x in arrays]), is_staged)) is None:
+                    return None
+                if not (self.plan.rows_are_independent or _is_one_batch(len(arrays[0]), batch_size)):
                     return None
                 results = [] if is_staged else on_gpu.empty(self._device, part.specs["outputs"])
                 try:
@@ -207,6 +210,10 @@ class CudaEngine(Engine):
         if part.states:
             for state, pinned in zip(self.state.views, part.states, strict=True):
                 state[...] = pinned
+
+
+def _is_one_batch(rows: int, batch_size: Any) -> bool:
+    return batch_size is None or (type(batch_size) is int and rows <= batch_size)
 
 
 def _are_on_host(arrays: Sequence[Any]) -> bool:

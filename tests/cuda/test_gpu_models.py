@@ -62,6 +62,16 @@ def test_a_repeated_call_takes_and_gives_what_the_first_does(tmp_path):
             model.predict(wrong)
 
 
+def test_a_repeated_call_keeps_to_keras_batches_and_state():
+    (model, x, _), on_cpu = case("operations"), case("operations", "cpu")[0]
+    for call in [lambda m: m.predict_on_batch(x), lambda m: m.predict(x), lambda m: m.predict(x, 34)] * 2:
+        assert_close(call(model), call(on_cpu))
+    model, x, (first, second) = case("stateful")
+    model.predict(x)
+    model.reset_states()
+    assert_close([model.predict(x), model.predict(x)], [first, second])
+
+
 def test_derivatives():
     (model, x, _), on_cpu = case("dense"), case("dense", "cpu")[0]
     assert_close(model.jacobian().predict(x[:2]), on_cpu.jacobian().predict(x[:2]))
