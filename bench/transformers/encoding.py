@@ -21,6 +21,7 @@ from fastinfer.compare.case import Case
 from fastinfer.compare.compare import Comparison
 from fastinfer.compare.engines import ENGINES
 from fastinfer.compare.process import environment
+from fastinfer.compare.spellings import RESPELLED_CLASSES
 from fastinfer.compare.worker import TOLERANCE, relative_error
 from fastinfer.loading.spec import ModelSpec
 
@@ -52,6 +53,7 @@ def converted(folder: Path, tokens: int) -> Case:
     case = replace(
         Case.of_loaded(spec, spec.load(), 1), folder=folder / str(tokens), shapes=((1, tokens),) * 2
     )
+    case = replace(case, classes=RESPELLED_CLASSES)  # they are within KerasHub's own layers
     case.folder.mkdir(exist_ok=True)
     with Comparison() as comparison:
         comparison.convert(case, ["litert"])
