@@ -1,6 +1,10 @@
 """The errors of `load`, in the words of the command line."""
 
-_FLAGS = {"in custom_objects": "with --custom-objects", "with signature=": "with --signature"}
+_FLAGS = {
+    "in custom_objects": "with --custom-objects",
+    "with signature=": "with --signature",
+    " Choose the others with outputs=.": "",
+}
 
 
 def for_a_command(error: Exception) -> str:
