@@ -55,6 +55,7 @@ class Writer(Record):
     preprocessing_passes_masks = _Releases(since=(3, 0))
     merges_need_one_valid_input = _Releases(since=(3, 0))  # before, a step had to be valid in all
     merges_overlook_masks = _Releases(since=(3, 0), before=(3, 4))  # they look on the list itself
+    bidirectional_may_skip_zeroing = _Releases(before=(2, 4))  # of masked steps, as in TensorFlow 2.1
     initial_state_hides_mask = _Releases(since=(3, 0))
     recurrent_layers_drop_masks = _Releases(since=(3, 16))
     time_distributed_ignores_inner_mask = _Releases(since=(3, 0))

@@ -83,12 +83,20 @@ class KerasFolder:
         saved.code.layers, saved.code.traces = traced, traces
         return saved
 
+    @cached_property
+    def declares_masks(self) -> bool:
+        """Whether an Embedding or a Masking layer makes one, also inside a custom layer."""
+        configs = [x.get("config") for x in self.model.metadata.values()]
+        return any(isinstance(x, dict) and (x.get("mask_zero") or "mask_value" in x) for x in configs)
+
     def _lacks_data(self, layer: Layer, saved: ModelFile) -> bool:
         """Whether the layer's own lowering would miss something that the folder holds."""
         if layer.class_name in keras_objects.LOOKUP_CLASSES:
             return saved.read_vocabulary(layer) is None and not isinstance(
                 layer.config.get("vocabulary"), list
             )
+        if layer.class_name == "Bidirectional" and saved.writer.bidirectional_may_skip_zeroing:
+            return self.declares_masks
         if layer.config.get("stateful") and layer in self.objects:
             return any(
                 x.array.read().any() for x in keras_objects.recurrent_states(self.folder, self.objects[layer])

@@ -34,9 +34,8 @@ class LostMasks:
 
     def may_matter(self) -> bool:
         """Any code may read a tensor's mask, so this is true more often than `culprit` finds a layer."""
-        configs = [x.get("config") for x in self._keras.model.metadata.values()]
-        is_declared = any(isinstance(x, dict) and (x.get("mask_zero") or "mask_value" in x) for x in configs)
-        return bool(self._opaque) and (is_declared or bool(self.culprit(None))) and self._computes_masks()
+        is_likely = self._opaque and (self._keras.declares_masks or self.culprit(None))
+        return bool(is_likely) and self._computes_masks()
 
     def culprit(self, outputs: Sequence[str] | None) -> Layer | None:
         """A layer whose saved function would keep a mask from a layer that obeys it."""

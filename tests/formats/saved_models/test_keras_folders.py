@@ -144,6 +144,15 @@ def test_masks_are_not_lost_with_the_metadata(tmp_path):
         fastinfer.load(tmp_path)
 
 
+def test_masked_steps_that_tensorflow_2_1_did_not_zero(tmp_path):
+    both = layers.Bidirectional(layers.SimpleRNN(2, return_sequences=True, unroll=True))
+    both.forward_layer.zero_output_for_mask = both.backward_layer.zero_output_for_mask = False
+    (model := keras.Sequential([keras.Input((3, 4)), layers.Masking(), both])).save(tmp_path)
+    path, version = tmp_path / "keras_metadata.pb", f'"{keras.__version__}"'.encode()
+    path.write_bytes(path.read_bytes().replace(version, b'"2.2.4"'.ljust(len(version))))
+    assert_agrees(tmp_path, model, X * np.float32([[1], [0], [1]]))
+
+
 def test_a_stateful_layer_goes_on_from_its_saved_state(tmp_path):
     model = keras.Sequential([layers.SimpleRNN(2, stateful=True, batch_input_shape=X.shape, unroll=True)])
     model(X)
