@@ -32,6 +32,7 @@ from fastinfer.formats import ModelFile
 from fastinfer.lowering.feeds import Port
 from fastinfer.lowering.lower import Derivative, Request
 from fastinfer.lowering.support import refuse_unsupported
+from fastinfer.runtime.batches import DEFAULT_BATCH_SIZE
 from fastinfer.runtime.cpu_engine import CpuEngine
 from fastinfer.runtime.native import Predictor
 from fastinfer.runtime.options import Options
@@ -287,7 +288,8 @@ class Model(Predictor, KerasOnly):
     def _predict_any(self, x: Any, batch_size: Any, verbose: Any, steps: Any, callbacks: Any) -> Any:
         if callbacks:
             raise UnsupportedError("callbacks need Keras: loop over the batches with predict_on_batch")
-        if (again := self._again) and steps is None and (results := again(x)) is not None:
+        rows = DEFAULT_BATCH_SIZE if batch_size is None else batch_size
+        if (again := self._again) and steps is None and (results := again(x, rows)) is not None:
             return results
         return predict(self._pipeline_for, x, batch_size, verbose, steps)
 

@@ -184,10 +184,11 @@ class Pipeline(Runner):
         is_plain = _is_flat(inputs) and _is_flat(outputs) and not self.lowered.prepare
         if self.saved.network.is_subclassed and any(map(is_exact, flatten(inputs))):
             is_plain = False  # the shortcut would convert other dtypes
-        if not (is_plain and self.rows_are_independent):
+        if not is_plain:
             return None, None, None
         input_keys = sorted(inputs) if isinstance(inputs, dict) else [port.name for port in flatten(inputs)]
-        return self.engine.executable, input_keys, sorted(outputs) if isinstance(outputs, dict) else None
+        executable = self.engine.executable if self.rows_are_independent else None
+        return executable, input_keys, sorted(outputs) if isinstance(outputs, dict) else None
 
 
 def require_same_values(port: Port, array: Array) -> None:

@@ -36,7 +36,7 @@ class Engine(ABC):
         """Gives a caller's input as `run` takes it if it lies on this engine's device, and else None."""
         return None
 
-    def run_again(self, items: Sequence[Any]) -> list[Array] | None:
+    def run_again(self, items: Sequence[Any], batch_size: Any = None) -> list[Array] | None:
         """The outputs by a quicker way, if there is one for such arrays as `run` has taken before."""
         return None
 

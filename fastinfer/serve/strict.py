@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastinfer.api.model import Model
+from fastinfer.api.shortcut import Shortcut
 from fastinfer.api.signature_calls import layouts_for
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
@@ -22,8 +23,11 @@ class Strict(Predictor):
         self._pipeline = model._built
         executable, input_keys, _ = self._pipeline.shortcut()
         self._set_shortcut(executable, input_keys, None)
+        self._again = Shortcut(self._pipeline.engine, input_keys, None) if input_keys else None
 
     def _predict_batch(self, x: Any) -> Any:
+        if self._again and (repeated := self._again(x)) is not None:
+            return repeated
         results = self._pipeline.run(self._pipeline.arrays_for(x), None)
         return results if len(results) > 1 else results[0]
 
