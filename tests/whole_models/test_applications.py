@@ -1,4 +1,4 @@
-"""The architectures of `keras.applications`, whole. One of each family is quick; `-m slow` runs them all."""
+"""The architectures of `keras.applications`, whole. A few are quick; `-m slow` runs them all."""
 
 import importlib
 import inspect
@@ -10,21 +10,13 @@ from reference import FORMATS, assert_close, keras_result, predictor, save
 from fastinfer.errors import UnsupportedError
 
 GENERATIONS = {name: pytest.importorskip(name) for name in ("keras", "tf_keras")}
-ONE_OF_EACH_FAMILY = [
+QUICK = [
     ("keras", "ConvNeXtTiny", "h5"),
-    ("keras", "DenseNet121", "keras"),
     ("keras", "EfficientNetB0", "keras"),
-    ("keras", "EfficientNetV2B0", "h5"),
-    ("tf_keras", "InceptionResNetV2", "h5"),
-    ("keras", "InceptionV3", "h5"),
-    ("keras", "MobileNet", "keras"),
     ("tf_keras", "MobileNetV2", "h5"),
     ("keras", "MobileNetV3Small", "keras"),
-    ("keras", "NASNetMobile", "h5"),
     ("tf_keras", "RegNetY002", "keras"),
     ("keras", "ResNet50", "keras"),
-    ("keras", "ResNet50V2", "h5"),
-    ("keras", "VGG16", "h5"),
     ("keras", "Xception", "h5"),
 ]
 ALL = [
@@ -86,7 +78,7 @@ def _leaves(layer):
     )
 
 
-@pytest.mark.parametrize(("generation", "name", "file_format"), ONE_OF_EACH_FAMILY + ALL)
+@pytest.mark.parametrize(("generation", "name", "file_format"), QUICK + ALL)
 def test_architecture(generation, name, file_format, tmp_path):
     keras = GENERATIONS[generation]
     keras.backend.clear_session()
