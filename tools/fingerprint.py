@@ -48,8 +48,11 @@ def models() -> Iterator[tuple[str, fastinfer.Model]]:
         layers.Conv2D(64, 5, strides=2),
         layers.GlobalAveragePooling2D(),
     )
-    for name, model in (("wide", wide), ("image", image)):
-        for precision in ("float32", "int8", "bfloat16"):
+    x = keras.Input((40, 64))
+    y = layers.MultiHeadAttention(2, 32)(x, layers.LayerNormalization(axis=1)(x), use_causal_mask=True)
+    decoder = with_weights(keras.Model(x, layers.Dense(3)(y)))
+    for name, model in (("wide", wide), ("image", image), ("decoder", decoder)):
+        for precision in ("float32", "float64", "int8", "bfloat16"):
             yield f"{name} {precision}", fastinfer.from_keras(model, precision=precision)
     wide.set_weights([w * (abs(w) > 0.9 * abs(w).max()) for w in wide.get_weights()])
     yield "wide pruned", fastinfer.from_keras(wide)
@@ -58,7 +61,11 @@ def models() -> Iterator[tuple[str, fastinfer.Model]]:
 
 
 def chain(shape: tuple[int, ...], *layers: Any) -> Any:
-    model, rng = keras.Sequential([keras.Input(shape), *layers]), np.random.default_rng(0)
+    return with_weights(keras.Sequential([keras.Input(shape), *layers]))
+
+
+def with_weights(model: Any) -> Any:
+    rng = np.random.default_rng(0)
     model.set_weights([rng.uniform(0.1 if w.ndim == 1 else -1, 1, w.shape) for w in model.get_weights()])
     return model
 
