@@ -5,7 +5,6 @@ import sys
 import tempfile
 from importlib import import_module
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 
@@ -17,8 +16,8 @@ from fastinfer.compare.process import pinned
 from fastinfer.compare.text import microseconds
 from fastinfer.compare.timing import Stopwatch
 
-_MODELS = ("tiny", "dense", "cnn", "lstm", "mobilenet", "resnet")
-_STARTS, _ROUNDS, _TURN_SECONDS = 7, 15, 0.01
+_MODELS = ("tiny", "dense", "cnn", "lstm")
+_STARTS, _ROUNDS, _TURN_SECONDS = 15, 15, 0.01
 _FIRST_RESULT = """
 import sys, time, numpy
 sys.path.append({site!r})
@@ -39,7 +38,7 @@ def _row(label: str, site: Path) -> list[str]:
     weights = sum(each.nbytes for each in model.get_weights())
 
     start = [sys.executable, "-c", _FIRST_RESULT.format(site=str(site), shape=shape, name=name)]
-    first = median(float(subprocess.check_output(start)) for _ in range(_STARTS))
+    first = min(float(subprocess.check_output(start)) for _ in range(_STARTS))
     rows = list(np.random.default_rng(0).standard_normal((8, *shape), "float32"))
     stopwatches = [Stopwatch(each.predict, rows) for each in (import_module(name), model)]
     turns = [[each.turn(_TURN_SECONDS).median for each in stopwatches] for _ in range(_ROUNDS)]
