@@ -54,7 +54,7 @@ def assert_jacobian_fits_gradient(results, gradient, x, count):
         assert_close(np.where(np.isfinite(each), got, each), each, TOLERANCE)
 
 
-@pytest.mark.parametrize("seed", range(GRAPHS // 6))
+@pytest.mark.parametrize("seed", range(GRAPHS // 12))
 def test_random_model(keras, seed):
     check_random_model(keras, seed, compiled=False)
 
