@@ -17,12 +17,6 @@ with atheris.instrument_imports(
 ):
     import targets
 
-    import fastinfer.scoring.columns
-    import fastinfer.scoring.delimited
-    import fastinfer.scoring.json_records
-    import fastinfer.scoring.sources
-    import fastinfer.serve.http
-    import fastinfer.serve.tf_grpc  # noqa: F401
 
 target, seconds = sys.argv[1:]
 seen = set()

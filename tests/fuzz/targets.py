@@ -12,6 +12,7 @@ import json
 import struct
 import tempfile
 import zipfile
+from collections import ChainMap
 from functools import cache
 from pathlib import Path
 
@@ -223,11 +224,11 @@ def _no_weights():
 
 @cache
 def _server():
+    from fastinfer.serve.grpc_server import GrpcServer
     from fastinfer.serve.http import Application
     from fastinfer.serve.metrics import Metrics
     from fastinfer.serve.repository import Repository
     from fastinfer.serve.settings import Limits, ModelSource, Settings
-    from fastinfer.serve.tf_grpc import Services
 
     sources = (
         ModelSource("mixed", TESTS / "fuzz/mixed.keras"),
@@ -238,25 +239,28 @@ def _server():
     return (
         asyncio.new_event_loop(),
         Application(repository, metrics, settings),
-        Services(repository, metrics, settings),
+        dict(ChainMap(*GrpcServer(repository, metrics, settings).methods.values())),
     )
 
 
-class _Exchange:
-    """Stands for both the scope and the protocol of a request."""
+async def _over_grpc(method, data):
+    from fastinfer.serve.status import as_refusal
 
-    def __init__(self, path, headers, body):
-        self.method, self.path, self.body, self.status = "POST", path, body, None
-        self.headers = {"content-length": str(len(body)), **headers}
+    try:
+        await method(data)
+    except Exception as error:
+        _expect(as_refusal(error).code.http)
 
-    async def __call__(self):
-        return self.body
 
-    async def __aiter__(self):
-        yield self.body
+async def _over_rest(application, path, headers, body):
+    reply = application.answer(b"POST", path, {key.encode(): x.encode() for key, x in headers.items()}, body)
+    _expect((reply if isinstance(reply, tuple) else await reply)[0])
 
-    def response_bytes(self, status, headers, body):
-        self.status = status
+
+def _expect(status):
+    assert status in (200, 400, 404, 413, 501), status
+    if status != 200:
+        raise fastinfer.InputError("refused")
 
 
 def requests(choices):
@@ -291,11 +295,8 @@ def requests(choices):
         data = MESSAGES["PredictRequest"](model_spec={"name": "mixed"}, inputs=inputs).SerializeToString(
             deterministic=True
         )
-        loop.run_until_complete(
-            choices.of([services.predict] * 4 + [services.metadata, services.status])(
-                choices.damaged_bytes(data)
-            )
-        )
+        method = services[choices.of(["Predict"] * 4 + ["GetModelMetadata", "GetModelStatus"])]
+        loop.run_until_complete(_over_grpc(method, choices.damaged_bytes(data)))
         return
     tensors = [
         {"name": name, "datatype": kinds[name][0], "shape": [1, len(x[0])], "data": x}
@@ -335,13 +336,8 @@ def requests(choices):
     body = choices.damaged_bytes(text + tail) if how == 0 else text + tail
     if how == 1:
         headers["content-encoding"], body = "gzip", choices.damaged_bytes(gzip.compress(body, mtime=0))
-    exchange = _Exchange(
-        choices.damaged_bytes(path.encode()).decode(errors="replace") if how == 2 else path, headers, body
-    )
-    loop.run_until_complete(application.handle(exchange, exchange))
-    assert exchange.status in (200, 400, 404, 413, 501), exchange.status
-    if exchange.status != 200:
-        raise fastinfer.InputError("refused")
+    target = choices.damaged_bytes(path.encode()) if how == 2 else path.encode()
+    loop.run_until_complete(_over_rest(application, target, headers, body))
 
 
 @cache
