@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from fastinfer.cpu.plan import Plan
-from fastinfer.graph import ops
+from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.graph import toposort
 from fastinfer.graph.oracle import Array, Oracle
@@ -34,8 +34,8 @@ class Repacker:
             if _only_moves(x):
                 places[x] = replace(x, inputs=tuple(places[y] for y in x.inputs), dtype="int64")
                 continue
-            numbers = np.arange(count, count := count + np.prod(x.shape, dtype=int))
-            places[x] = ops.constant(numbers.reshape(x.shape), "int64")
+            numbers = np.arange(count, count := count + dims.fixed(dims.size(x.shape)))
+            places[x] = ops.constant(numbers.reshape(dims.concrete(x.shape, {})), "int64")
             self._sources.append(x)
         self._indices = np.zeros((offsets[-1] + plan.prefetch_margin) // self._dtype.itemsize, np.intp)
         for offset, indices in zip(offsets, Oracle().values([places[x] for x in constants]), strict=False):

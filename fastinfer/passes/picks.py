@@ -68,7 +68,8 @@ def _operand_axes(y: Tensor, axis: int) -> list[int | None] | None:
             return [order[axis]]
         case p.Reshape():
             ends = (dims.size(y.shape[:axis]), y.shape[axis])
-            return next(([i] for i, size in enumerate(source) if (dims.size(source[:i]), size) == ends), None)
+            same = [i for i, size in enumerate(source) if (dims.size(source[:i]), size) == ends]
+            return [same[0]] if same else None
     return None
 
 

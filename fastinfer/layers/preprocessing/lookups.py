@@ -68,7 +68,7 @@ def string_lookup(call: LayerCall, text: Any) -> Tensor:
     name, read = text.name, text.read_as_given or text.read
 
     def plain(tokens: NDArray[np.object_]) -> NDArray[np.int64]:
-        found = map(known.__getitem__, encoded(name, tokens).flat)
+        found = map(known.__getitem__, encoded(name, tokens).ravel().tolist())
         return np.fromiter(found, np.int64, tokens.size).reshape(tokens.shape)
 
     number = TokenNumberer(

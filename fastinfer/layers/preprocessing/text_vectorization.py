@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import string
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -93,10 +94,12 @@ def text_vectorization(call: LayerCall, inputs: Any) -> Tensor:
         return feeds.computed(text.name, (text.shape[0], *shape), dtype, read)
 
     if vocabulary.mode == "int":
-        return feed([length], "int64", lambda *rows: _padded(*rows, length, name))
+        return feed([length], "int64", partial(_padded, length=length, name=name))
     if vocabulary.depth <= _WIDEST_COUNTED:
         return weigh(
-            call, vocabulary, feed([vocabulary.depth], vocabulary.dtype, lambda *x: _counted(*x, vocabulary))
+            call,
+            vocabulary,
+            feed([vocabulary.depth], vocabulary.dtype, partial(_counted, vocabulary=vocabulary)),
         )
     tally = feed([2, feeds.open_size()], "int64", _tallied)
     ids, counts = (ops.index(tally, [slice(None), i]) for i in range(2))
