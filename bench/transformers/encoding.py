@@ -119,7 +119,7 @@ def agreement(folder: Path) -> Iterator[list[str]]:
     def logits(predict: peers.Predict) -> Any:
         return np.concatenate([predict({"token_ids": x, "padding_mask": np.ones_like(x)}) for x in rows])
 
-    load = partial(fastinfer.load, folder / "exported")
+    load = partial(fastinfer.from_keras, models.distilbert())
     exact = logits(load().predict)
     for name, predict in {
         "fastinfer, int8": load(precision="int8").predict,
