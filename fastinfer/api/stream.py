@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -61,11 +63,19 @@ class Stepper:
         weights, piece = pipeline.weights_for(lowered), streamed(lowered.graph)
         engine = Build.of(piece.graph, weights, pipeline.build.options).engine(weights)
         assert isinstance(engine, CpuEngine)
-        known = {str(TOTAL), str(dims.BATCH)}
+        known = {str(TOTAL)}
         limits = [
             x for x in piece.limits if dims.symbols_in(x.requirement.left, x.requirement.right) <= known
         ]
         return Stepper(lowered, piece, weights, engine, [x.checked() for x in limits])
+
+    @cached_property
+    def most_steps(self) -> int:
+        """Up to there, all limits hold. The compiled code tests them too, so this only serves the message."""
+        return bisect_left(range(1, 1 << 30), True, key=lambda total: bool(self.excess(total)))
+
+    def excess(self, total: int) -> str | None:
+        return next(filter(None, (x.violation({str(TOTAL): total}) for x in self.limits)), None)
 
     def initial_state(self, rows: int) -> list[Array]:
         values = Oracle(self.weights, symbols={str(dims.BATCH): rows}).values(self.streamed.initial)
@@ -85,6 +95,9 @@ class Stream:
         is_simple = is_simple and bool(stepper.streamed.initial) and not stepper.streamed.counts_steps
         self._simple_rank = len(flatten(ports)[0].shape) - 1 if is_simple else None
         self._has_steps = stepper.streamed.has_steps
+        self._keys = sorted(ports) if isinstance(ports, dict) else [port.name for port in flatten(ports)]
+        self._last_given: list[Any] | None = None
+        self._was_single = False
 
     def step(self, x: Any) -> Any:
         """The results for one more step, `(batch, features)`, or block, `(batch, steps, features)`."""
@@ -97,15 +110,7 @@ class Stream:
 
     def _step_any(self, x: Any) -> Any:
         lowered = self._stepper.lowered
-        ports = flatten(lowered.inputs)
-        # Against the shapes of one step, or the rows in `[x]` would be taken for the steps of one row.
-        of_one_step = map_structure(lambda port: replace(port, shape=(None, *port.shape[2:])), lowered.inputs)
-        given = [
-            as_array(port.name, item) for port, item in zip(ports, match_inputs(of_one_step, x), strict=True)
-        ]
-        is_single = all(item.ndim == len(port.shape) - 1 for item, port in zip(given, ports, strict=True))
-        blocks = [item[:, None] for item in given] if is_single else given
-        arrays = arrays_for(ports, blocks)
+        arrays, is_single = self._as_they_are(x) or self._converted(x)
         if len({array.shape[1] for array in arrays}) > 1 or not len(arrays[0]):
             raise InputError("all inputs must have the same number of steps, and at least one row")
         results = self._advance(arrays)
@@ -119,14 +124,35 @@ class Stream:
         )
         return shaped[0] if isinstance(shaped, list) and len(shaped) == 1 else shaped
 
+    def _as_they_are(self, x: Any) -> tuple[list[Array], bool] | None:
+        """Like `_converted`, for the usual call: arrays of the shapes and dtypes that the last one had."""
+        given = [x.get(key) for key in self._keys] if type(x) is dict else x if type(x) is list else [x]
+        if [type(each) is np.ndarray and (each.shape, each.dtype) for each in given] != self._last_given:
+            return None
+        return ([each[:, None] for each in given], True) if self._was_single else (given, False)
+
+    def _converted(self, x: Any) -> tuple[list[Array], bool]:
+        """A block for each input, and whether they were given as single steps."""
+        inputs = self._stepper.lowered.inputs
+        ports = flatten(inputs)
+        # Against the shapes of one step, or the rows in `[x]` would be taken for the steps of one row.
+        of_one_step = map_structure(lambda port: replace(port, shape=(None, *port.shape[2:])), inputs)
+        items = match_inputs(of_one_step, x)
+        given = [as_array(port.name, item) for port, item in zip(ports, items, strict=True)]
+        is_single = all(item.ndim == len(port.shape) - 1 for item, port in zip(given, ports, strict=True))
+        blocks = [item[:, None] for item in given] if is_single else given
+        arrays = arrays_for(ports, blocks)
+        if [each.shape for each in arrays] == [each.shape for each in blocks]:
+            self._last_given, self._was_single = [(each.shape, each.dtype) for each in given], is_single
+        return arrays, is_single
+
     def _advance(self, arrays: list[Array]) -> list[Array]:
         stepper, (rows, count) = self._stepper, arrays[0].shape[:2]
         piece, total = stepper.streamed, self._steps + count
         if self._state is not None and (piece.initial or piece.counts_steps) and rows != self._rows:
             raise InputError(f"the stream has the state of {self._rows} rows, not {rows}: reset it first")
-        for limit in self._stepper.limits:
-            if problem := limit.violation({str(TOTAL): total, str(dims.BATCH): rows}):
-                raise InputError(f"the stream cannot go on to step {total}: {problem}")
+        if total > stepper.most_steps:
+            raise InputError(f"the stream cannot go on to step {total}: {stepper.excess(total)}")
         inputs = [*arrays, *(stepper.initial_state(rows) if self._state is None else self._state)]
         if not piece.counts_steps:
             results = stepper.engine.run(inputs)
