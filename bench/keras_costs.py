@@ -28,7 +28,8 @@ def costs(sweep: Sequence[Row]) -> Table:
         if first and last:
             per_row = (last - first) / (largest.batch - smallest.batch)
             overtakes = MISSING if engine == "numpy" else _overtaking(sweep, engine)
-            lines.append([ENGINES[engine].title, work, microseconds(first), figure(per_row * 1e9), overtakes])
+            slope = figure(per_row * 1e9) if per_row > 0 else "lost in the noise"
+            lines.append([ENGINES[engine].title, work, microseconds(first), slope, overtakes])
     header = ["Way to call", "Each call", f"µs at batch {smallest.batch}", "ns for each further row"]
     return Table([*header, "Faster than NumPy"], "<<>><", lines)
 
