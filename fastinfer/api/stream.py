@@ -126,6 +126,7 @@ class Stream:
 
     def _as_they_are(self, x: Any) -> tuple[list[Array], bool] | None:
         """Like `_converted`, for the usual call: arrays of the shapes and dtypes that the last one had."""
+        given: list[Any]
         given = [x.get(key) for key in self._keys] if type(x) is dict else x if type(x) is list else [x]
         if [type(each) is np.ndarray and (each.shape, each.dtype) for each in given] != self._last_given:
             return None
@@ -142,7 +143,7 @@ class Stream:
         is_single = all(item.ndim == len(port.shape) - 1 for item, port in zip(given, ports, strict=True))
         blocks = [item[:, None] for item in given] if is_single else given
         arrays = arrays_for(ports, blocks)
-        if [each.shape for each in arrays] == [each.shape for each in blocks]:
+        if [(each.shape, each.dtype) for each in arrays] == [(each.shape, each.dtype) for each in blocks]:
             self._last_given, self._was_single = [(each.shape, each.dtype) for each in given], is_single
         return arrays, is_single
 
