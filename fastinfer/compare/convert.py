@@ -18,7 +18,7 @@ from fastinfer.compare.keras_models import load_keras, load_tf_keras
 from fastinfer.compare.spellings import RESPELLED_CLASSES, erf_gelu, load_respelled
 from fastinfer.util.nest import flatten
 
-REVISION = 2  # part of the key of stored conversions: raise it when they would come out differently
+REVISION = 3  # part of the key of stored conversions: raise it when they would come out differently
 
 _RECURRENT = frozenset({"LSTM", "GRU", "SimpleRNN"})
 _ONNX_OPSET = 18

@@ -23,6 +23,10 @@ def load_respelled(case: Case) -> Any:
     for layer in model._flatten_layers():
         if call := calls.get(type(layer).__name__):
             layer.call = partial(call, layer)
+        elif (
+            type(layer).__name__ == "Conv2D" and layer.groups == layer.filters and layer.kernel.shape[2] == 1
+        ):
+            layer.convolution_op = partial(_depthwise, layer)
     return model
 
 
@@ -31,6 +35,14 @@ def erf_gelu(x: Any) -> Any:
     import tensorflow as tf
 
     return x * (tf.math.erf(x / math.sqrt(2)) + 1.0) * 0.5
+
+
+def _depthwise(layer: Any, x: Any, kernel: Any) -> Any:
+    """A Conv2D with a group for each channel, as ConvNeXt has. Keras hides it in a function for XLA."""
+    import tensorflow as tf
+
+    filters, strides = tf.transpose(kernel, [0, 1, 3, 2]), [1, *layer.strides, 1]
+    return tf.nn.depthwise_conv2d(x, filters, strides, layer.padding.upper(), dilations=layer.dilation_rate)
 
 
 def _layer_normalization(layer: Any, x: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -88,8 +89,8 @@ def relative_error(results: list[Array], expected: list[Array]) -> float:
 
 
 def describe(problem: Exception) -> str:
-    """Shortens an error to one line, since a converter's message can run to pages."""
-    text = " ".join(str(problem).split())[:200]
+    """Shortens an error to one line without folders, since a converter's message can run to pages."""
+    text = re.sub(r"(?<!\S)(/[^/\s]+)+/", "", " ".join(str(problem).split()))[:200]
     return text if isinstance(problem, Declined) else f"{type(problem).__name__}: {text}"
 
 

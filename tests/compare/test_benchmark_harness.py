@@ -168,6 +168,23 @@ def test_the_forms_made_for_converters_are_the_same_model(keras3, keras2, tmp_pa
     assert_close(keras_result(load(case), x), keras_result(model, x))
 
 
+def test_a_group_for_each_channel_is_respelled_as_a_depthwise_convolution(keras3, tmp_path):
+    layer = keras3.layers.Conv2D(4, 3, padding="same", groups=4)
+    model = randomize(keras3.Sequential([keras3.Input((5, 6, 4)), layer]))
+    case = case_of(model, tmp_path)
+    (x,) = case.pool()[0]
+    function = convert.traced(case, load_respelled(case))
+    assert_close(function(x)[0].numpy(), keras_result(model, x))
+    assert "DepthwiseConv2dNative" in {
+        x.type for x in function.get_concrete_function().graph.get_operations()
+    }
+
+
+def test_a_peers_error_is_reported_without_the_folders_of_this_machine():
+    error = ValueError("cannot load /home/ada/.cache/model.onnx\nof 1/2 the size")
+    assert worker.describe(error) == "ValueError: cannot load model.onnx of 1/2 the size"
+
+
 @pytest.mark.slow
 def test_every_installed_engine_gives_the_results_of_keras(keras3, case, tmp_path):
     installed = [
