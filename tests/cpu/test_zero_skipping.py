@@ -1,5 +1,7 @@
 """Products that skip the zeros of their input give the results of those that do not."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from native import Fenced, Sketch, every_isa, planned
@@ -10,7 +12,7 @@ from fastinfer.cpu.target import runnable_targets
 from fastinfer.graph import dims, ops
 from fastinfer.passes import Guards
 
-needs_avx2 = pytest.mark.skipif("avx2" not in runnable_targets(), reason="only AVX2 skips zeros in batches")
+in_batches = pytest.mark.parametrize("isa", [x for x in runnable_targets() if x.startswith("avx")])
 
 
 @pytest.fixture(autouse=True)
@@ -24,9 +26,11 @@ def products(plan):
     return [x.kernel.op.core for x in plan.launches() if isinstance(x.kernel.op.core, Tiled)]
 
 
-def assert_skipping_changes_no_bit(s, outputs, cases, monkeypatch, precision="float32"):
+def assert_skipping_changes_no_bit(isa, s, outputs, cases, monkeypatch, precision="float32"):
     def compiled():
-        graph, target = s.graph(*outputs), runnable_targets()["avx2"]
+        graph, target = s.graph(*outputs), runnable_targets()[isa]
+        # Products of pairs of bfloat16 do not skip.
+        target = replace(target, features=tuple(x for x in target.features if x != "avx512bf16"))
         return Fenced(planned(graph, Guards(s.weights), target, True, precision), s.weights)
 
     skipping = compiled()
@@ -42,30 +46,30 @@ def assert_skipping_changes_no_bit(s, outputs, cases, monkeypatch, precision="fl
                     np.testing.assert_array_equal(got, want)
 
 
-@needs_avx2
+@in_batches
 @pytest.mark.parametrize(("depth", "precision"), [(37, "float32"), (128, "float32"), (331, "bfloat16")])
-def test_dense_batches(depth, precision, monkeypatch):
+def test_dense_batches(isa, depth, precision, monkeypatch):
     s = Sketch()
     x = ops.maximum(s.input(depth), 0)
-    outputs = [ops.matmul(x, s.weight(depth, n)) + s.weight(n) for n in (65, 75, 200)]
+    outputs = [ops.matmul(x, s.weight(depth, n)) + s.weight(n) for n in (129, 147, 200)]
     outputs.append(ops.tanh(ops.matmul(x, s.weight(depth, 200))) * outputs[-1])
     cases = [{"n": n} for n in (2, 3, 7, 96, 97, 401)]
-    assert_skipping_changes_no_bit(s, outputs, cases, monkeypatch, precision)
+    assert_skipping_changes_no_bit(isa, s, outputs, cases, monkeypatch, precision)
 
 
-@needs_avx2
+@in_batches
 @pytest.mark.parametrize("size", [(9, 14), ("h", "w")])
-def test_convolutions(size, monkeypatch):
+def test_convolutions(isa, size, monkeypatch):
     s = Sketch()
     x = ops.clip(s.input(*size, 70), 0, 6)
     outputs = [
-        ops.conv(x, s.weight(3, 3, 70, 64), (1, 1), (1, 1), "same") + s.weight(64),
+        ops.conv(x, s.weight(3, 3, 70, 128), (1, 1), (1, 1), "same") + s.weight(128),
         ops.conv(x, s.weight(1, 1, 70, 130), (2, 2), (1, 1)),
-        ops.conv(ops.slice_axis(x, 3, None, None, -2), s.weight(2, 2, 35, 70), (1, 2), (2, 1)),
-        ops.conv(ops.pool("max", x, (1, 2), (1, 2), "valid"), s.weight(1, 1, 70, 72), (1, 1), (1, 1)),
+        ops.conv(ops.slice_axis(x, 3, None, None, -2), s.weight(2, 2, 35, 134), (1, 2), (2, 1)),
+        ops.conv(ops.pool("max", x, (1, 2), (1, 2), "valid"), s.weight(1, 1, 70, 400), (1, 1), (1, 1)),
     ]
     cases = [{"n": 1, "h": 3, "w": 4}, {"n": 5, "h": 8, "w": 19}]
-    assert_skipping_changes_no_bit(s, outputs, cases, monkeypatch)
+    assert_skipping_changes_no_bit(isa, s, outputs, cases, monkeypatch)
 
 
 @every_isa
@@ -91,12 +95,12 @@ def test_one_row_of_a_large_model(backend, depth):
     s.check(backend, outputs, {"n": 1})
 
 
-@needs_avx2
+@in_batches
 @pytest.mark.parametrize("rows", [1, 40])
-def test_weights_of_zeros_are_not_read_and_nan_is_not_a_zero(rows):
+def test_weights_of_zeros_are_not_read_and_nan_is_not_a_zero(isa, rows):
     s = Sketch()
-    y = ops.matmul(ops.maximum(s.input(100), 0), s.weight(100, 64))
-    plan = planned(s.graph(y), Guards(s.weights), runnable_targets()["avx2"])
+    y = ops.matmul(ops.maximum(s.input(100), 0), s.weight(100, 128))
+    plan = planned(s.graph(y), Guards(s.weights), runnable_targets()[isa])
     [x] = s.random_inputs(n=rows)
     x[:, 55] = 0
     s.weights[0][55] = np.nan  # behind the guards' back

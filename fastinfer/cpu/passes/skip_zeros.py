@@ -18,7 +18,7 @@ from fastinfer.passes import Guards
 _MIN_CHANNELS = 32
 _DEEPEST_LIST = 16384  # one row lists its positions on the stack
 _MIN_COLUMNS = 48  # with fewer, a step costs no more than finding out that it can be skipped
-_MIN_COLUMNS_FOR_MANY = 64  # with fewer, each step of a row waits for the one before
+_MIN_VECTORS = 8  # of a row among many; with fewer, each step waits for the one before
 _LARGE = 1 << 16  # weights; with fewer, it does not pay to look for zeros in the model's inputs
 
 
@@ -47,8 +47,8 @@ def _skipping(y: Tensor, core: Tiled, guards: Guards, target: Target) -> Tiled:
     if channels < _MIN_CHANNELS or columns < _MIN_COLUMNS or not (is_rectified or is_large_input):
         return core
     in_one = x.shape[:-1] == (dims.BATCH,) and channels <= _DEEPEST_LIST
-    # The blocks fit AVX2's vectors to a cache of 32 KB. With AVX-512's, tiles are as quick.
-    in_many = target.isa == "avx2" and x.dtype == "float32" and columns >= _MIN_COLUMNS_FOR_MANY
+    is_wide = columns >= _MIN_VECTORS * target.lanes("float32")
+    in_many = target.isa in ("avx2", "avx512") and x.dtype == "float32" and is_wide
     # Zero times infinity is NaN, so only finite weights may be skipped.
     if not ((in_one or in_many) and all(guards.assume(abs(w) < math.inf) for w in _sources(panels))):
         return core

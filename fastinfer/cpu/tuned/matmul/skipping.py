@@ -25,7 +25,8 @@ from fastinfer.cpu.vector import Index, Pointer, Value, Variable, join
 from fastinfer.graph import dims
 
 _LONGEST_BLOCK = 64  # steps of the depth: the bits of a word
-_MAX_SUMS = 12  # vectors; with AVX2's, a block of weights has 24 KB
+_BLOCK_BYTES = 24 << 10  # of weights, in a level-1 cache of 32 KB
+_MAX_SUMS = 12  # vectors
 _MAX_ROWS = 96  # in a chunk, whose sums are on the stack
 _MIN_ROWS = 24  # in a thread's strip, to repay loading the weights
 _SAMPLED_ROWS = 4
@@ -35,10 +36,11 @@ def skipping_zeros(product: Product) -> None:
     code, tile, panel_count = product.code, product.op.tile, dims.fixed(product.panel_count)
     groups = -(-panel_count // (_MAX_SUMS // tile.vectors))
     joined = -(-panel_count // groups)
-    blocks = _Blocks(product)
+    blocks = _Blocks(product, _BLOCK_BYTES // (joined * product.row_bytes))
     spilled = code.local_array(product.dtype, _MAX_ROWS * joined * tile.width)
+    fewest = 3 if code.target.isa == "avx512" else 0  # there, a tile of two rows is as quick
     for group, begin, end in _tasks(product, groups):
-        for is_sparse in code.if_else(blocks.have_enough_zeros(begin, end)):
+        for is_sparse in code.if_else((end - begin >= fewest) & blocks.have_enough_zeros(begin, end)):
             if is_sparse:
                 for panel in product.panel(0, group, joined):
                     _row_by_row(product, panel, blocks, spilled, begin, end)
@@ -72,10 +74,10 @@ def _tasks(product: Product, groups: int) -> Iterator[tuple[Value, Value, Value]
 class _Blocks:
     """Cuts the depth's innermost axis into blocks of one length. The last moves back to fit."""
 
-    def __init__(self, product: Product) -> None:
+    def __init__(self, product: Product, longest: int) -> None:
         self._product, self._code = product, product.code
         self._run, self.stride = dims.fixed(product.depth.sizes[-1]), product.depth.strides[0][-1]
-        self._in_run = -(-self._run // _LONGEST_BLOCK)
+        self._in_run = -(-self._run // min(longest - longest % product.lanes, _LONGEST_BLOCK))
         self.length = min(dims.fixed(dims.round_up(-(-self._run // self._in_run), product.lanes)), self._run)
         self.count = dims.fixed(product.depth.count) // self._run * self._in_run
 
@@ -96,8 +98,8 @@ class _Blocks:
                 return self._code.constant(0, start.dtype, lanes)
             return (start + i * self.stride).load(lanes, min(self.length - i, lanes), self.stride)
 
-        for first in range(0, self.length, 4 * lanes):
-            word |= join([load(first + i * lanes) for i in range(4)]).differs(0).bits() << first
+        for first in range(0, self.length, 32):
+            word |= join([load(i) for i in range(first, first + 32, lanes)]).differs(0).bits() << first
         return word
 
     def have_enough_zeros(self, begin: Value, end: Value) -> Value:
