@@ -134,7 +134,7 @@ def _variants(graphs: Optimized, target: Target, weight_bytes: int) -> tuple[lis
     general = Variant.of(graphs.general)
     if not rows_are_independent(graphs.after[one_kernel_each]):  # packing hides where the rows are
         return [general], None
-    block = work.block_rows(general.memory, weight_bytes)
+    block = work.block_rows(general.program, general.memory, weight_bytes)
     if any(isinstance(x.kernel.op.core, Sparse) for x in general.program.launches()):
         block = _in_whole_tiles(block, tile_height(target))
     elif transposed := graphs.after.get(across_rows):
@@ -142,7 +142,7 @@ def _variants(graphs: Optimized, target: Target, weight_bytes: int) -> tuple[lis
         return [bulk, replace(general, max_rows=ROWS - 1)], 4 * ROWS
     if looped := graphs.after.get(stepwise):
         general, bulk = replace(general, max_rows=dims.minimum(block, MIN_ROWS - 1)), Variant.of(looped)
-        block = dims.maximum(work.block_rows(bulk.memory, weight_bytes), MIN_ROWS)
+        block = dims.maximum(work.block_rows(bulk.program, bulk.memory, weight_bytes), MIN_ROWS)
         return [replace(bulk, min_rows=MIN_ROWS, max_rows=block), general], block
     return [replace(general, max_rows=block)], block
 
