@@ -18,6 +18,7 @@ from fastinfer.graph.formula import Formula, Term
 
 # Minimax fits, lowest power first.
 _EXP = (0.499999982, 0.166665437, 0.0416671997, 0.0083665142, 0.00138825229)  # (exp(r) - 1 - r) / r²
+_EXP2 = (1.0, 0.693151312, 0.24016445, 0.0557999139, 0.00901702925, 0.00186713057)  # 2ˣ, from 0 to 1
 _ATANH = (0.333333882, 0.199887634, 0.149360786)  # (atanh(s) - s) / s³, in s²
 _TANH = (  # tanh(x) / x up to 9, as a ratio of polynomials in x²
     (1.0, 0.133810184, 0.00349557956, 2.0608942e-05, 1.33544718e-08),
@@ -124,6 +125,21 @@ def exp_of_negative(x: Value) -> Value:
     rounded, fraction = _split_exp(x.at_least(-88))
     power = (rounded.view("int32") + 127 << 23).view("float32")  # 0 below -87.7
     return power.fma(fraction, power)
+
+
+def attention_weight(x: Value) -> Value:
+    """A cheaper `exp_of_negative` yet. Its error is within 3e-7 of the largest result, 1, and not of each."""
+    if x.dtype != "float32" or x.code.target.isa != "avx512" or x.lanes % 16:
+        return exp_of_negative(x)
+
+    def power_of_two(t: Value) -> Value:
+        whole = [t, "i16 -1", "i32 4"]  # all lanes; the current rounding
+        # t less its floor, which is 0 for an infinity.
+        fraction = t.code.external("llvm.x86.avx512.mask.reduce.ps.512", [t, "i32 9", *whole], t.dtype, 16)
+        scaled = [polynomial(fraction, _EXP2), t, *whole]  # by 2 to the floor of t
+        return t.code.external("llvm.x86.avx512.mask.scalef.ps.512", scaled, t.dtype, 16)
+
+    return join([power_of_two(t) for t in (x * (1 / math.log(2))).split(16)])
 
 
 def _floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:

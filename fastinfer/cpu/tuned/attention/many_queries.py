@@ -16,7 +16,8 @@ from collections.abc import Sequence
 
 from fastinfer.cpu.tiling import IN_FLIGHT
 from fastinfer.cpu.tuned.attention.head import Head, row_of
-from fastinfer.cpu.tuned.context import Row, strip_mine
+from fastinfer.cpu.tuned.context import Array, Row, strip_mine
+from fastinfer.cpu.tuned.matmul.product import CACHE_LINE
 from fastinfer.cpu.vector import Index, Pointer, Value, math, transposed
 from fastinfer.graph import dims
 from fastinfer.graph.formula import Formula
@@ -162,11 +163,13 @@ class ManyQueries:
         for i in code.loop(0, count):
             place = self.scores + i * width
             logits = place.load(width)
-            powers = math.exp_of_negative(logits - self.largest.value)
+            powers = math.attention_weight(logits - self.largest.value)
             self.total.value += powers
             if op.factor:
                 powers *= math.evaluate(code, op.factor, [logits, *self._terms(first + i)], width)
             place.store(powers)
+            _prefetch(self.head.values, first + i)
+            _prefetch(self.head.keys, code.minimum(first + i + _BLOCK, self.length - 1))
         return shrink
 
     def _transpose_queries(self) -> None:
@@ -197,3 +200,10 @@ class ManyQueries:
 def _store_lines(start: Pointer, stride: int, lines: Sequence[Value]) -> None:
     for i, line in enumerate(lines):
         (start + i * stride).store(line)
+
+
+def _prefetch(matrix: Array, row: Index) -> None:
+    """A head's rows lie far apart, among those of the other heads, and the CPU does not foresee them."""
+    if matrix.strides[1] == 1:
+        for column in range(0, dims.fixed(matrix.shape[1]), CACHE_LINE // matrix.layout.itemsize):
+            row_of(matrix, row).at(column).prefetch(level=2)
