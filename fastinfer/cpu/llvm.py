@@ -14,7 +14,7 @@ from fastinfer.runtime.loader import NOT_EXECUTABLE
 from fastinfer.util import debug
 
 # No more is needed: the kernels have already chosen their vectors, tiles and unrolling.
-_CLEANUP_PASSES = ("sroa", "new_gvn", "instruction_combine", "simplify_cfg", "loop_rotate", "simplify_cfg")
+_CLEANUP_PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate", "simplify_cfg")
 
 # When it loads code, LLVM writes down the address of each C function called, but reserves no memory for them.
 # One writable variable makes it reserve a page, which has room for hundreds.

@@ -74,7 +74,7 @@ class Builder:
         self._lines.append(instruction)
 
     def assign(self, instruction: str) -> str:
-        # LLVM would merge repeats too, but in a loop its time and memory grow with their number squared.
+        # Merging repeats here spares LLVM its slowest pass.
         if instruction in self._computed:
             return self._computed[instruction]
         ref = f"%v{next(self._numbers)}"
