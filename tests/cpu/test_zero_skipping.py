@@ -58,8 +58,20 @@ def test_dense_batches(isa, depth, precision, monkeypatch):
 
 
 @in_batches
+@pytest.mark.parametrize("length", [14, "w"])
+def test_sequences(isa, length, monkeypatch):
+    s = Sketch()
+    x = ops.maximum(s.input(length, 70), 0)
+    outputs = [
+        ops.conv(x, s.weight(3, 70, 128), (1,), (2,), "same") + s.weight(128),
+        ops.conv(ops.slice_axis(x, 2, None, None, -2), s.weight(2, 35, 400), (2,), (1,)),
+    ]
+    assert_skipping_changes_no_bit(isa, s, outputs, [{"n": 1, "w": 2}, {"n": 9, "w": 19}], monkeypatch)
+
+
+@pytest.mark.skipif("avx2" not in runnable_targets(), reason="only AVX2 skips the zeros of images")
 @pytest.mark.parametrize("size", [(9, 14), ("h", "w")])
-def test_convolutions(isa, size, monkeypatch):
+def test_convolutions(size, monkeypatch):
     s = Sketch()
     x = ops.clip(s.input(*size, 70), 0, 6)
     outputs = [
@@ -69,7 +81,7 @@ def test_convolutions(isa, size, monkeypatch):
         ops.conv(ops.pool("max", x, (1, 2), (1, 2), "valid"), s.weight(1, 1, 70, 400), (1, 1), (1, 1)),
     ]
     cases = [{"n": 1, "h": 3, "w": 4}, {"n": 5, "h": 8, "w": 19}]
-    assert_skipping_changes_no_bit(isa, s, outputs, cases, monkeypatch)
+    assert_skipping_changes_no_bit("avx2", s, outputs, cases, monkeypatch)
 
 
 @every_isa

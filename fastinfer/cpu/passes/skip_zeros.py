@@ -48,7 +48,9 @@ def _skipping(y: Tensor, core: Tiled, guards: Guards, target: Target) -> Tiled:
         return core
     in_one = x.shape[:-1] == (dims.BATCH,) and channels <= _DEEPEST_LIST
     is_wide = columns >= _MIN_VECTORS * target.lanes("float32")
-    in_many = target.isa in ("avx2", "avx512") and x.dtype == "float32" and is_wide
+    # With AVX-512, the many kernels of an image network would gain 6% and take half as long again to compile.
+    suits_cpu = target.isa == "avx2" or (target.isa == "avx512" and y.rank < 4)
+    in_many = suits_cpu and x.dtype == "float32" and is_wide
     # Zero times infinity is NaN, so only finite weights may be skipped.
     if not ((in_one or in_many) and all(guards.assume(abs(w) < math.inf) for w in _sources(panels))):
         return core
