@@ -38,7 +38,7 @@ def index(x: Tensor, key: Sequence[Dim | slice | EllipsisType | None]) -> Tensor
 
 def _pick(x: Tensor, axis: int, position: Dim) -> Tensor:
     message = f"index {position} is out of range for axis {axis}"
-    if isinstance(position, int) and position < 0:
+    if dims.surely_at_least(-position, 1):
         position = x.shape[axis] + position
     x = require(require(x, position, ">=", 0, message), x.shape[axis], ">=", position + 1, message)
     start = [position if i == axis else 0 for i in range(x.rank)]

@@ -70,7 +70,7 @@ def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
 
 
 def slice_axis(x: Tensor, axis: int, start: Dim | None, stop: Dim | None, step: int = 1) -> Tensor:
-    """`x[start:stop:step]` along one axis, by Python's rules. A symbolic bound must not be negative."""
+    """`x[start:stop:step]` along one axis, by Python's rules. A symbolic bound must keep its sign."""
     axis = normal_axis(axis, x.rank)
     if step == 0:
         raise ShapeError("a slice's step cannot be 0")
@@ -81,7 +81,7 @@ def slice_axis(x: Tensor, axis: int, start: Dim | None, stop: Dim | None, step: 
         nonlocal x
         if bound is None:
             return default
-        if isinstance(bound, int) and bound < 0:
+        if dims.surely_at_least(-bound, 1):
             return dims.maximum(length + bound, low)
         x = require(x, bound, ">=", 0, "a slice bound that depends on the input's size is negative")
         return dims.minimum(bound, high)

@@ -131,6 +131,11 @@ def _step(x: Tensor, operands: list[_Values]) -> Any:
             return operands[0].reshape(shape)
         case p.Concat(axis):
             return np.concatenate(operands, axis)
+        case p.Pad(before, value) if not dims.symbols_in(*before):
+            padded = np.full(shape, np.array(value, x.dtype).item(), object)
+            corners = zip(map(dims.fixed, before), operands[0].shape, strict=True)
+            padded[tuple(slice(start, start + size) for start, size in corners)] = operands[0]
+            return padded
         case p.Check():
             return None if operands[1].any() else operands[0]
         case p.Require():
@@ -138,6 +143,8 @@ def _step(x: Tensor, operands: list[_Values]) -> Any:
     if not any(isinstance(value, _OPEN) for values in operands for value in values.flat):
         return _compute(x, operands)
     match x.op:
+        case p.Elementwise("where") if not any(isinstance(each, _OPEN) for each in operands[0].flat):
+            return np.where(operands[0].astype(bool), *operands[1:])
         case p.Elementwise(function) if x.is_float or x.inputs[0].is_float:
             values = np.array(
                 np.frompyfunc(partial(_on_ratios, function, x.dtype), len(operands), 1)(*operands)
@@ -147,6 +154,10 @@ def _step(x: Tensor, operands: list[_Values]) -> Any:
             return np.frompyfunc(_ON_DIMS[function], len(operands), 1)(*operands)
         case p.Reduce("sum" | "prod" as kind, count):
             return (np.sum if kind == "sum" else np.prod)(operands[0], tuple(range(-count, 0)))
+        case p.Reduce("max" | "min" as kind, 1) if x.dtype in _SIZE_DTYPES:
+            return np.frompyfunc(dims.maximum if kind == "max" else dims.minimum, 2, 1).reduce(
+                operands[0], -1
+            )
         case p.View() | p.Gather() if not any(
             isinstance(i, Symbolic) for each in operands[1:] for i in each.flat
         ):

@@ -134,6 +134,16 @@ def stack(scope: Scope, node: Node, elements: TensorList, element_shape: Tensor)
     return settled(scope, elements, element_shape).stack()
 
 
+@kernel("TensorListConcatV2")
+def concatenate(
+    scope: Scope, node: Node, elements: TensorList, element_shape: Tensor, leading_sizes: Tensor
+) -> list[Tensor]:
+    whole = settled(scope, elements, element_shape).stack()
+    count, length, *rest = whole.shape
+    lengths = ops.broadcast_to(ops.cast(length, "int64"), (count,))
+    return [ops.reshape(whole, (count * length, *rest)), lengths]
+
+
 @kernel("TensorListLength")
 def length(scope: Scope, node: Node, elements: TensorList) -> Tensor:
     return ops.cast(settled(scope, elements).count, "int32")

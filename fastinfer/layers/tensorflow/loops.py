@@ -7,7 +7,7 @@ tested in each step, and the variables are held from the step in which it fails.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -220,7 +220,7 @@ def _scanned(loop: _Loop, count: Dim, may_stop: bool) -> list[Any]:
     finals, histories = scans.close(steps, following, [each.element for each in writes.values()])
     if is_checked:
         scope.assertions.append(Assertion(ops.equal(finals[-1], 0), "an assertion in a loop does not hold"))
-    results: dict[int, Any] = dict(zip(carried, finals, strict=False))
+    results = {i: _holding(loop.initial[i], x) for i, x in zip(carried, finals, strict=False)}
     for (i, write), history in zip(writes.items(), histories, strict=True):
         results[i] = _written(loop.initial[i], write, count, *history)
     return loop.at_step(finals[len(carried)] if may_stop else count, results)
@@ -231,21 +231,29 @@ def _step(loop: _Loop, steps: Steps, may_stop: bool) -> tuple[list[int], list[Te
     initial = loop.initial
     if not all(isinstance(initial[i], Tensor | TensorList) for i in loop.others):
         raise Refusal("a loop that changes strings or complex numbers must have a small, fixed count")
-    carried = [i for i in loop.others if isinstance(initial[i], Tensor)]
-    now: dict[int, Any] = {
-        i: steps.carry(initial[i]) if i in carried else Recording(initial[i]) for i in loop.others
-    }
-    values, is_running = loop.at_step(steps.number, now), None
+    now = {i: steps.carry(x) for i in loop.others if isinstance(x := _held(initial[i]), Tensor)}
+    carried = list(now)
+    given = {i: _holding(initial[i], now[i]) if i in now else Recording(initial[i]) for i in loop.others}
+    values, is_running = loop.at_step(steps.number, given), None
     if may_stop:
         taken = steps.carry(ops.constant(0, "int64"))
         is_running = loop.test(values, ops.equal(taken, steps.number))
     after = loop.advance(values, is_running)
-    following = [_same_shape(after[i], now[i]) for i in carried]
+    following = [_same_shape(_held(after[i]), now[i]) for i in carried]
     writes = {i: _write(steps, initial[i], after[i], is_running) for i in loop.others if i not in carried}
     if is_running is not None:
         following = [ops.where(is_running, x, now[i]) for i, x in zip(carried, following, strict=True)]
         following.append(taken + ops.cast(is_running, "int64"))
     return carried, following, writes
+
+
+def _held(x: Any) -> Any:
+    """`keras.ops.scan` keeps each carry as the only element of a list."""
+    return x.items[0] if isinstance(x, TensorList) and x.count == 1 and 0 in x.items else x
+
+
+def _holding(like: Any, x: Tensor) -> Any:
+    return replace(like, items={0: x}) if isinstance(like, TensorList) else x
 
 
 def _same_shape(x: Any, carry: Tensor) -> Tensor:

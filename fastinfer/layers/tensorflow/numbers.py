@@ -12,6 +12,8 @@ from fastinfer.formats.tensorflow.graph import Node
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim
+from fastinfer.graph.graph import toposort
+from fastinfer.graph.oracle import Oracle
 from fastinfer.graph.tensor import DTYPES, Tensor
 from fastinfer.layers.activation import functions as activations
 from fastinfer.layers.common.fourier import COMPLEX_DTYPES, Complex
@@ -163,6 +165,39 @@ def _item(vector: Tensor, i: int) -> Tensor:
     if isinstance(vector.op, p.Concat) and all(part.shape == (1,) for part in vector.inputs):
         return ops.reshape(vector.inputs[i], ())
     return ops.reshape(vector, ()) if vector.shape == (1,) else ops.index(vector, [i])
+
+
+@kernel("XlaDynamicUpdateSlice")
+def update_slice(scope: Scope, node: Node, x: Tensor, updates: Tensor, starts: Tensor) -> Any:
+    """What `keras.ops.slice_update` is traced to."""
+    return scope.by_table(node._replace(op="slice_update", attributes={}), x, starts, updates)
+
+
+@kernel("MaxPoolWithArgmax")
+def pool_with_positions(scope: Scope, node: Node, x: Tensor) -> list[Tensor]:
+    """A position counts through a whole image, or the whole batch. Of equal pixels, the first is taken."""
+    given = node.attributes
+    settings = given["ksize"][1:3], given["strides"][1:3]
+    padding, image = given["padding"].lower(), x.shape[1:]
+
+    def windows(values: Tensor, fill: float) -> Tensor:
+        return ops.patches(values, *settings, (1, 1), padding, fill)
+
+    largest, count = ops.pool("max", x, *settings, padding), dims.size(image)
+    places = windows(ops.reshape(ops.arange(count), (1, *image)), -1)
+    is_largest = ~(windows(x, -math.inf) < ops.expand_dims(ops.expand_dims(largest, 3), 3)) & (places >= 0)
+    first = ops.reduce("min", ops.where(is_largest, places, ops.cast(count, "int64")), [3, 4])
+    if given.get("include_batch_in_index", False):
+        first = first + ops.reshape(ops.arange(x.shape[0]) * count, (-1, 1, 1, 1))
+    return [largest, ops.cast(first, given.get("Targmax", "int64"))]
+
+
+@kernel("Where")
+def true_positions(scope: Scope, node: Node, mask: Tensor) -> Tensor:
+    """Only for a constant is their number known, as in `tf.boolean_mask` with a mask from NumPy."""
+    if not mask.is_static or any(isinstance(x.op, p.Weight) for x in toposort([mask])):
+        raise Refusal("unless its operand is a constant, the shape of its result depends on values")
+    return ops.constant(np.argwhere(next(Oracle().values([mask]))), "int64")
 
 
 @kernel("SparseMatMul")

@@ -114,6 +114,18 @@ def test_scans_maps_and_autograph():
     assert compiled.has_independent_rows
 
 
+def test_the_scan_and_the_maps_of_keras_over_an_open_length(keras3):
+    def function(x):
+        steps = tf.transpose(x, [1, 0, 2])
+        last, every = keras3.ops.scan(lambda h, step: (tf.tanh(h + step),) * 2, x[:, 0], steps)
+        joined = tf.TensorArray(tf.float32, tf.shape(x)[1]).unstack(every).concat()
+        return last, every, joined, keras3.ops.vectorized_map(tf.math.cumsum, x), distributed(x)
+
+    distributed = keras3.layers.TimeDistributed(keras3.layers.Dense(2))
+    distributed(normal(2, 5, 3))
+    lower(function, (None, None, 3)).agrees(normal(2, 5, 3), normal(1, 1, 3), native=True)
+
+
 def test_variables_that_only_look_equal_stay_apart():
     def function(x):
         a = b = c = d = tf.zeros_like(x[:, 0])

@@ -249,3 +249,21 @@ def test_noise_stays_random(keras3):
     )
     with pytest.raises(UnsupportedError, match="seed"):
         lower(lambda x: x + tf.random.stateless_normal(tf.shape(x), [1, 2]), (None, 2))
+
+
+def test_positions_and_counts_that_follow_from_open_sizes(keras3):
+    def function(x):
+        half = tf.shape(x)[1] // 2 + 1
+        ramp, kept = tf.linspace(-1.0, 1.0, tf.shape(x)[1]), tf.boolean_mask(x, [True, False, True], axis=2)
+        updated = keras3.ops.slice_update(x, [0, 1, 0], x[:, :1] * 3)
+        return x[:, -half:], x[:, :-half], x[:, -half], ramp, kept, updated, keras3.ops.median(x, axis=1)
+
+    lower(function, (None, None, 3)).agrees(normal(2, 5, 3), normal(1, 4, 3))
+
+
+@pytest.mark.parametrize(("padding", "counts_rows"), [("SAME", False), ("VALID", True)])
+def test_pooling_with_positions(padding, counts_rows):
+    def function(x):
+        return tuple(tf.nn.max_pool_with_argmax(x, 3, 2, padding, include_batch_in_index=counts_rows))
+
+    lower(function, (None, None, 5, 2)).agrees(normal(2, 6, 5, 2).round(), native=True)
