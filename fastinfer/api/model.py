@@ -26,7 +26,7 @@ from fastinfer.api.layer_view import (
 )
 from fastinfer.api.pipeline import Pipeline
 from fastinfer.api.predict import predict
-from fastinfer.api.shortcut import Shortcut
+from fastinfer.api.shortcut import ExactShortcut, Shortcut
 from fastinfer.errors import DeviceError, FastInferError, InputError, UnsupportedError
 from fastinfer.formats import ModelFile
 from fastinfer.lowering.feeds import Port
@@ -376,5 +376,8 @@ class Model(Predictor, KerasOnly):
         self._pipeline, self._stepper = pipeline, None
         if self._unbuilt is None:
             executable, inputs, outputs = pipeline.shortcut()
+            if pipeline.saved.network.is_subclassed:
+                self._again = ExactShortcut(pipeline.engine, executable, inputs, outputs) if inputs else None
+                return
             self._set_shortcut(executable, inputs, outputs)
             self._again = Shortcut(pipeline.engine, inputs, outputs) if inputs and not executable else None

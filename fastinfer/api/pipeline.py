@@ -12,7 +12,7 @@ import numpy as np
 from fastinfer.api.arguments import arrays_for
 from fastinfer.api.runner import Runner, on_the_host
 from fastinfer.api.signature_calls import layouts_for
-from fastinfer.api.variants import Variant, is_exact, other_dtypes, variants_for
+from fastinfer.api.variants import Variant, for_other_ranks, is_exact, other_dtypes, variants_for
 from fastinfer.compiler import Build
 from fastinfer.errors import InputError, ModelFileError, UnsupportedError
 from fastinfer.formats import Layer, ModelFile, WeightKey, without_weights
@@ -99,12 +99,8 @@ class Pipeline(Runner):
         whole = None if self.request.derivatives else self.saved.code.whole
         if whole and whole.is_signature and (taken := self._for_layout(whole, x)):
             return taken[0].accept_as_is(taken[1], on_host)
-        if self.saved.network.is_subclassed and (others := other_dtypes(self.lowered.inputs, x)):
-            if (taker := self._for_dtypes(others)) is not self:
-                return taker.accept(x, on_host)
-            ports = flatten(self.lowered.inputs)
-            for i, array in others.items():
-                require_same_values(ports[i], array)
+        if self.saved.network.is_subclassed and (taker := self._for_subclass(x)) is not self:
+            return taker.accept(x, on_host)
         try:
             return self.accept_as_is(x, on_host)
         except InputError:
@@ -129,15 +125,31 @@ class Pipeline(Runner):
             raise refusal
         return None
 
-    def _for_dtypes(self, arrays: dict[int, Array]) -> Pipeline:
-        """This pipeline itself if the model's code is not at hand, or does not take such arrays."""
-        dtypes = ((i, "float32" if x.dtype.kind == "f" else x.dtype.name) for i, x in arrays.items())
-        variant = Variant(input_dtypes=tuple(dtypes))
+    def _for_subclass(self, x: Any) -> Pipeline:
+        """The code of a subclassed model sees the ranks and dtypes that it is given."""
+        ports, is_derived = flatten(self.lowered.inputs), bool(self.request.derivatives)
+        if not is_derived and (variants := for_other_ranks(self.lowered.inputs, x)):
+            if taker := next(filter(None, map(self._if_possible, variants)), None):
+                return taker
+            self.arrays_for(x)  # its message has the shapes, unless only a last axis of size 1 differs
+            raise InputError(f"the model's code was traced for the shapes {[port.shape for port in ports]}")
+        others = other_dtypes(self.lowered.inputs, x)
+        others = {i: array for i, array in others.items() if is_exact(ports[i]) or not is_derived}
+        dtypes = tuple((i, "float32" if x.dtype.kind == "f" else x.dtype.name) for i, x in others.items())
+        if others and (taker := self._if_possible(Variant(input_dtypes=dtypes))):
+            return taker
+        for i, array in others.items():
+            if is_exact(ports[i]):
+                require_same_values(ports[i], array)
+        return self
+
+    def _if_possible(self, variant: Variant) -> Pipeline | None:
+        """None if the model's code is not at hand, or does not take such arrays."""
         if variant not in self.impossible:
             with suppress(ModelFileError, UnsupportedError):
                 return self._variant(variant)
             self.impossible.add(variant)
-        return self
+        return None
 
     def _variant(self, variant: Variant) -> Pipeline:
         if variant not in self.variants:
@@ -182,8 +194,6 @@ class Pipeline(Runner):
         ):  # a gradient's [x, v], which may be given flat
             inputs = flatten(inputs)
         is_plain = _is_flat(inputs) and _is_flat(outputs) and not self.lowered.prepare
-        if self.saved.network.is_subclassed and any(map(is_exact, flatten(inputs))):
-            is_plain = False  # the shortcut would convert other dtypes
         if not is_plain:
             return None, None, None
         input_keys = sorted(inputs) if isinstance(inputs, dict) else [port.name for port in flatten(inputs)]

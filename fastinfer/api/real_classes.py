@@ -33,7 +33,7 @@ def registered_objects() -> dict[str, Any]:
 
 
 def revive(source: FileSource, weights: FileSource | None, known: Mapping[str, Any]) -> Any:
-    """The live model, or None if the file names none of the layer classes among `known`."""
+    """The live model, or None if the file names none of the layer classes or text functions among `known`."""
     with ExitStack() as closer:
         contents = open_contents(source, closer)
         if contents.config is None:
@@ -41,10 +41,12 @@ def revive(source: FileSource, weights: FileSource | None, known: Mapping[str, A
         document = with_class_name(contents.config)
         document.pop("compile_config", None)  # in Keras 2, a metric is a layer too
         classes = [x for _, name in entries_in(document) if _is_own_layer_class(x := look_up(name, known))]
-        if not classes:
+        if not classes and not _has_own_text_function(document, known):
             return None
         writer = identify_writer(document, contents.version, None, contents.backend)
-        keras = _keras_for(classes[0], writer)
+        keras = _keras_for(classes[0], writer) if classes else _imported_keras(writer)
+        if keras is None:
+            return None
         objects = vet(document, known) | {STAND_IN: _stand_in_class(keras, writer, known)}
         folder = Path(closer.enter_context(tempfile.TemporaryDirectory()))
         try:
@@ -74,10 +76,25 @@ def _is_own_layer_class(value: Any) -> bool:
     return isinstance(value, type) and hasattr(value, "_flatten_layers") and not is_alias(value)
 
 
+def _has_own_text_function(document: Any, known: Mapping[str, Any]) -> bool:
+    """Those of a TextVectorization can be traced only within the layer."""
+    configs = [x.get("config") for x, _ in entries_in(document) if x["class_name"] == "TextVectorization"]
+    given = [x.get(key) for x in configs if isinstance(x, dict) for key in ("standardize", "split")]
+    return any(callable(look_up(name, known)) for _, name in entries_in(given))
+
+
+def _generation(keras: Any) -> int:
+    return 2 if keras.__name__ == "tf_keras" else int(keras.__version__.partition(".")[0])
+
+
+def _imported_keras(writer: Writer) -> Any:
+    packages = filter(None, map(sys.modules.get, ("tf_keras", "keras")))
+    return next((keras for keras in packages if _generation(keras) == writer.generation), None)
+
+
 def _keras_for(layer_class: type, writer: Writer) -> Any:
     keras = keras_of(layer_class)
-    generation = 2 if keras.__name__ == "tf_keras" else int(keras.__version__.partition(".")[0])
-    if generation != writer.generation:
+    if (generation := _generation(keras)) != writer.generation:
         raise UnsupportedError(
             f"Keras {writer} saved the file, but {layer_class.__name__} is a class of Keras {generation}, "
             "in which some layers mean something else. Derive it from the layers of "

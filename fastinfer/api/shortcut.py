@@ -1,16 +1,22 @@
-"""The shortcut of an engine that the native one cannot call: for shapes that it has run before."""
+"""Short ways to an engine, for the models that the native shortcut cannot serve."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from fastinfer.runtime.engine import Engine
+from fastinfer.runtime.native import Executable
 
 
 class Shortcut:
+    """For shapes that the engine has run before."""
+
     def __init__(self, engine: Engine, input_keys: list[str], output_keys: list[str] | None) -> None:
-        self._run, self._input_keys, self._output_keys = engine.run_again, input_keys, output_keys
+        self._run: Callable[[Sequence[Any], Any], list[Any] | None] = engine.run_again
+        self._input_keys, self._output_keys = input_keys, output_keys
 
     def __call__(self, x: Any, batch_size: Any = None) -> Any:
         """The results as Keras returns them, or None if the call needs more than this."""
@@ -24,3 +30,27 @@ class Shortcut:
         if self._output_keys is not None:
             return dict(zip(self._output_keys, results, strict=True))
         return results[0] if len(results) == 1 else results
+
+
+class ExactShortcut(Shortcut):
+    """Only for arrays of the ports' own dtypes. The code of a subclassed model would tell others apart."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        executable: Executable | None,
+        input_keys: list[str],
+        output_keys: list[str] | None,
+    ) -> None:
+        super().__init__(engine, input_keys, output_keys)
+        dtypes = [np.dtype(x.dtype) for x in engine.signature.inputs]
+
+        def run(items: Sequence[Any], batch_size: Any) -> list[Any] | None:
+            if [getattr(x, "dtype", np.void) for x in items] != dtypes:
+                return None
+            if executable is None:
+                return engine.run_again(items, batch_size)
+            results = executable.run(list(items), None)
+            return [results] if type(results) is np.ndarray else results if type(results) is list else None
+
+        self._run = run

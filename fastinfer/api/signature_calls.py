@@ -20,7 +20,7 @@ def layouts_for(whole: Whole, ports: Any, x: Any) -> Iterator[tuple[list[Shape],
     There are none if `x` does not have the ranks that the signature declares.
     """
     flat: list[Port] = flatten(ports)
-    items = [_with_shape(port, item) for port, item in zip(flat, match_inputs(ports, x), strict=True)]
+    items = [with_shape(port, item) for port, item in zip(flat, match_inputs(ports, x), strict=True)]
     given = [tuple(item.shape) for item in items]
     pairs = list(zip(whole.input_shapes or (), given, strict=True))
     if any(shape is not None and len(shape) != len(sizes) for shape, sizes in pairs):
@@ -33,7 +33,7 @@ def layouts_for(whole: Whole, ports: Any, x: Any) -> Iterator[tuple[list[Shape],
         yield batched, _as_one_row(flat, items) if whole.takes_one_row(batched) else items
 
 
-def _with_shape(port: Port, item: Any) -> Any:
+def with_shape(port: Port, item: Any) -> Any:
     """An array of NumPy's own strings would pad each to the longest."""
     if hasattr(item, "shape"):
         return item

@@ -1,8 +1,8 @@
 """Calls that Keras accepts although they do not fit the model's declared inputs.
 
 An optional input may be None, a Sequential model takes any size that its layers do, and a subclassed one any
-dtype too. Each such kind of call gets a graph of its own on first use, so that the declared kind keeps its
-specialised code.
+dtype and rank too. Each such kind of call gets a graph of its own on first use, so that the declared kind
+keeps its specialised code.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import Any
 
 from fastinfer.api.arguments import match_inputs
 from fastinfer.api.foreign_arrays import as_array
+from fastinfer.api.signature_calls import with_shape
 from fastinfer.errors import InputError
 from fastinfer.formats import Network
 from fastinfer.graph.oracle import Array
@@ -53,18 +54,36 @@ def variants_for(
                 yield from ((Variant(input_shapes=tuple(enumerate(each))), x) for each in (opened, exact))
 
 
-def other_dtypes(ports: Any, x: Any) -> dict[int, Array]:
-    """The inputs of a subclassed model that its code would see in another dtype than at its first call.
+def for_other_ranks(ports: Any, x: Any) -> list[Variant]:
+    """The variants of a subclassed model for inputs with other numbers of axes, the most general first."""
+    pairs = list(zip(flatten(ports), match_inputs(ports, x), strict=True))
+    shapes = [tuple(with_shape(port, item).shape) for port, item in pairs]
+    others = {i: shape for i, shape in enumerate(shapes) if shape and len(shape) != len(pairs[i][0].shape)}
 
-    Those of a port of floats do not count. Code that took floats gets all numbers as floats.
-    """
+    def keeping(count: int) -> Variant:
+        """The last `count` sizes stay fixed."""
+        kept = {i: shape[max(len(shape) - count, 1) :] for i, shape in others.items()}
+        return Variant(
+            input_shapes=tuple((i, (None,) * (len(others[i]) - len(n)) + n) for i, n in kept.items())
+        )
+
+    return [keeping(1), keeping(max(map(len, shapes)))] if others else []
+
+
+def other_dtypes(ports: Any, x: Any) -> dict[int, Array]:
+    """The inputs of a subclassed model that its code would see in another dtype than at its first call."""
     pairs = enumerate(zip(flatten(ports), match_inputs(ports, x), strict=True))
-    given = {i: (port, as_array(port.name, item)) for i, (port, item) in pairs if is_exact(port)}
-    return {
-        i: array
-        for i, (port, array) in given.items()
-        if array.dtype.kind in "fiub" and array.dtype != port.dtype
+    given = {
+        i: (port, as_array(port.name, item))
+        for i, (port, item) in pairs
+        if is_exact(port) or (port.dtype != "string" and not hasattr(item, "__cuda_array_interface__"))
     }
+    return {i: array for i, (port, array) in given.items() if is_other_dtype(port, array)}
+
+
+def is_other_dtype(port: Port, array: Array) -> bool:
+    """Keras casts floats of any width to the model's own."""
+    return array.dtype.kind in ("fiub" if is_exact(port) else "iub") and array.dtype != port.dtype
 
 
 def is_exact(port: Port) -> bool:

@@ -60,9 +60,10 @@ def has_own_code(layer: Any, custom_objects: Mapping[str, Any]) -> bool:
         return True
     if not is_keras_class(layer):
         return True
-    functions = [getattr(layer, key, None) for key in (*ACTIVATION_KEYS, "_standardize", "_split")]
-    if any(_is_own_function(each, custom_objects) for each in functions):
+    if any(_is_own_function(getattr(layer, key, None), custom_objects) for key in ACTIVATION_KEYS):
         return True
+    if any(_is_own_function(getattr(layer, key, None), {}) for key in ("_standardize", "_split")):
+        return True  # these work on strings, so no function in `custom_objects` can take their place
     return any(has_own_code(x, custom_objects) for x in layer._flatten_layers(False, False))
 
 

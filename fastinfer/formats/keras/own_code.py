@@ -117,11 +117,13 @@ def _refuse_other_predictions(model: Any) -> None:
             f"{what} preprocesses its inputs in `predict`, but not in a call. Set its `preprocessor` to "
             "None, and give fastinfer preprocessed inputs"
         )
-    if type(model).predict_step is not keras.Model.predict_step:
-        raise UnsupportedError(
-            f"{what} has a `predict_step` of its own, so `predict` and a call may differ. Wrap it in a "
-            "model whose `call` does what you want"
-        )
+    # All that KerasHub's `predict` adds is the preprocessor.
+    for method in ("predict_step",) if hasattr(model, "preprocessor") else ("predict_step", "predict"):
+        if getattr(type(model), method) is not getattr(keras.Model, method):
+            raise UnsupportedError(
+                f"{what} has a `{method}` of its own, so `predict` and a call may differ. Wrap it in a "
+                "model whose `call` does what you want"
+            )
 
 
 def _document(model: Any, traced: Sequence[Any], writer: Writer) -> Any:

@@ -20,7 +20,7 @@ from fastinfer.lowering.call import LayerCall, Masked
 from fastinfer.lowering.dtypes import HALVES
 from fastinfer.lowering.feeds import Text
 from fastinfer.lowering.registry import TRACED, layer
-from fastinfer.util.nest import flatten, map_structure
+from fastinfer.util.nest import flatten, map_dicts, map_structure
 
 Recorder = Callable[[Any, Sequence[Spec]], Trace]  # of a `Trace`'s `arguments` and the specs of its tensors
 
@@ -106,6 +106,8 @@ def _lower(call: LayerCall, trace: Trace, values: Sequence[Any]) -> Any:
         return Masked(y, masks.get(position), dtype if dtype in HALVES else None)
 
     results, of_inner_layers = map_structure(result, trace.results)
+    if not call.writer.keeps_order_of_ordered_dicts:
+        results = map_dicts(dict, results)
     for name, calls in of_inner_layers.items():
         call.walker.results[Layer(name, "Layer", {})] += calls
     return results

@@ -29,6 +29,7 @@ from fastinfer.formats.traces import Trace
 
 _PLACE = re.compile(r'File "(.+)", line (\d+)')
 _GENERATED = "__autograph_generated_file"
+_COMPARISONS, _QUESTIONS = ("__eq__", "is_compatible_with"), ("is_fully_defined", "num_elements")
 _STYLES = re.compile(r"\x1b\[\d+m")
 
 
@@ -36,7 +37,7 @@ class Hazard(Exception):
     """Why code cannot be traced. The caller adds the layer's name."""
 
 
-def faithful(trace: Callable[[], Trace]) -> Trace:
+def faithful(trace: Callable[[], Trace], differs_at_known_sizes: Callable[[], bool]) -> Trace:
     """The result of `trace()`, once further traces have shown that it is sound."""
     reads = _OpenSizes(probes=False)
     with reads.watching():
@@ -47,7 +48,7 @@ def faithful(trace: Callable[[], Trace]) -> Trace:
             "its code does something else each time, as with NumPy's or Python's random numbers. It is "
             "traced once, so every call would get the same ones. Use keras.random or tf.random instead"
         )
-    if reads.count and (place := _branch_on_open_size(trace, first)):
+    if reads.count and (place := _branch_on_open_size(trace, first, differs_at_known_sizes)):
         raise Hazard(
             f"its code branches on a size that is open ({place}). Declare that size in the model's input, "
             "or compute with keras.ops.shape and keras.ops.cond"
@@ -100,29 +101,35 @@ def _contents(trace: Trace) -> Counter[Any]:
     return Counter([*(node.op for node in nodes), *constants])
 
 
-def _branch_on_open_size(trace: Callable[[], Trace], first: Trace) -> str | None:
+def _branch_on_open_size(
+    trace: Callable[[], Trace], first: Trace, differs_at_known_sizes: Callable[[], bool]
+) -> str | None:
     """Traces again, with tests of open sizes answered the other way. Gives the line of one that matters."""
-    sizes = _OpenSizes(probes=True)
+    sizes, is_guard = _OpenSizes(probes=True), False
     try:
         with sizes.watching():
-            is_harmless = _contents(trace()) == _contents(first)
+            if _contents(trace()) == _contents(first):
+                return None
     except Exception as error:  # harmless if the test only guards an error
         line = linecache.getline(*place) if (place := _place_of(error)) else ""
-        is_harmless = line.lstrip().startswith(("raise", "assert"))
-    return None if is_harmless or not sizes.tests else sizes.tests[0]
+        is_guard = line.lstrip().startswith(("raise", "assert"))
+    if sizes.tests and not is_guard:
+        return sizes.tests[0]
+    # No probe sees a test such as `is None`, nor what the code goes on to do with a real size.
+    return sizes.reads[-1] if sizes.reads and differs_at_known_sizes() else None
 
 
 class _OpenSizes:
     """Counts the open sizes that the user's code reads from shapes, and with `probes` gives it `_Probe`s."""
 
     def __init__(self, probes: bool) -> None:
-        self.count, self.tests = 0, list[str]()
+        self.count, self.reads, self.tests = 0, list[str](), list[str]()  # the lists hold places
         self._probes, self._thread = probes, threading.get_ident()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as patches:
-            for name in ("__getitem__", "__iter__", "as_list"):
+            for name in ("__getitem__", "__iter__", "as_list", *_COMPARISONS, *_QUESTIONS):
                 patches.enter_context(patch.object(tf.TensorShape, name, self._method(name)))
             yield
 
@@ -133,6 +140,14 @@ class _OpenSizes:
             result = real(shape, *args)
             if threading.get_ident() != self._thread or not _is_called_by_user(sys._getframe(1)):
                 return result
+            if name in _COMPARISONS:
+                return self._compared(result) if _hangs_on_open_size(shape, *args) else result
+            if name in _QUESTIONS:
+                return (
+                    result
+                    if shape.rank is None or None not in shape.as_list()
+                    else self._size(None) or result
+                )
             if name == "__getitem__":
                 return self._size(result)
             sizes = [self._size(size) for size in result]
@@ -143,7 +158,31 @@ class _OpenSizes:
 
     def _size(self, size: Any) -> Any:
         self.count += size is None
-        return _Probe(self.tests) if size is None and self._probes else size
+        if size is not None or not self._probes:
+            return size
+        self.reads.append(_place_in_users_code())
+        return _Probe(self.tests)
+
+    def _compared(self, answer: bool) -> bool:
+        self.count += 1
+        self.tests += [_place_in_users_code()] if self._probes else []
+        return answer != self._probes
+
+
+def _hangs_on_open_size(shape: Any, other: Any) -> bool:
+    """Whether two shapes differ only where one has an open size and the other a number."""
+    theirs = other.dims and other.as_list() if isinstance(other, tf.TensorShape) else other
+    if not isinstance(theirs, list | tuple) or shape.rank != len(theirs):
+        return False
+    pairs = zip(shape.as_list(), theirs, strict=True)
+    unequal = [(a, b) for a, b in pairs if isinstance(b, int | None) and a != b]
+    return bool(unequal) and all(None in pair for pair in unequal)
+
+
+def _place_in_users_code() -> str:
+    """TensorFlow's stack has the lines from before AutoGraph rewrote the code."""
+    frame = next(x for x in reversed(list(tf_stack.extract_stack())) if _is_users(x.filename))
+    return f"{frame.filename}:{frame.lineno}"
 
 
 def _is_called_by_user(frame: FrameType | None) -> bool:
@@ -161,9 +200,7 @@ class _Probe:
     def _answer(self, other: Any, answer: bool) -> Any:
         if not isinstance(other, int | np.integer | _Probe) or not _is_called_by_user(sys._getframe(2)):
             return NotImplemented
-        # TensorFlow's stack has the lines from before AutoGraph rewrote the code.
-        frame = next(x for x in reversed(list(tf_stack.extract_stack())) if _is_users(x.filename))
-        self._tests.append(f"{frame.filename}:{frame.lineno}")
+        self._tests.append(_place_in_users_code())
         return answer
 
     def __eq__(self, other: Any) -> Any:
@@ -177,6 +214,3 @@ class _Probe:
 
     __le__ = __gt__ = __ge__ = __lt__
     __hash__ = object.__hash__
-
-    def __bool__(self) -> bool:
-        return False

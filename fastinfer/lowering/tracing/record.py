@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from fastinfer.formats.tensorflow.concrete import read_concrete
 from fastinfer.formats.traces import MASKED_TENSOR, TENSOR, OwnCode, Spec, Trace
 from fastinfer.lowering.tracing.captures import captures_of
 from fastinfer.lowering.tracing.hazards import Hazard, faithful
+from fastinfer.lowering.tracing.known_sizes import differs_at_known_sizes
 from fastinfer.lowering.tracing.sublayers import Watch
 from fastinfer.util.nest import flatten, map_structure
 
@@ -52,12 +54,16 @@ def _checked(
     layer: Layer, role: str, run: Callable[..., Any], arguments: Any, specs: Sequence[Spec], model: Any
 ) -> Trace:
     try:
-        return faithful(lambda: _trace(role, run, arguments, specs, model))
+        return faithful(
+            lambda: _trace(role, run, arguments, specs, model),
+            lambda: differs_at_known_sizes(lambda each: _concrete(run, arguments, each)[0], specs),
+        )
     except Hazard as hazard:
         raise UnsupportedError(f"{layer}: {hazard}") from hazard.__cause__
 
 
-def _trace(role: str, run: Callable[..., Any], arguments: Any, specs: Sequence[Spec], model: Any) -> Trace:
+def _concrete(run: Callable[..., Any], arguments: Any, specs: Sequence[Spec]) -> tuple[Any, Any]:
+    """A function that gives the results and then their masks, and the results in their structure."""
     count = sum(x in (TENSOR, MASKED_TENSOR) for x in flatten(arguments) if isinstance(x, str))
     results: Any = None
 
@@ -80,6 +86,11 @@ def _trace(role: str, run: Callable[..., Any], arguments: Any, specs: Sequence[S
     # This mark keeps AutoGraph out of our own code. It stays on for Keras 2, which converts a layer's `call`.
     body.autograph_info__ = None  # type: ignore[attr-defined]
     concrete = tf.function(body).get_concrete_function(*(tf.TensorSpec(x.shape, x.dtype) for x in specs))
+    return concrete, results
+
+
+def _trace(role: str, run: Callable[..., Any], arguments: Any, specs: Sequence[Spec], model: Any) -> Trace:
+    concrete, results = _concrete(run, arguments, specs)
     made = [y for y in flatten(results) if y is not None]
     function, library = read_concrete(concrete)
     return Trace(
@@ -100,7 +111,8 @@ def _mask_of(y: Any) -> Any:
 def _as_tensors(results: Any) -> Any:
     """Dense tensors or None, in Python's own containers and not in Keras's subclasses of them."""
     if isinstance(results, Mapping):
-        return {key: _as_tensors(item) for key, item in results.items()}
+        kind = OrderedDict if isinstance(results, OrderedDict) else dict
+        return kind((key, _as_tensors(item)) for key, item in results.items())
     if isinstance(results, list | tuple):
         return (list if isinstance(results, list) else tuple)(map(_as_tensors, results))
     if isinstance(results, tf.RaggedTensor | tf.SparseTensor):

@@ -38,6 +38,24 @@ def branching_if_known(self, x):
     return -x if x.shape[1] is not None and x.shape[1] > 7 else x
 
 
+def scaled_if_known(self, x):
+    return x / (x.shape[1] or 1)
+
+
+def idle_if_open(self, x):
+    if not x.shape[1:].is_fully_defined():
+        return x
+    return x / x.shape[1]
+
+
+def cut_if_long(self, x):
+    return x[:, :50] if x.shape[1] and x.shape[1] > 50 else x
+
+
+def comparing_shapes(self, x):
+    return -x if x.shape[1:] == (5, 3) else x
+
+
 def guarded(self, x):
     if x.shape[1] is not None and x.shape[1] > 7:
         raise ValueError("too long")
@@ -54,6 +72,10 @@ def guarded(self, x):
         (assigning, "assigns a variable", 1),
         (branching, "branches on a size that is open", 2),
         (branching_if_known, "branches on a size that is open", 1),
+        (scaled_if_known, "branches on a size that is open", 1),
+        (idle_if_open, "branches on a size that is open", None),
+        (cut_if_long, "branches on a size that is open", 1),
+        (comparing_shapes, "branches on a size that is open", 1),
         (lambda self, x: x + np.random.rand(), "random numbers", None),
         (lambda self, x: x if random.random() < 2 else -x, "random numbers", None),
         (lambda self, x: x + np.random.default_rng().normal(size=3).astype("f"), "random numbers", None),
@@ -73,6 +95,13 @@ def test_a_test_of_a_size_that_only_guards_an_error_is_no_branch(keras):
     assert_close(fastinfer.from_keras(model).predict(x), keras_result(model, x))
 
 
+def test_a_subclassed_model_keeps_a_size_fixed_that_its_code_needs_to_know(keras):
+    model = model_calling(keras, scaled_if_known, normal(2, 3))
+    fast = fastinfer.from_keras(model)
+    for x in (normal(2, 3), normal(2, 5)):
+        assert_close(fast.predict(x), x / x.shape[1])
+
+
 def test_code_that_runs_only_eagerly(keras):
     def call(self, x):
         return x * x.numpy().max()
@@ -84,10 +113,11 @@ def test_code_that_runs_only_eagerly(keras):
         fast.predict(x)
 
 
-def test_models_whose_predict_is_not_their_call(keras):
+@pytest.mark.parametrize("method", ["predict", "predict_step"])
+def test_models_whose_predict_is_not_their_call(keras, method):
     model = model_calling(keras, lambda self, x: x, normal(2, 3))
-    type(model).predict_step = lambda self, x: -x
-    with pytest.raises(fastinfer.UnsupportedError, match="predict_step"):
+    setattr(type(model), method, lambda self, x: -x)
+    with pytest.raises(fastinfer.UnsupportedError, match=f"`{method}` of its own"):
         fastinfer.from_keras(model)
 
 

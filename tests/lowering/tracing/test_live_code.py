@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -121,6 +122,20 @@ def test_a_subclassed_model_takes_its_inputs_from_its_first_call(keras):
 def test_floats_are_not_cut_because_the_first_call_had_integers(keras3):
     model = model_calling(keras3, lambda self, x: tf.cast(x, "float32") / 4, normal(2, 3))
     agreeing(model, IDS, normal(2, 5), IDS)
+
+
+def test_a_subclassed_model_sees_the_dtype_and_the_rank_of_each_call(keras3):
+    model = model_calling(keras3, lambda self, x: tf.image.convert_image_dtype(x, "float32"), normal(2, 3))
+    fast = agreeing(model, normal(2, 3), IDS.astype("uint8"), normal(2, 3, 1), normal(2, 4, 3), normal(2, 3))
+    with pytest.raises(fastinfer.InputError, match="traced for the shapes"):
+        pickle.loads(pickle.dumps(fastinfer.from_keras(model))).predict(normal(2, 3, 1))
+    assert fast.input_shape == (None, None)
+
+
+def test_a_layer_that_returns_an_ordered_dict(keras):
+    x = keras.Input((2,))
+    parts = layer_calling(keras, lambda self, x: OrderedDict(z=x * 2, a=x + 1))(x)
+    agreeing(keras.Model(x, keras.layers.Subtract()([parts["z"], parts["a"]])), normal(2, 2))
 
 
 @pytest.mark.parametrize(

@@ -134,3 +134,13 @@ def test_a_global_of_a_lambda_layer_that_custom_objects_redefines(keras2, tmp_pa
     )
     with pytest.raises(fastinfer.UnsupportedError, match="uses tf, to which custom_objects gives"):
         fastinfer.load(path, custom_objects={"tf": tf.experimental.numpy})
+
+
+def test_a_text_vectorization_with_a_function_of_the_users(keras, tmp_path):
+    def without_breaks(text):
+        return tf.strings.regex_replace(tf.strings.lower(text), "<br />", " ")
+
+    layer = keras.layers.TextVectorization(standardize=without_breaks, vocabulary=["a", "cat"])
+    path = save(chain(keras, (1,), layer, dtype="string"), tmp_path, "keras")
+    fast = fastinfer.load(path, custom_objects={"without_breaks": without_breaks})
+    assert fast.predict([["A<br />cat"], ["dog"]]).tolist() == [[2, 3], [1, 0]]
