@@ -5,7 +5,18 @@ operations. The other modules hold those that the table cannot express.
 """
 
 # Importing them fills the table of `kernels`.
-from fastinfer.layers.tensorflow import arrays, branches, lists, loops, noise, numbers, text, variables  # noqa: F401
+from fastinfer.layers.tensorflow import (  # noqa: F401
+    arrays,
+    branches,
+    fake_quantization,
+    lists,
+    loops,
+    noise,
+    numbers,
+    tapes,
+    text,
+    variables,
+)
 from fastinfer.layers.tensorflow.functions import assigned, influential, lower_function, objections
 from fastinfer.layers.tensorflow.values import Table, Variable
 

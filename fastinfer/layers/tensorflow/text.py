@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastinfer.errors import InputError
 from fastinfer.formats.tensorflow.graph import Node
 from fastinfer.graph import ops
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.hashes.integers import crossed, integer_bucket
+from fastinfer.layers.operations.sizes import known_values
 from fastinfer.layers.preprocessing.hashing import crossable, string_bucket
 from fastinfer.layers.preprocessing.lookups import find_integers
 from fastinfer.layers.preprocessing.vocabulary import as_bytes
@@ -80,8 +82,8 @@ def compare_text(scope: Scope, node: Node, x: Any, y: Any) -> Tensor:
 
 @kernel("LookupTableFind", "LookupTableFindV2")
 def look_up(scope: Scope, node: Node, table: Table, keys: Any, default: Any) -> Tensor:
-    if table.values.dtype.kind in "OSU" or table.values.ndim != 1:
-        raise Refusal("a table is implemented only with one number for each key")
+    if table.values.dtype.kind in "OSU":
+        raise Refusal("a table is implemented only with numbers for its values")
     if isinstance(keys, Tensor):
         positions, is_known = find_integers(ops.cast(keys, "int64"), table.keys.tolist())
     else:
@@ -89,7 +91,8 @@ def look_up(scope: Scope, node: Node, table: Table, keys: Any, default: Any) -> 
         positions = _numbered(scope, keys, lambda key: known.get(key, -1))
         is_known = positions >= 0
     if not len(table.values):
-        return ops.broadcast_to(default, positions.shape)
+        return ops.broadcast_to(default, (*positions.shape, *table.values.shape[1:]))
+    is_known = ops.reshape(is_known, (*is_known.shape, *[1] * (table.values.ndim - 1)))
     dtype = "float32" if table.values.dtype.name in HALVES else table.values.dtype.name
     return ops.where(is_known, ops.gather(ops.constant(table.values, dtype), positions), default)
 
@@ -147,6 +150,52 @@ def clean(scope: Scope, node: Node, text: Any) -> Any:
     if node.attributes.get("encoding"):
         raise Refusal("changing the case of letters outside ASCII is not implemented")
     return _mapped(text, getattr(bytes, node.op.removeprefix("String").lower()))
+
+
+@kernel("StringLength")
+def length(scope: Scope, node: Node, text: Any) -> Tensor:
+    _require_bytes(node)
+    return ops.cast(_numbered(scope, text, len), "int32")
+
+
+@kernel("Substr")
+def substring(scope: Scope, node: Node, text: Any, position: Tensor, count: Tensor) -> Any:
+    _require_bytes(node)
+    start, most, name = known_values(position), known_values(count), node.name
+    if not (isinstance(start, int) and isinstance(most, int)):
+        raise Refusal("it is implemented only for one constant position and length")
+
+    def cut(string: bytes) -> bytes:
+        if abs(start) > len(string):
+            raise InputError(f"{string!r} has no position {start}, at which {name!r} cuts it")
+        return string[start:] if most < 0 else string[start:][:most]
+
+    return _mapped(text, cut)
+
+
+def _require_bytes(node: Node) -> None:
+    if node.attributes.get("unit", "BYTE") != "BYTE":
+        raise Refusal("it is implemented only for counts of bytes")
+
+
+@kernel("StringJoin")
+def join(scope: Scope, node: Node, *parts: Any) -> Text:
+    texts = [x for x in parts if isinstance(x, Text)]
+    fixed = [None if isinstance(x, Text) else _constant(x) for x in parts]
+    if (
+        not texts
+        or any(x.shape != texts[0].shape for x in texts)
+        or any(x is not None and x.ndim for x in fixed)
+    ):
+        raise Refusal("it is implemented only for inputs of one shape, and single constants")
+    separator = node.attributes.get("separator", "").encode(errors="surrogateescape")
+    readers = [x.read if isinstance(x, Text) else None for x in parts]
+
+    def read(given: Sequence[Any]) -> NDArray[Any]:
+        arrays = [reader(given) if reader else x for reader, x in zip(readers, fixed, strict=True)]
+        return np.array(np.frompyfunc(lambda *each: separator.join(each), len(arrays), 1)(*arrays), object)
+
+    return Text(texts[0].name, texts[0].shape, read)
 
 
 @kernel("StaticRegexReplace")

@@ -267,3 +267,50 @@ def test_pooling_with_positions(padding, counts_rows):
         return tuple(tf.nn.max_pool_with_argmax(x, 3, 2, padding, include_batch_in_index=counts_rows))
 
     lower(function, (None, None, 5, 2)).agrees(normal(2, 6, 5, 2).round(), native=True)
+
+
+def test_a_gradient_tape_inside_the_code():
+    kernel = tf.constant(normal(3, 3))
+    steps = tf.tanh, tf.sigmoid, tf.nn.softplus, tf.nn.softsign, tf.nn.relu, tf.nn.relu6, tf.nn.leaky_relu
+    steps += tf.nn.elu, tf.nn.selu, tf.nn.silu, tf.nn.gelu, tf.nn.softmax
+
+    def function(x):
+        with tf.GradientTape() as outer:
+            outer.watch(x)
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                h = tf.concat([x[..., 1:] * x[:, :1, -1, None], x[:, :, :-2]], -1) @ kernel * 4
+                size = tf.reduce_sum(h * h, -1, keepdims=True) + 1
+                bent = tf.add_n([step(h) for step in steps]) * tf.sqrt(size)
+                energy = tf.reduce_mean(bent + tf.math.rsqrt(size) + tf.math.reciprocal(size), 1)
+            force = tape.gradient(energy, x)
+        return force, outer.gradient(force, x)
+
+    lower(function, (None, None, 3)).agrees(normal(2, 4, 3), normal(1, 1, 3))
+
+
+def test_fake_quantization():
+    def function(x):
+        lows, quantization = tf.constant([-1.0, 0.5, -3.0]), tf.quantization
+        return (
+            quantization.fake_quant_with_min_max_args(x, -1.1, 1, 4),
+            quantization.fake_quant_with_min_max_vars(x, -0.3, 2.0, narrow_range=True),
+            quantization.fake_quant_with_min_max_vars(x, 0.0, 0.0),
+            quantization.fake_quant_with_min_max_vars_per_channel(x, lows, lows + 2.1, 3),
+        )
+
+    lower(function, (None, 3)).agrees(normal(40, 3), native=True)
+
+
+def test_strings_that_are_cut_joined_and_measured():
+    table = tf.lookup.experimental.MutableHashTable(tf.string, tf.float32, [0.0, 9.0])
+    table.insert(["bc-x-abc", "yz-x-xyz"], normal(2, 2))
+
+    def function(text):
+        key = tf.strings.join([tf.strings.substr(text, -2, 5), "x", text], "-")
+        return table.lookup(key), tf.strings.length(tf.strings.substr(text, 1, 2))
+
+    compiled = lower(function, ((None,), "string"), tables=[table])
+    compiled.agrees(np.array(["abc", "é", "xyz"], object))
+    with pytest.raises(InputError, match="no position -2"):
+        compiled.interpret(np.array(["a"], object))
