@@ -46,6 +46,7 @@ class Writer(Record):
     # Calls
     predict_overrides_training = _Releases(since=(3, 0), before=(3, 16))
     training_outlasts_its_call = _Releases(since=(3, 16))  # it holds for all layers that run later
+    time_distributed_calls_each_step = _Releases(since=(3, 0))  # before, all steps made one batch
     casts_floats_to_any_dtype = _Releases(since=(3, 0))
     sequential_checks_input_shape = _Releases(before=(3, 0))
 

@@ -49,6 +49,14 @@ def test_a_saved_flag_reaches_the_layers_that_it_does_in_keras(keras):
         assert_close(got, [y.numpy() for y in original(x, training=training)], 1e-4)
 
 
+def test_batch_statistics_under_time_distributed(keras):
+    """Keras 3 has statistics for each step, and Keras 2 for all steps together."""
+    layers = keras.layers
+    inner = keras.Sequential([layers.Dense(2), layers.BatchNormalization()])
+    original, x = randomize(side_by_side(keras, (3, 4), [layers.TimeDistributed(inner)])), normal(6, 3, 4)
+    assert_close(interpreted(original, training=True)(x), original(x, training=True).numpy(), 1e-4)
+
+
 def test_batch_statistics_heed_the_mask(keras3):
     layers, x = keras3.layers, normal(4, 3, 2) + 1
     x[1:, 2] = 0

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from fastinfer.graph import ops
+from fastinfer.graph import dims, ops
+from fastinfer.graph import primitives as p
+from fastinfer.graph.graph import toposort
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.recurrent.rnn import read_steps, sequence_masks
 from fastinfer.lowering.call import LayerCall, Masked
@@ -23,6 +25,7 @@ _MERGES: dict[str | None, Callable[[Tensor, Tensor], list[Tensor]]] = {
 
 # To these, time is just one more leading axis.
 _LAST_AXIS_LAYERS = ("Activation", "Dense", "Embedding")
+_MOST_SINGLE_STEPS = 256
 
 
 @layer("Bidirectional")
@@ -72,7 +75,42 @@ def time_distributed(call: LayerCall, inputs: Any, mask: Any = None) -> Any:
         return replace(y, value=unfold(y.value), mask=mask)
 
     folded = map_structure(lambda x: Masked(fold(x), None if obeyed is None else fold(obeyed)), inputs)
-    return map_structure(result, call.apply(inner, folded))
+    results = call.apply(inner, folded)
+    if call.writer.time_distributed_calls_each_step and _sums_over_rows(folded, results):
+        return map_structure(lambda y: replace(y, mask=passed), _step_by_step(call, inputs, obeyed))
+    return map_structure(result, results)
+
+
+def _sums_over_rows(given: Any, results: Any) -> bool:
+    """Whether something is made of all rows, as the statistics of a batch are."""
+
+    def tensors(items: Any) -> list[Tensor]:
+        return [x for each in flatten(items) for x in (each.value, each.mask) if isinstance(x, Tensor)]
+
+    def has_rows(x: Tensor) -> bool:
+        return str(dims.BATCH) in dims.symbols_in(*x.shape)
+
+    earlier = set(tensors(given))
+    made = (x for x in toposort(tensors(results), lambda x: x not in earlier) if x not in earlier)
+    return any(isinstance(x.op, p.Reduce) and has_rows(x.inputs[0]) and not has_rows(x) for x in made)
+
+
+def _step_by_step(call: LayerCall, inputs: Any, mask: Tensor | None) -> Any:
+    [inner], count = call.layer.inner["layer"], flatten(inputs)[0].shape[1]
+    if not isinstance(count, int) or count > _MOST_SINGLE_STEPS:
+        raise call.unsupported(
+            f"its layer mixes rows, which needs a fixed number of steps, at most {_MOST_SINGLE_STEPS}"
+        )
+
+    def step(t: int) -> Any:
+        visible = None if mask is None else ops.index(mask, [slice(None), t])
+        return call.apply(
+            inner, map_structure(lambda x: Masked(ops.index(x, [slice(None), t]), visible), inputs)
+        )
+
+    steps = [step(t) for t in range(count)]
+    columns = zip(*map(flatten, steps), strict=True)
+    return map_structure(lambda y: replace(y, value=ops.stack([x.value for x in next(columns)], 1)), steps[0])
 
 
 refuse("Wrapper", because="it is only a base class for custom wrappers")
