@@ -15,6 +15,7 @@ import numpy as np
 from fastinfer.api.arguments import arrays_for
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
+from fastinfer.lowering.feeds import Port
 from fastinfer.scoring.parts import Part, Request
 
 
@@ -72,10 +73,26 @@ def _parts(inputs: list[Path], kept: dict[str, Path], request: Request) -> Itera
     for first in range(0, max(rows, 1), request.rows):
         part = slice(first, first + request.rows)
         yield Part(
-            [np.array(_mapped(path)[part]) for path in inputs],
+            [
+                _in_range(port, np.array(_mapped(path)[part]), first)
+                for port, path in zip(ports, inputs, strict=True)
+            ],
             {name: np.array(_mapped(path)[part]) for name, path in kept.items()},
             np.arange(first, min(part.stop, rows)) + 1,
         )
+
+
+def _in_range(port: Port, rows: Array, first: int) -> Array:
+    """A cast to the input's integers would wrap around, and make some number of a NaN."""
+    if "int" in port.dtype and rows.dtype.kind in "fiu" and not np.can_cast(rows.dtype, port.dtype):
+        limits, whole = (
+            np.iinfo(port.dtype),
+            np.trunc(rows, dtype="float64") if rows.dtype.kind == "f" else rows,
+        )
+        if len(wrong := np.argwhere(~((whole >= limits.min) & (whole < limits.max + 1)))):
+            place, number = first + wrong[0][0] + 1, rows[tuple(wrong[0])]
+            raise InputError(f"row {place}, input {port.name!r}: {number} is out of range for {port.dtype}")
+    return rows
 
 
 def _mapped(path: Path) -> Array:

@@ -363,6 +363,14 @@ def test_ids_in_parquet_keep_their_digits(read, tmp_path):
     assert read(None, "in.parquet", dtype="int64", missing=0) == [[ID, 1, ID], [0, 0, 0], [1, 2, 0]]
 
 
+@pytest.mark.parametrize("wrong", [2**31, -(2.0**31) - 1, np.nan])
+def test_an_array_with_a_number_that_the_integers_cannot_hold(score, tmp_path, wrong):
+    np.save(tmp_path / "in.npy", [[2**31 - 1], [wrong]])
+    assert "row 2, input 'x'" in score(None, name="in.npy", model="small ids")
+    np.save(tmp_path / "in.npy", [[2**31 - 0.5], [-(2**31) - 0.5]])
+    assert score(None, name="in.npy", model="small ids").split()[1:] == [str(2**31 - 1), str(-(2**31))]
+
+
 def test_the_command_keeps_integers_and_float64(score):
     assert score(f"a,b\n{ID},-1\n,2.0\n", "--missing", ID, model="ids").split()[1:] == [f"{ID},-1", f"{ID},2"]
     assert "row 3, column 'x': the number is out of range" in score(f"x\n1\n{2**31}\n", model="small ids")
