@@ -14,6 +14,7 @@ import numpy as np
 
 from fastinfer.api.arguments import arrays_for
 from fastinfer.api.foreign_arrays import as_array
+from fastinfer.errors import InputError
 from fastinfer.lowering.feeds import Port
 from fastinfer.runtime.batches import batches, joined
 from fastinfer.runtime.compiled import Array
@@ -74,6 +75,10 @@ class Runner:
         return self.lowered.prepare(arrays) if self.lowered.prepare else arrays
 
     def run(self, arrays: list[Array], batch_size: int | None, advance: Advance = unwatched) -> list[Array]:
+        if not arrays[0].shape[0] and not self.rows_are_independent:
+            for port in flatten(self.lowered.outputs):
+                if port.shape[:1] not in ((None,), flatten(self.lowered.inputs)[0].shape[:1]):
+                    raise InputError(f"there are no rows, but the output {port.name!r} is made of all rows")
         if self.is_signature:  # one call, with as many rows as it takes
             batch_size = flatten(self.lowered.inputs)[0].shape[0]
         if not self.lowered.prepare or len(arrays[0]) <= 1:

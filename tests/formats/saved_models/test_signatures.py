@@ -30,6 +30,12 @@ def test_scalars_and_inputs_of_any_rank(tmp_path):
     assert_signature_agrees(tmp_path / "b", *({"x": normal(*shape)} for shape in [(3,), (2, 3, 4), (1, 2)]))
 
 
+def test_no_rows_for_a_result_that_is_made_of_all_rows(tmp_path):
+    model = fastinfer.load(save(tmp_path, lambda x: tf.reduce_sum(x, 0), Spec([None, 3])))
+    with pytest.raises(InputError, match="no rows"):
+        model.predict(normal(0, 3))
+
+
 def test_sizes_that_only_the_weights_settle(tmp_path):
     kernel, matrix = tf.Variable(normal(2, 2, 3, 4)), tf.Variable(normal(5, 2))
 
