@@ -33,6 +33,9 @@ def to_json(saved: ModelFile, **options: Any) -> str:
     document, writer = _without_code(document_of(saved), saved), saved.writer
     if writer.generation < 3:
         document = {"keras_version": str(writer), "backend": writer.backend or "tensorflow"} | document
+    elif "module" not in document:  # HDF5 leaves it out, and Keras finds only the layers without one
+        module = "keras" if document["class_name"] == "Sequential" else "keras.src.models.functional"
+        document = {"module": module, "registered_name": None} | document
     return json.dumps(document, **options)
 
 

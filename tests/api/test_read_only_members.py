@@ -53,16 +53,13 @@ def test_members(keras, source, tmp_path):
     for key in ("name", "filters", "kernel_size", "strides", "padding", "activation", "use_bias"):
         assert config[key] == real.get_config()[key]
     assert [x["config"]["name"] for x in model.get_config()["layers"]] == [x.name for x in original.layers]
-    if (
-        source != "h5" or keras.__name__ == "tf_keras"
-    ):  # Keras 3 reads the config of an HDF5 file only from one
-        x = [normal(2, 4, 5, 2), normal(2, 3)]
-        for rebuilt in (
-            keras.models.model_from_json(model.to_json()),
-            keras.Model.from_config(model.get_config()),
-        ):
-            rebuilt.set_weights(model.get_weights())
-            assert_close(rebuilt(x).numpy(), model.predict(x))
+    x = [normal(2, 4, 5, 2), normal(2, 3)]
+    for rebuilt in (
+        keras.models.model_from_json(model.to_json()),
+        keras.Model.from_config(model.get_config()),
+    ):
+        rebuilt.set_weights(model.get_weights())
+        assert_close(rebuilt(x).numpy(), model.predict(x))
 
 
 def test_a_config_that_would_not_describe_the_model_is_refused(keras3):
