@@ -21,6 +21,7 @@ from fastinfer.formats.json_values import parse_json
 from fastinfer.formats.keras.config import read_layer, read_network
 from fastinfer.formats.model_file import ModelFile
 from fastinfer.formats.placed_weights import PlacedWeights, in_memory
+from fastinfer.formats.sharing import share, shared_places
 from fastinfer.formats.stored import Binding, Found, StoredArray, WeightStore
 from fastinfer.formats.subclassed import inputs_of, network_around
 from fastinfer.formats.subnetwork import keep_only
@@ -42,6 +43,7 @@ def describe(saved: ModelFile) -> dict[str, Any]:
         "keras": (writer.version, writer.backend, writer.standalone, (), writer.takes_usual_reading),
         "vocabularies": by_key(_vocabularies(saved)),
         "custom_weights": by_key(_custom_weights(saved)),
+        "shared": shared_places(network),
         "kept_for": saved.kept_for,
         "inputs": inputs_of(network) if network.is_subclassed or code.whole else None,
         "whole": code.whole and (*code.whole,),
@@ -59,6 +61,7 @@ def saved_from_snapshot(description: Mapping[str, Any], weights: Sequence[NDArra
         network.is_subclassed = not description.get("whole")
     else:
         network = read_network(document, writer)
+        share(network, description.get("shared", ()))
     if kept_for := description.get("kept_for"):
         keep_only(network, kept_for)
     layers = {key: layer for layer, key in _keys(network).items()}

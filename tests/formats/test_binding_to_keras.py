@@ -1,10 +1,12 @@
 """Weights come back just as real Keras's `get_weights()` lists them, from every way of saving them."""
 
+import pickle
 import zipfile
 
 import numpy as np
 import pytest
 from handmade import assert_same_weights, needs_of, weights_of
+from reference import assert_close, keras_result, normal
 
 from fastinfer import from_keras
 from fastinfer.errors import InputError, UnsupportedError
@@ -132,6 +134,14 @@ def test_every_container_gives_the_weights_in_order(keras, build, tmp_path):
     )
     # Legacy HDF5 stores a shared layer with each of its owners, and need not say that it is one layer.
     assert_same_weights(distinct(weights_of(tmp_path / "model.h5")), model.get_weights())
+
+
+@pytest.mark.parametrize("build", [shared_between_models, shared_between_wrappers])
+def test_a_pickle_knows_of_sharing_that_only_the_weights_told(keras, build):
+    model = with_distinct_weights(build(keras))
+    restored, x = pickle.loads(pickle.dumps(from_keras(model))), normal(2, *model.input_shape[1:])
+    assert_same_weights(restored.get_weights(), model.get_weights())
+    assert_close(restored.predict(x), keras_result(model, x))
 
 
 @pytest.mark.parametrize("build", [nested_and_partly_frozen, nested_and_wholly_frozen, recurrent])
