@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -128,6 +128,8 @@ class Pipeline(Runner):
     def _for_subclass(self, x: Any) -> Pipeline:
         """The code of a subclassed model sees the ranks and dtypes that it is given."""
         ports, is_derived = flatten(self.lowered.inputs), bool(self.request.derivatives)
+        if isinstance(x, Mapping) and (taker := self._for_keys(x)):
+            return taker
         if not is_derived and (variants := for_other_ranks(self.lowered.inputs, x)):
             if taker := next(filter(None, map(self._if_possible, variants)), None):
                 return taker
@@ -142,6 +144,29 @@ class Pipeline(Runner):
             if is_exact(ports[i]):
                 require_same_values(ports[i], array)
         return self
+
+    def _for_keys(self, x: Mapping[Any, Any]) -> Pipeline | None:
+        """The code may look whether its dict has a key. None if `x` names the ports, or lacks one of them."""
+        own = self.lowered.inputs
+        if not isinstance(own, dict) or set(x) in (set(own), {port.name for port in flatten(own)}):
+            return None
+        if self.saved.code.live_model is None or self.request.derivatives:
+            if x.keys() > own.keys():
+                raise InputError(f"the model's code was traced for the keys {list(own)}, not for {list(x)}")
+            return None
+        if (keys := frozenset(x)) not in self.variants:
+            from fastinfer.api.first_call import declared_by_call, with_inputs
+
+            request = replace(self.request, input_shapes={}, input_dtypes={})
+            try:
+                with unforked:
+                    saved = with_inputs(self.saved, request, *declared_by_call(self.saved, x))
+            except UnsupportedError:
+                if x.keys() > own.keys():
+                    raise
+                return None
+            self.variants[keys] = replace(self, saved=saved)._lowered_for(request, self.build.options)
+        return self.variants[keys]
 
     def _if_possible(self, variant: Variant) -> Pipeline | None:
         """None if the model's code is not at hand, or does not take such arrays."""

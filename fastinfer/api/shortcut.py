@@ -54,3 +54,7 @@ class ExactShortcut(Shortcut):
             return [results] if type(results) is np.ndarray else results if type(results) is list else None
 
         self._run = run
+
+    def __call__(self, x: Any, batch_size: Any = None) -> Any:
+        has_other_keys = type(x) is dict and len(x) != len(self._input_keys)
+        return None if has_other_keys else super().__call__(x, batch_size)

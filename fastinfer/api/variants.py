@@ -59,6 +59,8 @@ def for_other_ranks(ports: Any, x: Any) -> list[Variant]:
     pairs = list(zip(flatten(ports), match_inputs(ports, x), strict=True))
     shapes = [tuple(with_shape(port, item).shape) for port, item in pairs]
     others = {i: shape for i, shape in enumerate(shapes) if shape and len(shape) != len(pairs[i][0].shape)}
+    if any(isinstance(x, list | tuple) and x and hasattr(x[0], "shape") for _, x in pairs):
+        return []  # to Keras, a list of arrays is several inputs
 
     def keeping(count: int) -> Variant:
         """The last `count` sizes stay fixed."""

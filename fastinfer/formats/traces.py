@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fastinfer.formats.architecture import Layer
 from fastinfer.formats.tensorflow.graph import Edge, Function, Library, Node
 from fastinfer.util.nest import map_structure
@@ -16,6 +18,8 @@ TENSOR, MASKED_TENSOR = "<tensor>", "<masked tensor>"
 PART = "KerasLayer"
 # The role of a layer's function from a SavedModel. Its `arguments` are (name, value) pairs, the mask too.
 SAVED = "saved"
+# Among the results of inner layers: for each tensor of the arguments, itself if the call gave it a new mask.
+REMASKED = "<arguments>"
 
 Shape = tuple[int | None, ...]
 
@@ -56,7 +60,9 @@ class Trace(NamedTuple):
     library: Library
 
     def serves(self, role: str, arguments: Any, specs: Sequence[Spec]) -> bool:
-        if (role, arguments) != (self.role, self.arguments):
+        if role != self.role or map_structure(_comparable, arguments) != map_structure(
+            _comparable, self.arguments
+        ):
             return False
         declared = (self.function.nodes[name].attributes for name in self.function.parameters)
         return all(
@@ -124,6 +130,13 @@ class OwnCode:
     # To make more traces. A pickle holds neither.
     live_model: Any = None
     live_layers: dict[Layer, Any] = field(default_factory=dict)
+
+
+def _comparable(x: Any) -> Any:
+    """To Python, 1 equals 1.0 and True, and arrays are compared element by element."""
+    if isinstance(x, np.ndarray):
+        return x.dtype, x.shape, x.tobytes()
+    return (type(x), x) if isinstance(x, bool | float) else x
 
 
 def _fits(shape: Sequence[int | None], declared: Sequence[int | None] | None) -> bool:

@@ -16,6 +16,7 @@ import numpy as np
 from fastinfer.formats import limits
 from fastinfer.formats.architecture import Call, Layer, Network, Source
 from fastinfer.formats.json_values import decode, expect, malformed
+from fastinfer.formats.keras import exact_calls
 from fastinfer.util.nest import flatten
 
 # Keras 2 wraps the lone input of any other layer in a list. For these, a list of one means just that.
@@ -53,6 +54,7 @@ class _Wiring:
     def __init__(self, layers: list[Layer], entries: list[dict[str, Any]], outputs: Any) -> None:
         self._nodes: dict[Layer, list[Any]] = {}
         self._calls: dict[str, list[Call]] = {}
+        self._exact: dict[Call, Any] = {}
         self._read: list[Call] = []  # the calls that the node in hand refers to
         # A nested model may count its own definition as node 0, so that its first call is node 1.
         self._from_one: set[str] = set()
@@ -67,6 +69,12 @@ class _Wiring:
             limits.enforce("MAX_NODES", node_count, "The number of layer calls")
             self._nodes[layer] = [[]] if _is_input(layer) else nodes
             self._calls[layer.name] = [Call(layer) for _ in self._nodes[layer]]
+            if (
+                entry.get("module") == "traced"
+                and isinstance(exact := entry.get(exact_calls.KEY), list)
+                and len(exact) == len(nodes)
+            ):
+                self._exact.update(zip(self._calls[layer.name], exact, strict=False))
             match entry.get("config"), nodes:
                 case {"input_layers": _}, [{"args": list()}, *_]:
                     self._from_one_as_output.add(layer.name)
@@ -88,6 +96,8 @@ class _Wiring:
                     self._read_keras3_node(call, node)
                 elif not _is_input(layer):
                     self._read_keras2_node(call, node)
+                if (exact := self._exact.get(call)) is not None:
+                    exact_calls.make_exact(call, exact, self._calls, self._read)
         return reads
 
     def ends(self, references: Any, what: str) -> Any:

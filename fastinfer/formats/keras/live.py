@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fastinfer.errors import UnsupportedError
+from fastinfer.formats.keras import exact_calls
 from fastinfer.formats.keras.aliases import function_entry
 from fastinfer.formats.keras.config import WRAPPED
 from fastinfer.formats.keras.containers import Edit, open_model
@@ -61,6 +62,8 @@ def complete(live: Any, entry: Any, writer: Writer, stubs: Mapping[int, Any] | N
         for inner in config["layers"]:
             if (name := inner["config"].get("name")) in layers:
                 complete(layers[name], inner, writer, stubs)
+                if stubs and id(layers[name]) in stubs and inner.get("inbound_nodes"):
+                    inner[exact_calls.KEY] = exact_calls.exact_calls(live, layers[name])
         if entry["class_name"] == "Sequential":
             _complete_sequential(live, entry)
         elif "output_layers" in config:

@@ -56,7 +56,7 @@ def has_own_code(layer: Any, custom_objects: Mapping[str, Any]) -> bool:
         layer, "stands_for"
     ):  # see `real_classes.py` for the latter
         return False
-    if type(layer).__name__ == "Lambda" or "call" in vars(layer):
+    if type(layer).__name__ in ("Lambda", "TFSMLayer") or "call" in vars(layer):
         return True
     if not is_keras_class(layer):
         return True

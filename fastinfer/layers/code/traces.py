@@ -10,7 +10,7 @@ import numpy as np
 from fastinfer.errors import UnsupportedError
 from fastinfer.formats import Layer, Network, WeightSpec
 from fastinfer.formats.tensorflow.graph import Node
-from fastinfer.formats.traces import MASKED_TENSOR, PART, SAVED, TENSOR, Capture, Spec, Trace
+from fastinfer.formats.traces import MASKED_TENSOR, PART, REMASKED, SAVED, TENSOR, Capture, Spec, Trace
 from fastinfer.graph import dims, ops
 from fastinfer.graph.graph import label
 from fastinfer.graph.tensor import DTYPES, Tensor
@@ -67,12 +67,12 @@ def run_traced(call: LayerCall, role: str, operands: Any, record: Recorder | Non
         return made
 
     try:
-        return _lower(call, trace_for(values), values)
+        return _lower(call, trace_for(values), values, given)
     except UnsupportedError:
         if not (rows := _declared_rows(call.walker.saved.network)):
             raise
     # The code may rely on the batch size that the model declares.
-    results = _lower(call, trace_for(fixed := [_with_rows(x, rows) for x in values]), fixed)
+    results = _lower(call, trace_for(fixed := [_with_rows(x, rows) for x in values]), fixed, given)
     return map_structure(lambda y: y and _with_open_rows(y, rows), results)
 
 
@@ -85,7 +85,7 @@ def _spec(x: Tensor | Text, half: str | None) -> Spec:
     return Spec(half or x.dtype if isinstance(x, Tensor) else "string", shape)
 
 
-def _lower(call: LayerCall, trace: Trace, values: Sequence[Any]) -> Any:
+def _lower(call: LayerCall, trace: Trace, values: Sequence[Any], arguments: Sequence[Masked]) -> Any:
     def part(node: Node, operands: list[Any]) -> list[Any]:
         inner = call.layer.inner["parts"][node.attributes["index"]]
         given = [Masked(x) for x in operands]
@@ -108,6 +108,8 @@ def _lower(call: LayerCall, trace: Trace, values: Sequence[Any]) -> Any:
     results, of_inner_layers = map_structure(result, trace.results)
     if not call.writer.keeps_order_of_ordered_dicts:
         results = map_dicts(dict, results)
+    for argument, after in zip(arguments, of_inner_layers.pop(REMASKED, ()), strict=False):
+        argument.mask = after.mask if after else argument.mask
     for name, calls in of_inner_layers.items():
         call.walker.results[Layer(name, "Layer", {})] += calls
     return results

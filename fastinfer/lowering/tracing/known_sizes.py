@@ -47,7 +47,7 @@ def _sample(spec: Spec) -> Any:
     """Values that nearly any code takes: floats below 1, the ids 0 and 1, and masks that hide nothing."""
     if spec.dtype in ("bool", "string"):
         return tf.fill(spec.shape, True if spec.dtype == "bool" else "a")
-    values = np.random.default_rng(0).uniform(0.1, 1, spec.shape)
+    values = np.random.default_rng(0).uniform(0.1, 1, [n or 0 for n in spec.shape])
     return tf.cast(values if "float" in spec.dtype else values > 0.3, spec.dtype)
 
 

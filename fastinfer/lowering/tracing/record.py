@@ -12,7 +12,7 @@ import tensorflow as tf
 from fastinfer.errors import UnsupportedError
 from fastinfer.formats import Layer
 from fastinfer.formats.tensorflow.concrete import read_concrete
-from fastinfer.formats.traces import MASKED_TENSOR, TENSOR, OwnCode, Spec, Trace
+from fastinfer.formats.traces import MASKED_TENSOR, REMASKED, TENSOR, OwnCode, Spec, Trace
 from fastinfer.lowering.tracing.captures import captures_of
 from fastinfer.lowering.tracing.hazards import Hazard, faithful
 from fastinfer.lowering.tracing.known_sizes import differs_at_known_sizes
@@ -30,8 +30,12 @@ def trace_layer(
     parts = [code.live_layers[part] for part in layer.inner.get("parts", ())]
 
     def run(args: Sequence[Any], kwargs: dict[str, Any], training: bool) -> Any:
+        given = [(x, _mask_of(x)) for x in flatten((args, kwargs)) if tf.is_tensor(x)]
         with Watch(live, parts, wanted) as watch:
-            return live(*args, **kwargs, training=training), watch.results
+            results = live(*args, **kwargs, training=training)
+        # A mask is an attribute of its tensor, so a layer that returns its input masks it for others too.
+        remasked = [None if _mask_of(x) is mask or _mask_of(x) is None else x for x, mask in given]
+        return results, watch.results | ({REMASKED: remasked} if any(x is not None for x in remasked) else {})
 
     with _TRACING:
         count = len(model.weights)

@@ -132,6 +132,59 @@ def test_a_subclassed_model_sees_the_dtype_and_the_rank_of_each_call(keras3):
     assert fast.input_shape == (None, None)
 
 
+def test_a_subclassed_model_sees_the_keys_of_each_call(keras3):
+    def call(self, x):
+        return x["a"] * x["weight"] if "weight" in x else x["a"] + 1
+
+    few, many = {"a": normal(2, 3)}, {"a": normal(2, 3), "weight": normal(2, 1)}
+    agreeing(model_calling(keras3, call, few), many, few, many)
+    fast = agreeing(model_calling(keras3, call, few), few, many, few)
+    with pytest.raises(fastinfer.InputError, match="traced for the keys"):
+        pickle.loads(pickle.dumps(fast)).predict(many)
+
+
+def test_a_layer_that_returns_its_input_masks_it_for_other_layers_too(keras):
+    marker = layer_calling(keras, lambda self, x: x)
+    type(marker).compute_mask = lambda self, x, mask=None: x[..., 0] > 0
+    h = keras.layers.Dense(2)(x := keras.Input((4, 2)))
+    pooled = [keras.layers.GlobalAveragePooling1D()(each) for each in (marker(h), h)]
+    agreeing(keras.Model(x, pooled), normal(3, 4, 2))
+
+
+def test_arguments_reach_the_code_as_they_were_given(keras):
+    def call(self, parts, alone, pair, scale):
+        joined = tf.concat(pair + tuple(alone), -1)
+        return joined * (scale * 2)[0], parts[1] - parts[10] * parts[2]
+
+    shared, x = keras.layers.Dense(2), keras.Input((2,))
+    shared(keras.Input((2,)))  # a call that the model does not have
+    once, layer = shared(x), layer_calling(keras, call)
+    parts = {10: shared(once), 2: once, 1: x}
+    results = layer(parts, alone=[x], pair=(once, x), scale=np.float32([3, 4]))
+    first = layer_calling(keras, lambda self, x: x[0] * 2)
+    model = keras.Model(x, list(results))
+    fast = agreeing(model, normal(3, 2))
+    assert_close(pickle.loads(pickle.dumps(fast)).predict(normal(3, 2)), fast.predict(normal(3, 2)))
+    agreeing(keras.Model(x, first([x])), normal(3, 2))
+
+
+def test_a_constant_of_float64_in_an_operation_of_keras_2(keras2):
+    x = keras2.Input((2,), dtype="float64")
+    model = keras2.Model(x, x - tf.constant([1.7e9 + 0.1, 1.7e9 + 0.2], "float64"))
+    fast = pickle.loads(pickle.dumps(fastinfer.from_keras(model)))
+    assert_close(fast.predict([[1.7e9, 1.7e9]]), np.array([[-0.1, -0.2]]))
+
+
+def test_arguments_that_are_equal_but_of_other_types(keras3):
+    layer, x = layer_calling(keras3, lambda self, x, by: x * (3 if by is True else by)), keras3.Input((2,))
+    agreeing(keras3.Model(x, [layer(x, by=1), layer(x, by=True)]), normal(2, 2))
+
+
+def test_a_saved_model_as_a_layer(keras3, tmp_path):
+    randomize(chain(keras3, (3,), keras3.layers.Dense(2))).export(tmp_path, verbose=False)
+    agreeing(chain(keras3, (3,), keras3.layers.TFSMLayer(str(tmp_path))), normal(2, 3))
+
+
 def test_a_layer_that_returns_an_ordered_dict(keras):
     x = keras.Input((2,))
     parts = layer_calling(keras, lambda self, x: OrderedDict(z=x * 2, a=x + 1))(x)
