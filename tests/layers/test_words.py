@@ -4,6 +4,7 @@ import pickle
 import string
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -38,6 +39,32 @@ def test_long_short_and_foreign_tokens():
     assert TokenNumberer(len, known, 0)(np.array(["a", 1], object)) == 2
     words = WordNumberer(None, known, -1, bytes, None)([[" ".join(tokens).encode()]])[0]
     assert words.tolist() == [known.get(token.encode(), -1) for token in tokens[1:]]
+
+
+def test_tokens_of_every_size_that_differ_in_one_byte():
+    """They fill many groups, and lie on both sides of the size up to which a token is its own key."""
+    tokens = [
+        "x" * i + odd + "x" * (size - i - 1)
+        for size in range(1, 41)
+        for i in range(size)
+        for odd in "\0y\xff"
+    ]
+    known = {token.encode(): i for i, token in enumerate(tokens[::2])}
+    expected = [known.get(token.encode(), -1) for token in tokens]
+    assert TokenNumberer(None, known, -1)(np.array(tokens, object)).tolist() == expected
+    for length in (None, 64, 65):
+        ids, _ = WordNumberer(None, known, -1, bytes, length)([[" ".join(tokens).encode()]])
+        assert ids.tolist() == expected[:length]
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (2, 0), (64,), (3, 43)])
+def test_any_shape_and_an_empty_vocabulary(shape):
+    tokens = np.full(shape, "é\n", object)
+    np.testing.assert_array_equal(TokenNumberer(None, {}, len)(tokens), np.full(shape, 3), strict=True)
+
+
+def test_a_string_that_is_not_unicode_is_left_to_python():
+    assert TokenNumberer(len, {}, 0)(np.array(["a"] * 70 + ["\ud800"], object)) == 71
 
 
 def test_its_pickle_needs_no_compiled_code():
