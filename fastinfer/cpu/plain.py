@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -15,42 +16,40 @@ from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
 from fastinfer.cpu.llvm import isolate
-from fastinfer.cpu.tuned.context import FRACTION_BITS
+from fastinfer.cpu.plain_loops import JIT, OPTIONS, by_lines, by_tiles, once
+from fastinfer.cpu.plain_math import POLYNOMIALS
 from fastinfer.errors import UnsupportedError
 from fastinfer.graph import primitives as p
 from fastinfer.graph.dims import Dim
-from fastinfer.kernels import Arrays, assemble, identity, layouts, toolkit
-from fastinfer.kernels.bodies import unraveller
-from fastinfer.kernels.tiles import HEIGHT, tile_width, tiled
+from fastinfer.kernels import Arrays, assemble, domain_rank, identity, layouts, toolkit
+from fastinfer.kernels.bodies import Index
+from fastinfer.kernels.numba_vectors import add_in_any_order
+from fastinfer.kernels.tiles import tile_width, tiled
+from fastinfer.schedule.places import Layout, merge_axes
 from fastinfer.schedule.program import Kernel
 
-# No exceptions and no reference counts: either would need Numba's run-time library.
-# Inlining shows LLVM that no call fails, so that it drops the code that would report a failure to Python.
-_OPTIONS = {"error_model": "numpy", "boundscheck": False, "_nrt": False, "forceinline": True}
-_JIT = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+_LARGEST_WINDOW = 16  # elements
 types: Any = numba.types
 _NUMBERS = itertools.count()
 
-Steps = tuple[
-    int | None, ...
-]  # each array's last stride in elements, if that is 0 or 1: loops along it vectorise
+# Each array's strides in elements, or None for those that come at run time. Known ones let loops vectorise.
+Steps = tuple[tuple[int | None, ...], ...]
 
 
 def geometry(kernel: Kernel) -> list[Dim]:
     """The integers that follow the pointers: every shape and byte stride, then an `Arange`'s start."""
-    integers = [n for x in layouts(kernel) for n in (*x.shape, *(s * x.itemsize for s in x.strides))]
+    arrays = layouts(_with_long_lines(kernel))
+    integers = [n for x in arrays for n in (*x.shape, *(s * x.itemsize for s in x.strides))]
     return [*integers, kernel.op.core.start] if isinstance(kernel.op.core, p.Arange) else integers
 
 
 def compile_kernel(kernel: Kernel) -> tuple[str, str]:
     """The function's name, and its module. Kernels that differ only in their sizes get the same one."""
     op = replace(kernel.op, core=p.Arange(0)) if isinstance(kernel.op.core, p.Arange) else kernel.op
+    kernel = _with_long_lines(replace(kernel, op=op))
     _require_usual_numba()
     try:
-        steps = tuple(
-            x.strides[-1] if x.strides and x.strides[-1] in (0, 1) else None for x in layouts(kernel)
-        )
-        return _compile(*identity(replace(kernel, op=op)), steps, tile_width(kernel))
+        return _compile(*identity(kernel), _steps(kernel), tile_width(kernel), _window(kernel))
     except (NumbaError, RuntimeError) as error:
         if not isinstance(op.core, p.UserKernel):
             raise
@@ -60,8 +59,38 @@ def compile_kernel(kernel: Kernel) -> tuple[str, str]:
         ) from error
 
 
+def _with_long_lines(kernel: Kernel) -> Kernel:
+    """The same work on as few axes as possible, if it is elementwise."""
+    if kernel.op.core is not None:
+        return kernel
+    arrays = layouts(kernel)
+    shape, strides = merge_axes(kernel.result.shape, [x.strides for x in arrays])
+    *operands, result = (Layout(x.dtype, shape, own) for x, own in zip(arrays, strides, strict=True))
+    return Kernel(kernel.op, tuple(operands), result)
+
+
+def _window(kernel: Kernel) -> Index:
+    """The shape of a small pooling window. Once its loops are unrolled, that over channels vectorises."""
+    if not isinstance(core := kernel.op.core, p.Reduce) or "arg" in core.kind or not kernel.result.shape:
+        return ()
+    x = kernel.operands[0]
+    window = tuple(n for n in x.shape[-core.count :] if isinstance(n, int))
+    is_small = len(window) == core.count and 0 < math.prod(window) <= _LARGEST_WINDOW
+    return window if is_small and x.strides[-core.count - 1] == 1 else ()
+
+
+def _steps(kernel: Kernel) -> Steps:
+    def known(x: Layout, axis: int) -> tuple[int | None, ...]:
+        """The stride of that axis, counted from the end, if it is 0 or 1."""
+        strides = enumerate(x.strides, -len(x.strides))
+        return tuple(n if i == axis and isinstance(n, int) and n in (0, 1) else None for i, n in strides)
+
+    first, *others = layouts(kernel)
+    return known(first, -1 - len(_window(kernel))), *(known(x, -1) for x in others)
+
+
 def _require_usual_numba() -> None:
-    """Refuses the settings that override `_OPTIONS`, or leave in the code that reports failures."""
+    """Refuses the settings that override `OPTIONS`, or leave in the code that reports failures."""
     config: Any = numba.config
     unusual = {"DISABLE_JIT": config.DISABLE_JIT, "BOUNDSCHECK": config.BOUNDSCHECK, "OPT": config.OPT == 0}
     if names := [f"NUMBA_{name}" for name, is_set in unusual.items() if is_set]:
@@ -69,46 +98,20 @@ def _require_usual_numba() -> None:
 
 
 @lru_cache(maxsize=1024)
-def _compile(op: p.Fused, arrays: Arrays, text: str, steps: Steps, width: int) -> tuple[str, str]:
+def _compile(
+    op: p.Fused, arrays: Arrays, text: str, steps: Steps, width: int, window: Index
+) -> tuple[str, str]:
     unpack = _unpacker(arrays, steps, with_start=isinstance(op.core, p.Arange))
+    kit = replace(toolkit(op, arrays, JIT, POLYNOMIALS), add=add_in_any_order, window=window)
+    axes = domain_rank(op, arrays[-1][1])
     if width:
-        body = _JIT(tiled(op.core, toolkit(op, arrays, _JIT), width, [step == 1 for step in steps]))
-        axes = arrays[-1][1]
+        body = tiled(op.core, kit, width, [x[-1] == 1 for x in steps[:2]])
+        run = by_tiles(body, unpack, axes, width)
+    elif axes:
+        run = by_lines(assemble(op, kit), unpack, axes, isinstance(op.core, p.RowWise | p.UserKernel))
     else:
-        kernel = assemble(op, arrays, _JIT)
-        body, axes = kernel.body, kernel.axes
-    unravel = unraveller(_JIT, max(axes - 1, 0))
-
-    def run_once(arguments: Any, begin: int, end: int) -> None:
-        if end >> FRACTION_BITS and begin < end:
-            body((), unpack(arguments))
-
-    def run_lines(arguments: Any, begin: int, end: int) -> None:
-        operands = unpack(arguments)
-        domain, count = operands[-1].shape[:axes], 1
-        for size in domain:
-            count *= size
-        position, stop = count * begin >> FRACTION_BITS, count * end >> FRACTION_BITS
-        while position < stop:
-            line, first = unravel(position // domain[-1], domain[:-1]), position % domain[-1]
-            for i in range(first, min(domain[-1], first + stop - position)):
-                body(line + (i,), operands)
-            position += domain[-1] - first
-
-    def run_tiles(arguments: Any, begin: int, end: int) -> None:
-        """All rows meet one strip of the weights while that is in cache."""
-        operands = unpack(arguments)
-        shape = operands[-1].shape
-        domain, count = ((shape[-1] + width - 1) // width,) + shape[:-2], 1
-        for size in domain:
-            count *= size
-        for number in range(count * begin >> FRACTION_BITS, count * end >> FRACTION_BITS):
-            index = unravel(number, domain)
-            for tile in range((shape[-2] + HEIGHT - 1) // HEIGHT):
-                body(index[1:] + (tile, index[0]), operands)
-
-    run = run_tiles if width else run_lines if axes else run_once
-    compiled = numba.cfunc(types.void(types.CPointer(types.int64), types.int64, types.int64), **_OPTIONS)(run)
+        run = once(assemble(op, kit), unpack)
+    compiled = numba.cfunc(types.void(types.CPointer(types.int64), types.int64, types.int64), **OPTIONS)(run)
     name = f"plain_{type(op.core).__name__.lower()}.{next(_NUMBERS)}"
     return name, isolate(compiled.inspect_llvm(), compiled.native_name, name)
 
@@ -123,11 +126,12 @@ def _unpacker(arrays: Arrays, steps: Steps, with_start: bool) -> Any:
         count = len(arrays) + sum(2 * rank for _, rank in arrays) + with_start
         words = iter([builder.load(cgutils.gep(builder, arguments[0], i)) for i in range(count)])
         values = []
-        for kind, step, address in [(*each, next(words)) for each in zip(kinds, steps, strict=True)]:
+        for kind, known, address in [(*each, next(words)) for each in zip(kinds, steps, strict=True)]:
             array, element = context.make_array(kind)(context, builder), context.get_data_type(kind.dtype)
             shape, strides = ([next(words) for _ in range(kind.ndim)] for _ in range(2))
-            if step is not None:
-                strides[-1] = context.get_constant(types.intp, step * context.get_abi_sizeof(element))
+            for axis, step in enumerate(known):
+                if step is not None:
+                    strides[axis] = context.get_constant(types.intp, step * context.get_abi_sizeof(element))
             data = builder.inttoptr(address, element.as_pointer())
             populate_array(array, data, shape, strides, context.get_abi_sizeof(element), meminfo=None)
             values.append(array._getvalue())

@@ -41,7 +41,7 @@ def _function(kind: FunctionKind, settings: tuple[Any, ...]) -> Any:
         case "unravel", (rank,):
             return unraveller(device_function, rank)
         case "plain", (op, arrays, _):
-            return assemble(_exact(op), arrays, device_function).body
+            return device_function(assemble(op, toolkit(_exact(op), arrays, device_function)))
         case "rowwise", (op, arrays, _, threads):
             return _BY_BLOCK[type(op.core)](op.core, toolkit(_exact(op), arrays, device_function), threads)
         case "tiled", (op, text, dtype, *sizes):

@@ -5,6 +5,6 @@ order and from any thread. It never allocates or raises. Sizes and strides come 
 compiled body serves every shape of its ranks and dtypes.
 """
 
-from fastinfer.kernels.assemble import Arrays, PlainKernel, assemble, domain_rank, identity, layouts, toolkit
+from fastinfer.kernels.assemble import Arrays, assemble, domain_rank, identity, layouts, toolkit
 
-__all__ = ["Arrays", "PlainKernel", "assemble", "domain_rank", "identity", "layouts", "toolkit"]
+__all__ = ["Arrays", "assemble", "domain_rank", "identity", "layouts", "toolkit"]

@@ -2,30 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from fastinfer.graph import primitives as p
-from fastinfer.kernels.bodies import BODIES, Function, Jit, Toolkit, unraveller
+from fastinfer.kernels.bodies import BODIES, Function, Jit, Toolkit
 from fastinfer.kernels.epilogue import epilogue_function
 from fastinfer.schedule.places import Layout
 from fastinfer.schedule.program import Kernel
-from fastinfer.util.record import Record
 
 Arrays = tuple[tuple[str, int], ...]  # the dtype and rank of each
 
 
-class PlainKernel(Record):
-    body: Function
-    axes: int  # the domain is this many leading axes of the result
-    unravel: Function  # (number, the domain's shape) -> index
-
-
-def assemble(op: p.Fused, arrays: Sequence[tuple[str, int]], jit: Jit) -> PlainKernel:
-    """Compiles a kernel with `jit`, for the dtype and rank of each of its `layouts`."""
-    body, axes = BODIES[type(op.core)](op.core, toolkit(op, arrays, jit)), domain_rank(op, arrays[-1][1])
-    return PlainKernel(jit(body), axes, unraveller(jit, axes))
+def assemble(op: p.Fused, kit: Toolkit) -> Function:
+    """A kernel's `body(index, arrays)`, still to be compiled."""
+    return BODIES[type(op.core)](op.core, kit)
 
 
 def domain_rank(op: p.Fused, rank: int) -> int:
@@ -33,8 +26,12 @@ def domain_rank(op: p.Fused, rank: int) -> int:
     return 1 if isinstance(op.core, p.UserKernel) else rank - isinstance(op.core, p.RowWise)
 
 
-def toolkit(op: p.Fused, arrays: Sequence[tuple[str, int]], jit: Jit) -> Toolkit:
-    return Toolkit(jit, jit(epilogue_function(op)), np.dtype(arrays[0][0]).type, op.arity)
+def toolkit(
+    op: p.Fused, arrays: Sequence[tuple[str, int]], jit: Jit, own: Mapping[str, Function] | None = None
+) -> Toolkit:
+    """`own` has the device's own versions of scalar functions, to be used in place of those of `math`."""
+    epilogue, number = jit(epilogue_function(op, own)), np.dtype(arrays[0][0]).type
+    return Toolkit(jit, epilogue, number, op.arity, own["exp"] if own else math.exp)
 
 
 def identity(kernel: Kernel) -> tuple[p.Fused, Arrays, str]:

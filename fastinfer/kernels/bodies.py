@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -26,6 +27,9 @@ class Toolkit(Record):
     epilogue: Function
     number: Any  # the NumPy type of the first operand: without it Numba would compute in float64
     arity: int
+    exp: Function
+    add: Function = operator.add  # for a running sum, whose terms a device may regroup
+    window: Index = ()  # the lengths of a reduction's axes, where the code is to be made for just these
 
 
 @cache  # like the other helpers, so that Numba compiles it once for all kernels
@@ -117,17 +121,20 @@ def _wrapping(number: Any) -> Any:
 
 
 @cache
-def _folder(jit: Jit, kind: p.ReduceKind, number: Any, axes: int) -> Function:
-    """A function that reduces `axes` axes. Each has its own total, which keeps a large sum accurate."""
-    if axes == 0:
+def _folder(jit: Jit, kind: p.ReduceKind, number: Any, lengths: Index) -> Function:
+    """A function that reduces axes of these lengths, where 0 stands for any.
+
+    Each axis has its own total, which keeps a large sum accurate.
+    """
+    if not lengths:
         return jit(lambda element: element)
     number = _wrapping(number) if kind in ("sum", "prod") else number
-    inner, combine = _folder(jit, kind, number, axes - 1), jit(_COMBINERS[kind])
+    inner, combine, length = _folder(jit, kind, number, lengths[1:]), jit(_COMBINERS[kind]), lengths[0]
     empty = number(identity_element(kind, number(0).dtype.name))
 
     def fold(x: Any) -> Any:
         total = empty
-        for i in range(len(x)):
+        for i in range(length or len(x)):
             total = number(combine(total, number(inner(x[i]))))
         return total
 
@@ -137,7 +144,7 @@ def _folder(jit: Jit, kind: p.ReduceKind, number: Any, axes: int) -> Function:
 def reduce(op: p.Reduce, kit: Toolkit) -> Function:
     if op.kind in ("argmax", "argmin"):
         return _position(op.kind == "argmax", kit)
-    epilogue, fold = kit.epilogue, _folder(kit.jit, op.kind, kit.number, op.count)
+    epilogue, fold = kit.epilogue, _folder(kit.jit, op.kind, kit.number, kit.window or (0,) * op.count)
 
     def body(index: Index, arrays: Any) -> None:
         epilogue(index, fold(arrays[0][index]), arrays)
@@ -192,31 +199,33 @@ def search(op: p.SearchSorted, kit: Toolkit) -> Function:
 
 
 def softmax(op: p.Softmax, kit: Toolkit) -> Function:
-    epilogue, zero, lowest = kit.epilogue, kit.number(0), kit.number(-math.inf)
+    epilogue, exp, add = kit.epilogue, kit.exp, kit.add
+    zero, lowest = kit.number(0), kit.number(-math.inf)
 
     def body(row: Index, arrays: Any) -> None:
         x, largest, total = arrays[0][row], lowest, zero
         for i in range(len(x)):
             largest = max(largest, x[i])
         for i in range(len(x)):
-            total += math.exp(x[i] - largest)
+            total = add(total, exp(x[i] - largest))
         for i in range(len(x)):
-            epilogue(row + (i,), math.exp(x[i] - largest) / total, arrays)
+            epilogue(row + (i,), exp(x[i] - largest) / total, arrays)
 
     return body
 
 
 def standardize(op: p.Standardize, kit: Toolkit) -> Function:
-    epilogue, number, centred, epsilon = kit.epilogue, kit.number, op.centred, kit.number(op.epsilon)
+    epilogue, number, add = kit.epilogue, kit.number, kit.add
+    centred, epsilon = op.centred, number(op.epsilon)
 
     def body(row: Index, arrays: Any) -> None:
         x, mean, variance = arrays[0][row], number(0), number(0)
         if centred:
             for i in range(len(x)):
-                mean += x[i]
+                mean = add(mean, x[i])
             mean /= number(len(x))
         for i in range(len(x)):
-            variance += (x[i] - mean) * (x[i] - mean)
+            variance = add(variance, (x[i] - mean) * (x[i] - mean))
         deviation = math.sqrt(variance / number(len(x)) + epsilon)
         for i in range(len(x)):
             epilogue(row + (i,), (x[i] - mean) / deviation, arrays)

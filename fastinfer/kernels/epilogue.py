@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -55,9 +55,10 @@ _WRAPPING = {
 _TYPES = {dtype: "np.bool_" if dtype == "bool" else f"np.{dtype}" for dtype in DTYPES}
 
 
-def epilogue_function(op: p.Fused) -> Callable[..., None]:
+def epilogue_function(op: p.Fused, own: Mapping[str, Any] | None = None) -> Callable[..., None]:
     """`epilogue(index, core, arrays)`, where `arrays` ends with the formula's operands and the result.
 
+    `own` has a device's own versions of some functions of one operand, by name.
     The source is put together from the tables above and from counters. Nothing of a model file is in it:
     even the constants come through the namespace.
     """
@@ -72,6 +73,9 @@ def epilogue_function(op: p.Fused) -> Callable[..., None]:
         elif term.function == "operand":
             is_core = op.core is not None and term.value == 0
             expression = "core" if is_core else f"arrays[{int(term.value) - operands - 1}][index]"
+        elif own and term.function in own:
+            namespace[f"f{i}"] = own[term.function]
+            expression = f"f{i}(t{term.arguments[0]})"
         else:
             names = (f"t{argument}" for argument in term.arguments)
             whole = "np.float32(2**23)" if term.dtype == "float32" else "np.float64(2**52)"

@@ -1,4 +1,4 @@
-"""Two things that Numba lacks: an array on the stack, and a multiply-add that is sure to use vectors."""
+"""What Numba lacks for a CPU's vectors: an array on the stack, a loop over lanes, and two ways to add."""
 
 from __future__ import annotations
 
@@ -13,14 +13,76 @@ from numba.extending import intrinsic
 types: Any = numba.types
 
 
-def _stack_array(typing_context: Any, size: Any, number: Any) -> Any:
+def _stack_zeros(typing_context: Any, size: Any, number: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return cgutils.alloca_once(builder, context.get_data_type(number.dtype), size.literal_value)
+        element = context.get_data_type(number.dtype)
+        start = cgutils.alloca_once(builder, element, size.literal_value)
+        start.align = 64
+        cgutils.memset(
+            builder, start, cgutils.intp_t(size.literal_value * context.get_abi_sizeof(element)), 0
+        )
+        return start
 
     return types.CPointer(number.dtype)(size, number), generate
 
 
-stack_array: Any = intrinsic(prefer_literal=True)(_stack_array)
+stack_zeros: Any = intrinsic(prefer_literal=True)(_stack_zeros)
+
+
+def _add_in_any_order(typing_context: Any, total: Any, term: Any) -> Any:
+    """With it, each lane of a vector may keep its own part of a running sum."""
+    return total(total, total), lambda context, builder, _, both: builder.fadd(*both, flags=["reassoc"])
+
+
+add_in_any_order: Any = intrinsic(_add_in_any_order)
+
+
+class _Distinct(ir.MDValue):  # type: ignore[misc]
+    """Metadata that stands for one loop alone."""
+
+    def __init__(self, module: Any, *operands: Any) -> None:
+        super().__init__(module, operands, str(len(module.metadata)))
+
+    def descr(self, text: list[str]) -> None:
+        text.append("distinct ")
+        super().descr(text)
+
+
+def in_lanes(body: Any) -> Any:
+    """`f(line, first, count, arrays)`: `for i in range(first, first + count): body(line + (i,), arrays)`.
+
+    Unlike that loop, it tells LLVM what it needs to give each call a lane of a vector: that i is not
+    negative, that no call reads what another writes, and not to unroll first. The strides of the arrays
+    must be known in the function that calls it.
+    """
+
+    def typed(typing_context: Any, line: Any, first: Any, count: Any, arrays: Any) -> Any:
+        index_type = types.UniTuple(types.intp, len(line) + 1)
+        body.compile((index_type, arrays))
+        compiled = body.overloads[index_type, arrays]
+
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            line, first, count, arrays = arguments
+            module, accesses = builder.module, _Distinct(builder.module)
+            context.add_linking_libs([compiled.library])
+            builder.assume(builder.icmp_signed(">=", first, first.type(0)))
+            with cgutils.for_range(builder, count) as loop:
+                i = builder.add(first, loop.index, flags=["nsw"])
+                index = context.make_tuple(builder, index_type, [*cgutils.unpack_tuple(builder, line), i])
+                context.call_internal_no_propagate(
+                    builder, compiled.fndesc, compiled.signature, [index, arrays]
+                )
+                block = builder.block
+            for call in (x for x in block.instructions if isinstance(x, ir.CallInstr)):
+                call.set_metadata("llvm.access.group", accesses)
+            hints = [["llvm.loop.parallel_accesses", accesses], ["llvm.loop.unroll.disable"]]
+            name = _Distinct(module)
+            name.operands = (name, *map(module.add_metadata, hints))
+            block.terminator.set_metadata("llvm.loop", name)
+
+        return types.void(line, types.intp, types.intp, arrays), generate
+
+    return intrinsic(typed)
 
 
 @cache

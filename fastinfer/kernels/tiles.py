@@ -7,11 +7,14 @@ computed again.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
+import numpy as np
+
 from fastinfer.graph import primitives as p
-from fastinfer.kernels.bodies import Function, Index, Toolkit, bias_reader, pixel_finder, unraveller
-from fastinfer.kernels.numba_vectors import multiply_adder, stack_array
+from fastinfer.kernels.bodies import Function, Index, Jit, Toolkit, bias_reader, pixel_finder
+from fastinfer.kernels.numba_vectors import in_lanes, multiply_adder, stack_zeros
 from fastinfer.schedule.program import Kernel
 
 HEIGHT, _WIDEST = 4, 32
@@ -34,46 +37,51 @@ def tiled(op: p.Primitive | None, kit: Toolkit, width: int, are_dense: Sequence[
     epilogue, number, size = kit.epilogue, kit.number, HEIGHT * width
     bias = bias_reader(kit.jit, number, kit.arity == 3)
     is_depthwise = isinstance(op, p.Conv) and op.groups > 1
-    multiply_add = multiply_adder(width, is_depthwise, are_dense[0], are_dense[1])
-    add_products = kit.jit(_conv(op, kit, multiply_add) if isinstance(op, p.Conv) else _matmul(multiply_add))
+    multiply_add = multiply_adder(width, is_depthwise, is_depthwise and are_dense[0], are_dense[1])
+    if isinstance(op, p.Conv):
+        add_products = _conv(kit.jit, multiply_add, op.strides, op.dilations, is_depthwise)
+    else:
+        add_products = _matmul(kit.jit, multiply_add)
+
+    def finish(index: Index, tile: Any) -> None:
+        (sums, offset, arrays), column = tile, index[-1]
+        epilogue(index, sums[offset + column] + bias(column, arrays), arrays)
+
+    finish_row = in_lanes(kit.jit(finish))
 
     def body(index: Index, arrays: Any) -> None:
         rows, columns = arrays[-1].shape[-2:]
         top, left = index[-2] * HEIGHT, min(index[-1] * width, columns - width)
-        sums = stack_array(size, number)
-        for i in range(HEIGHT):
-            for j in range(width):
-                sums[i * width + j] = bias(left + j, arrays)
+        sums = stack_zeros(size, number)
         add_products(sums, arrays[0], arrays[1], index[:-2], top, rows - 1, left)
         for i in range(min(HEIGHT, rows - top)):
-            for j in range(width):
-                epilogue(index[:-2] + (top + i, left + j), sums[i * width + j], arrays)
+            finish_row(index[:-2] + (top + i,), left, width, (sums, i * width - left, arrays))
 
     return body
 
 
-def _matmul(multiply_add: Function) -> Function:
+@cache  # so that Numba compiles it once for all formulas
+def _matmul(jit: Jit, multiply_add: Function) -> Function:
     def add_products(sums: Any, a: Any, b: Any, outer: Index, top: int, last: int, left: int) -> None:
         rows, matrix = a[outer], b[outer]
         for k in range(len(matrix)):
             for i in range(HEIGHT):
                 multiply_add(sums, i, rows[min(top + i, last)], k, matrix[k], left)
 
-    return add_products
+    return jit(add_products)
 
 
-def _conv(op: p.Conv, kit: Toolkit, multiply_add: Function) -> Function:
-    unravel, pixel_of = unraveller(kit.jit, len(op.strides)), pixel_finder(kit.jit, op.strides, op.dilations)
-    is_depthwise = op.groups > 1
+@cache
+def _conv(jit: Jit, multiply_add: Function, strides: Index, dilations: Index, is_depthwise: bool) -> Function:
+    line_of, stride, dilation = pixel_finder(jit, strides[:-1], dilations[:-1]), strides[-1], dilations[-1]
 
     def add_products(sums: Any, x: Any, kernel: Any, outer: Index, top: int, last: int, left: int) -> None:
-        channels, filters = kernel.shape[-2:]
-        for number in range(kernel.size // (channels * filters)):
-            tap = unravel(number, kernel.shape[:-2])
-            matrix = kernel[tap]
-            for k in range(channels):
-                for i in range(HEIGHT):
-                    pixel = x[pixel_of(outer + (min(top + i, last),), tap)]
-                    multiply_add(sums, i, pixel, left if is_depthwise else k, matrix[k], left)
+        for window_line in np.ndindex(kernel.shape[:-3]):
+            line, taps = x[line_of(outer, window_line)], kernel[window_line]
+            for tap in range(len(taps)):
+                for k in range(1 if is_depthwise else taps.shape[1]):
+                    for i in range(HEIGHT):
+                        pixel = line[np.uintp(min(top + i, last) * stride + tap * dilation)]
+                        multiply_add(sums, i, pixel, left if is_depthwise else k, taps[tap, k], left)
 
-    return add_products
+    return jit(add_products)

@@ -44,7 +44,7 @@ def test_special_values(backend, dtype):
         np.testing.assert_allclose(got[kept], want[kept], rtol=5e-7, atol=1e-37, err_msg=name)
 
 
-@every_isa
+@every_backend
 def test_polynomials_are_as_accurate_as_stated(backend):
     magnitudes = np.concatenate([np.geomspace(1e-30, 1e30, 20_000), np.linspace(0, 88.7, 200_000)])
     x = np.concatenate([magnitudes, -magnitudes]).astype("float32")
@@ -59,7 +59,7 @@ def test_polynomials_are_as_accurate_as_stated(backend):
         np.testing.assert_allclose(got, np.where(np.isinf(rounded), rounded, want), 5e-7, 2e-38, err_msg=name)
 
 
-@every_isa
+@every_backend
 def test_polynomials_of_float64_are_as_accurate_as_stated(backend):
     magnitudes = np.concatenate(
         [np.geomspace(1e-300, 1e300, 5000), np.linspace(0, 7, 20_000), np.linspace(7, 708, 5000)]
@@ -74,7 +74,7 @@ def test_polynomials_of_float64_are_as_accurate_as_stated(backend):
             np.testing.assert_allclose(got, FUNCTIONS[name](x), 1e-15, 3e-308, err_msg=name)
 
 
-@every_isa
+@every_backend
 def test_saturating_functions_reach_their_limits_exactly(backend):
     s = Sketch()
     x = s.input()

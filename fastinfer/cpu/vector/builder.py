@@ -62,6 +62,12 @@ class Builder:
         self.scalars = [each for each in self._parameters if isinstance(each, Value)]
         self.symbols: dict[str, Value] = {}  # what the symbols of dimensions stand for
 
+    def inlinable(self, result: Value) -> str:
+        """A module of just this function, which has no branch and melts into its callers."""
+        head = f"{result.type} @{self.name}({', '.join(map(str, self._parameters))})"
+        body = "\n  ".join([*self._lines, f"ret {result}"])
+        return "\n".join([f"define {head} alwaysinline {{\n  {body}\n}}", *self.module.declarations.values()])
+
     def __str__(self) -> str:
         head = f"{'internal ' * self._private}{self._returns} @{self.name}"
         last = "ret void" if self._returns == "void" else f"ret {self._returns} 0"
