@@ -118,6 +118,11 @@ def test_keras_2s_folders_checkpoints_and_tensorflow_js(keras2, tmp_path, monkey
         assert ("nothing to compare with" in capsys.readouterr().err) == (path == "model.json")
 
 
+def test_a_subclassed_model_without_its_code(expected, capsys):
+    assert main(["predict", "tagger.keras", "tagger.csv"]) == 1
+    assert "Pass the class with --custom-objects, or" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["gated.keras --custom-objects my_layers.py", "exported"])
 def test_bench_checks_such_models_against_their_original(expected, capsys, model):
