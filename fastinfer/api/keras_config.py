@@ -9,6 +9,7 @@ from typing import Any
 from fastinfer.errors import UnsupportedError
 from fastinfer.formats import ModelFile
 from fastinfer.formats.json_values import decode
+from fastinfer.formats.keras.config import with_class_name
 
 # Keras holds these as tuples, which its JSON does not always tell from lists.
 _TUPLES = frozenset({
@@ -20,7 +21,7 @@ _NOTES, _NOTED_SETTINGS = ("is_built_by_call", "path"), ("image_data_format", "o
 
 
 def document_of(saved: ModelFile) -> dict[str, Any]:
-    document: dict[str, Any] = json.loads(saved.config_text)
+    document: dict[str, Any] = with_class_name(json.loads(saved.config_text))
     for entry in _entries(document):
         for key in _NOTES:
             entry.pop(key, None)

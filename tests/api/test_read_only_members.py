@@ -1,5 +1,6 @@
 """What scripts read of a Keras model, and `fastinfer.ops` as a whole."""
 
+import json
 import pickle
 
 import numpy as np
@@ -60,6 +61,14 @@ def test_members(keras, source, tmp_path):
     ):
         rebuilt.set_weights(model.get_weights())
         assert_close(rebuilt(x).numpy(), model.predict(x))
+
+
+def test_the_config_of_a_model_that_was_read_from_a_bare_config(keras2, tmp_path):
+    original = side_by_side(keras2, (2,), [keras2.layers.Dense(3, name="dense")])
+    original.save_weights(weights := str(tmp_path / "weights.h5"))
+    model = fastinfer.load(json.dumps(original.get_config()).encode(), weights=weights)
+    assert model.get_config()["name"] == original.name and model.layers[1].get_config()["units"] == 3
+    assert keras2.models.model_from_json(model.to_json()).output_shape == (None, 3)
 
 
 def test_a_config_that_would_not_describe_the_model_is_refused(keras3):
