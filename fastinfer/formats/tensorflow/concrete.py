@@ -29,7 +29,12 @@ def _graph_of(name: str, caller: Any) -> Any:
     """A function is registered with the graph that calls it, or with one around that."""
     while (found := caller._get_function(name)) is None:
         caller = caller.outer_graph
-    return found.graph
+    if hasattr(found, "graph"):
+        return found.graph
+    from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
+
+    with caller.as_default():  # a `Defun` of TensorFlow 1, as in `tf.nn.ctc_loss`, keeps only its definition
+        return function_def_to_graph(found.cached_definition)
 
 
 class _Reader:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
+from fastinfer.errors import UnsupportedError
 from fastinfer.formats.tensorflow.graph import Function, Library
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.common.fourier import Complex
@@ -38,13 +39,19 @@ def lower_function(
     handles = {i: x for i in sorted(reach.assigned(function)) if isinstance(x := arguments[i], Variable)}
     dropped = frozenset(i for i, x in handles.items() if x.drops_writes)
     demand = _everything(function, dropped)
-    if found := _objections(reach, function, demand):
+    found = _objections(reach, function, demand)
+    if found and _objections(reach, function, demand, enters_branches=False):
         raise call.unsupported("; ".join(found))
 
     scope = Scope(call, reach, hooks, changing={handles[i] for i in dropped})
     streams = call.walker.noise_streams
-    with lasting(scope, function, arguments, [x for x in handles.values() if x.is_state]):
-        results = scope.run(function, arguments, demand)
+    try:
+        with lasting(scope, function, arguments, [x for x in handles.values() if x.is_state]):
+            results = scope.run(function, arguments, demand)
+    except UnsupportedError:
+        if found:  # no constant has ruled out the branch that they are in
+            raise call.unsupported("; ".join(found)) from None
+        raise
     is_step = any(isinstance(x, Tensor) and x.loop for x in arguments)
     if is_step and (scope.states or call.walker.noise_streams != streams):
         raise call.unsupported("it assigns variables or draws random numbers in each step of a loop")
@@ -85,7 +92,7 @@ def _everything(function: Function, dropped: frozenset[int]) -> Demand:
     return Demand(frozenset(range(len(function.results))), dropped)
 
 
-def _objections(reach: Reach, function: Function, demand: Demand) -> list[str]:
+def _objections(reach: Reach, function: Function, demand: Demand, enters_branches: bool = True) -> list[str]:
     found: dict[tuple[str, str], str] = {}
     pending, seen = [(function, demand)], set[tuple[int, Demand]]()
     while pending:
@@ -93,7 +100,9 @@ def _objections(reach: Reach, function: Function, demand: Demand) -> list[str]:
         if (id(function), demand) not in seen:
             seen.add((id(function), demand))
             for task in reach.plan(function, demand).tasks:
-                pending += reach.calls(task)
+                pending += (
+                    reach.calls(task) if enters_branches or task.node.op not in kernels.BRANCHES else []
+                )
                 if task.node.op not in reach.hooks and (reason := kernels.objection(task.node.op)):
                     found.setdefault((reason, task.node.origin), f"{reason} ({kernels.place_of(task.node)})")
     return list(found.values())

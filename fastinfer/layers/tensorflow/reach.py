@@ -15,8 +15,8 @@ from fastinfer.layers.tensorflow.kernels import ASSERTIONS, ASSIGNMENTS, BRANCHE
 
 # If nothing reads their results, leaving these out changes no number.
 _HARMLESS = (
-    "PrintV2", "Multinomial", "RandomGamma", "RandomPoissonV2", "RandomShuffle", "RandomUniformInt",
-    "TruncatedNormal",
+    "Empty", "PrintV2", "Multinomial", "RandomGamma", "RandomPoissonV2", "RandomShuffle", "RandomUniformInt",
+    "Timestamp", "TruncatedNormal",
 )  # fmt: skip
 
 

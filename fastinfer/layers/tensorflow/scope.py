@@ -77,6 +77,8 @@ class Scope:
                 return next(x for x in operands if isinstance(x, Absorbing))
             return list(self.hooks[node.op](node, operands))
         try:
+            if reason := kernels.objection(node.op):
+                raise Refusal(reason)
             if node.op in kernels.CONTROL_FLOW:
                 return kernels.CONTROL_FLOW[node.op](self, node, operands, task.demand)
             results = self.apply(node, operands)

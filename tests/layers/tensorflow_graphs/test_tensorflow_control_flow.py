@@ -114,6 +114,13 @@ def test_scans_maps_and_autograph():
     assert compiled.has_independent_rows
 
 
+def test_a_branch_that_a_constant_rules_out_may_hold_anything(keras2):
+    crop = keras2.layers.RandomCrop(2, 2)
+    lower(lambda x: crop(x, training=False), (None, 4, 4, 1)).agrees(normal(2, 4, 4, 1))
+    with pytest.raises(UnsupportedError, match="runs Python code"):
+        lower(lambda x: tf.cond(x[0] > 0, lambda: tf.py_function(abs, [x], x.dtype), lambda: x), (None,))
+
+
 def test_the_scan_and_the_maps_of_keras_over_an_open_length(keras3):
     def function(x):
         steps = tf.transpose(x, [1, 0, 2])
