@@ -22,6 +22,7 @@ from fastinfer.formats import (
     WeightKey,
     WeightSpec,
 )
+from fastinfer.formats.keras.settings import TRAINING_ONLY_SUFFIXES
 from fastinfer.graph import ops
 from fastinfer.graph import primitives as p
 from fastinfer.graph.graph import label
@@ -38,7 +39,6 @@ from fastinfer.util.nest import flatten, map_structure
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxdict = 16
-_TRAINING_ONLY_SUFFIXES = ("_initializer", "_regularizer", "_constraint")
 # Their dtype is that of their results alone.
 _NOT_CASTING = (
     "CategoryEncoding", "Discretization", "Embedding", "Hashing", "IntegerLookup", "StringLookup",
@@ -256,7 +256,7 @@ def _accepted(call: LayerCall, entry: registry.Entry, keywords: dict[str, Any]) 
 def _refuse_unread_settings(call: LayerCall, entry: registry.Entry) -> None:
     known = call.keys_read | entry.ignores | {"dtype", "name", "trainable"}
     for key, value in call.layer.config.items():
-        if key not in known and value is not None and not key.endswith(_TRAINING_ONLY_SUFFIXES):
+        if key not in known and value is not None and not key.endswith(TRAINING_ONLY_SUFFIXES):
             raise call.unsupported(f"the setting {key}={value!r} is not implemented")
 
 

@@ -11,7 +11,7 @@ from fastinfer.formats.keras import exact_calls
 from fastinfer.formats.keras.aliases import function_entry
 from fastinfer.formats.keras.config import WRAPPED
 from fastinfer.formats.keras.containers import Edit, open_model
-from fastinfer.formats.keras.live_layers import is_graph, is_keras_class, keras_of
+from fastinfer.formats.keras.live_layers import is_graph, is_keras_class, keras_of, without_training_parts
 from fastinfer.formats.keras.settings import ACTIVATION_KEYS
 from fastinfer.formats.model_file import ModelFile
 from fastinfer.formats.writer import Writer
@@ -31,7 +31,8 @@ def saved_from_keras(keras_model: Any, edits: Sequence[Edit] = ()) -> ModelFile:
     import tempfile  # takes milliseconds, which loading a file should not pay
 
     with tempfile.TemporaryDirectory() as folder:
-        path = _save(keras_model, Path(folder))
+        with without_training_parts(keras_model):
+            path = _save(keras_model, Path(folder))
         with open_model(path, edits=[partial(complete, keras_model), *edits]) as saved:
             saved.detach()
     return saved
@@ -166,7 +167,7 @@ def _save(keras_model: Any, folder: Path) -> Path:
     failures = []
     for path in (folder / "model.keras", folder / "model.h5"):
         try:
-            keras_model.save(str(path))
+            keras_model.save(str(path), **({"include_optimizer": False} if path.suffix == ".h5" else {}))
         except (NotImplementedError, TypeError, ValueError) as error:
             failures.append(error)
         else:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from fastinfer.formats.keras.aliases import is_alias
 from fastinfer.formats.keras.namesakes import is_keras_module
-from fastinfer.formats.keras.settings import ACTIVATION_KEYS, is_library_module
+from fastinfer.formats.keras.settings import ACTIVATION_KEYS, TRAINING_ONLY_SUFFIXES, is_library_module
 
 _GRAPH_METHODS = ("call", "__call__", "compute_mask")
+_MISSING: Any = object()
 
 
 def keras_of(layer: Any) -> Any:
@@ -82,6 +84,37 @@ def is_written_for_keras(function: Any) -> bool:
     used = getattr(getattr(function, "func", function), "__globals__", {}).values()
     modules = [x.__name__ if isinstance(x, type(sys)) else getattr(x, "__module__", "") for x in list(used)]
     return any(map(is_library_module, modules)) and "fastinfer.ops" not in modules
+
+
+@contextmanager
+def shadowed(layer: Any, name: str, value: Any) -> Iterator[None]:
+    """Gives a layer another attribute for a while, unseen by Keras's tracking of attributes."""
+    old, vars(layer)[name] = vars(layer).get(name, _MISSING), value
+    try:
+        yield
+    finally:
+        vars(layer).pop(name)
+        vars(layer).update({} if old is _MISSING else {name: old})
+
+
+@contextmanager
+def without_training_parts(model: Any) -> Iterator[ExitStack]:
+    """Hides from Keras's serialisation what only training needs, and what often has no `get_config`."""
+    with ExitStack() as shadows:
+        for layer in model._flatten_layers():
+            if hasattr(layer, "get_compile_config"):
+                shadows.enter_context(shadowed(layer, "get_compile_config", lambda: None))
+            for name, value in list(vars(layer).items()):
+                if name.endswith(TRAINING_ONLY_SUFFIXES) and not _has_config(value):
+                    shadows.enter_context(shadowed(layer, name, None))
+        yield shadows
+
+
+def _has_config(value: Any) -> bool:
+    try:
+        return value is None or hasattr(value, "__name__") or value.get_config() is not None
+    except (AttributeError, NotImplementedError):
+        return isinstance(value, str | dict)
 
 
 def _is_replacement(entry: Any) -> bool:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,8 @@ from fastinfer.formats.keras.live_layers import (
     is_replaced,
     keras_of,
     leaves,
+    shadowed,
+    without_training_parts,
 )
 from fastinfer.formats.keras.releases import identify_writer
 from fastinfer.formats.model_file import ModelFile
@@ -42,7 +44,6 @@ _PARTS = (
     "CategoryEncoding", "Discretization", "HashedCrossing", "Hashing", "IntegerLookup", "StringLookup",
     "TextVectorization",
 )  # fmt: skip
-_MISSING: Any = object()
 
 
 def saved_with_own_code(model: Any, custom_objects: Mapping[str, Any], edits: Sequence[Edit]) -> ModelFile:
@@ -91,17 +92,6 @@ def as_array(tensor: Any) -> NDArray[Any]:
     return array.astype("float32") if array.dtype.name == "bfloat16" else array
 
 
-@contextmanager
-def shadowed(layer: Any, name: str, value: Any) -> Iterator[None]:
-    """Gives a layer another attribute for a while, unseen by Keras's tracking of attributes."""
-    old, vars(layer)[name] = vars(layer).get(name, _MISSING), value
-    try:
-        yield
-    finally:
-        vars(layer).pop(name)
-        vars(layer).update({} if old is _MISSING else {name: old})
-
-
 def _has_lora(layer: Any) -> bool:
     """Only saving merges it into the kernel that the config describes."""
     return any(getattr(inner, "lora_enabled", False) for inner in layer._flatten_layers())
@@ -130,12 +120,11 @@ def _document(model: Any, traced: Sequence[Any], writer: Writer) -> Any:
     stubs = {id(layer): _stub(layer, writer) for layer in traced}
     if not is_graph(model):
         return stubs[id(model)]
-    with ExitStack() as shadows:
+    with without_training_parts(model) as shadows:
         for layer in traced:
             shadows.enter_context(shadowed(layer, "get_config", stubs[id(layer)]["config"].copy))
         for graph in filter(is_graph, model._flatten_layers()):
             shadows.enter_context(shadowed(graph, "get_config", _config_of_graph(graph)))
-            shadows.enter_context(shadowed(graph, "get_compile_config", lambda: None))
         try:
             document = json.loads(model.to_json())
         except (NotImplementedError, TypeError, ValueError) as error:

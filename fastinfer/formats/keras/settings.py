@@ -8,6 +8,7 @@ from fastinfer.formats.json_values import expect, malformed
 from fastinfer.formats.keras.namesakes import is_keras_module
 from fastinfer.formats.writer import Writer
 
+TRAINING_ONLY_SUFFIXES = ("_initializer", "_regularizer", "_constraint")
 ACTIVATION_KEYS = ("activation", "recurrent_activation")
 
 # What Keras 2 finds by name. Any other name in one of its files stood for a function of the user's.

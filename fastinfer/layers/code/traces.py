@@ -66,9 +66,11 @@ def run_traced(call: LayerCall, role: str, operands: Any, record: Recorder | Non
         traces.append(made := record(arguments, specs))
         return made
 
+    earlier = len(traces)
     try:
         return _lower(call, trace_for(values), values, given)
     except UnsupportedError:
+        del traces[earlier:]  # it would serve fixed sizes too, for which the code may give a simpler graph
         if not (rows := _declared_rows(call.walker.saved.network)):
             raise
     # The code may rely on the batch size that the model declares.

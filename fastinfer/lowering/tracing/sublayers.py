@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import tensorflow as tf
 
-from fastinfer.formats.keras.own_code import shadowed
+from fastinfer.formats.keras.live_layers import shadowed
 from fastinfer.formats.tensorflow.graph import Node
 from fastinfer.formats.traces import PART, Trace
 

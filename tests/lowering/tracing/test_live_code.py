@@ -175,6 +175,33 @@ def test_a_constant_of_float64_in_an_operation_of_keras_2(keras2):
     assert_close(fast.predict([[1.7e9, 1.7e9]]), np.array([[-0.1, -0.2]]))
 
 
+@pytest.mark.parametrize("has_own_layer", [False, True])
+def test_what_only_training_uses_needs_no_config(keras, has_own_layer):
+    schedule = type("Warm", (keras.optimizers.schedules.LearningRateSchedule,), {"__call__": lambda *_: 0.1})
+    penalty = type("Small", (keras.regularizers.Regularizer,), {"__call__": lambda _, w: tf.reduce_sum(w)})()
+    dense = keras.layers.Dense(2, kernel_regularizer=penalty, activity_regularizer=penalty)
+    model = chain(keras, (3,), dense, *[classes(keras).Scale()] * has_own_layer)
+    model.compile(keras.optimizers.SGD(schedule()), "mse")
+    agreeing(model, normal(2, 3))
+    assert dense.kernel_regularizer is penalty and "get_compile_config" not in vars(model)
+
+
+def test_a_loss_that_no_result_needs_may_hold_anything(keras3):
+    def call(self, x):
+        ones = tf.ones_like(x[:, 0, 0], "int32")
+        self.add_loss(tf.reduce_sum(tf.nn.ctc_loss(ones[:, None], x, ones, ones * 2, False, blank_index=0)))
+        return x * 2
+
+    agreeing(chain(keras3, (2, 3), layer_calling(keras3, call)), normal(2, 2, 3))
+
+
+def test_code_is_traced_again_if_its_graph_for_open_sizes_is_refused(keras3):
+    def call(self, x):
+        return tf.unique(x[0])[0] if tf.is_tensor(keras3.ops.shape(x)[1]) else x * 2
+
+    agreeing(model_calling(keras3, call, x := normal(2, 3)), x)
+
+
 def test_arguments_that_are_equal_but_of_other_types(keras3):
     layer, x = layer_calling(keras3, lambda self, x, by: x * (3 if by is True else by)), keras3.Input((2,))
     agreeing(keras3.Model(x, [layer(x, by=1), layer(x, by=True)]), normal(2, 2))
