@@ -27,7 +27,8 @@ def reserve(size):
     return libc.mmap(None, ctypes.c_size_t(size), 0, flags, -1, ctypes.c_long(0))
 
 start = reserve(24 << 30)
-while reserve(mmap.PAGESIZE) > start:
+fills_gaps = reserve(24 << 30) < start  # qemu-user hands out ever higher addresses, so the loop would not end
+while fills_gaps and reserve(mmap.PAGESIZE) > start - (24 << 30):
     pass
 for i in range(8):
     libc.munmap(ctypes.c_long(start + i * (3 << 30)), ctypes.c_size_t(mmap.PAGESIZE))
@@ -41,6 +42,6 @@ def test_code_loads_in_a_fragmented_address_space():
 
 
 def test_code_that_calls_the_c_library_loads():
-    script = SCRIPT.replace('"float32"', '"float64"').replace("ops.tanh(x)", "ops.tanh(x) + ops.exp(x)")
+    script = SCRIPT.replace("ops.tanh(x)", 'ops.elementwise("sin", x) + ops.elementwise("cos", x)')
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert done.stdout == "True\n", done.stderr
