@@ -51,6 +51,15 @@ def test_columns_that_fill_no_whole_vectors(backend, columns):
     s.check(backend, [y], {"n": 1, "steps": 1}, {"n": 3, "steps": 29})
 
 
+@every_isa
+@pytest.mark.parametrize(("depth", "units"), [(64, 1), (36, 1), (200, 2)])
+def test_the_narrow_head_of_a_dense_network(backend, depth, units):
+    s = Sketch()
+    y = ops.sigmoid(ops.matmul(ops.maximum(s.input(depth), 0), s.weight(depth, units)) + s.weight(units))
+    s.check(backend, [y], {"n": 1}, {"n": 2}, {"n": 31}, {"n": 70})
+    assert any(isinstance(x, Tiled) and x.fold > 1 for x in cores(s, backend, y))
+
+
 def test_nan_stays_in_its_windows():
     s = Sketch()
     y = conv(s, s.input(9, 9, 16), (4, 4), 1)

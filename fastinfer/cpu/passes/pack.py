@@ -30,6 +30,7 @@ from fastinfer.util.record import Record
 
 SMALL_MATRIX = 128 * 128  # up to this many weights stay float32: they are in cache, and converting costs more
 _CACHED_WEIGHTS = 1 << 18  # elements: the weights of a larger model come from beyond the level-2 cache
+_MAX_FOLDED_UNITS = 16  # of a dense layer; a wider one gains nothing
 _MIN_PAIRED = 32  # channels and columns; with fewer, rounding the input costs what pairs would save
 
 Operands = tuple[Tensor, ...]
@@ -142,7 +143,8 @@ class Packer(Record):
     ) -> tuple[Tiled, Operands] | None:
         """The product of a view of `x` with several k in a vector, if its columns are too few to fill one."""
         is_plain = weights.is_static and x.is_float and not (self.in_bfloat16 and _is_worth_halving(weights))
-        if not (is_plain and _has_dense_rows(x)) or dims.size(shape[1:-1]) == 1:
+        is_wide_dense = dims.size(shape[1:-1]) == 1 and not dims.surely_at_least(_MAX_FOLDED_UNITS, shape[-1])
+        if not (is_plain and _has_dense_rows(x)) or is_wide_dense:
             return None
         *outer, (axis, step, run) = moves[:-1] if weights.rank > 2 and x.shape[-1] == 1 else moves
         depth, columns = dims.fixed(dims.size(weights.shape[:-1])), dims.fixed(shape[-1])
