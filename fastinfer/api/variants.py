@@ -75,10 +75,10 @@ def for_other_ranks(ports: Any, x: Any) -> list[Variant]:
 def other_dtypes(ports: Any, x: Any) -> dict[int, Array]:
     """The inputs of a subclassed model that its code would see in another dtype than at its first call."""
     pairs = enumerate(zip(flatten(ports), match_inputs(ports, x), strict=True))
-    given = {
+    given = {  # floats for a port of floats may be on a GPU, where they stay
         i: (port, as_array(port.name, item))
         for i, (port, item) in pairs
-        if is_exact(port) or (port.dtype != "string" and not hasattr(item, "__cuda_array_interface__"))
+        if is_exact(port) or (port.dtype != "string" and "float" not in str(getattr(item, "dtype", "")))
     }
     return {i: array for i, (port, array) in given.items() if is_other_dtype(port, array)}
 

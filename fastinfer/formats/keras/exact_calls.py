@@ -6,7 +6,7 @@ Its own layers do not mind, but a user's code may.
 
 from __future__ import annotations
 
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,24 +23,26 @@ _DTYPES = {np.dtype(code).name for code in "?bBhHiIqQefd"}
 def exact_calls(model: Any, layer: Any) -> list[Any]:
     """Of a layer of a functional model."""
     own = {id(node) for nodes in model._nodes_by_depth.values() for node in nodes}
-    return [_described(layer, node) for node in layer._inbound_nodes if id(node) in own]
+    return [_described(layer, node, own) for node in layer._inbound_nodes if id(node) in own]
 
 
-def _described(layer: Any, node: Any) -> Any:
+def _described(layer: Any, node: Any, own: set[int]) -> Any:
     if hasattr(node, "arguments"):
         args, kwargs = node.arguments.args, node.arguments.kwargs
-    else:  # Keras 2's config names all arguments but the first
+    else:  # by name where there is one, as in Keras 2's config, which drops the others
         first, rest, kwargs = layer._call_spec.split_out_first_arg(node.call_args, node.call_kwargs)
-        args, kwargs = (first,), dict(zip(layer._call_spec.arg_names[1:], rest, strict=False)) | kwargs
-    # A config numbers a layer's calls anew, but keeps their order.
-    numbers: dict[str, set[int]] = defaultdict(set)
-    for x in flatten([*args, *kwargs.values()]):
-        if history := getattr(x, "_keras_history", None):
-            numbers[history[0].name].add(history[1])
+        names = layer._call_spec.arg_names[1:] if len(rest) < len(layer._call_spec.arg_names) else []
+        args, kwargs = (first, *rest[len(names) :]), dict(zip(names, rest, strict=False)) | kwargs
 
     def described(x: Any) -> list[Any]:
         if history := getattr(x, "_keras_history", None):
-            return ["source", history[0].name, sorted(numbers[history[0].name]).index(history[1]), history[2]]
+            maker, number, index = history  # a config counts only the calls within its model
+            return [
+                "source",
+                maker.name,
+                sum(id(each) in own for each in maker._inbound_nodes[:number]),
+                index,
+            ]
         if isinstance(x, Mapping) and all(isinstance(key, str | int) for key in x):
             kind = "ordered" if isinstance(x, OrderedDict) else "dict"
             return [kind, *([key, described(item)] for key, item in x.items())]
@@ -63,15 +65,15 @@ def _described(layer: Any, node: Any) -> Any:
         return None
 
 
-def make_exact(
-    call: Call, description: Any, calls: Mapping[str, Sequence[Call]], read: Sequence[Call]
-) -> None:
-    """Replaces the arguments of a call that the config has wired to `read`. `calls` has each layer's."""
+def make_exact(call: Call, description: Any, calls: Mapping[str, Sequence[Call]], read: list[Call]) -> None:
+    """Replaces a call's arguments, and adds the calls that make them to `read`, which has the config's."""
+    wired = len(read)
 
     def restored(item: Any) -> Any:
         match item:
-            case ["source", str(name), int(rank), int(index)] if index >= 0:
-                return Source([each for each in calls[name] if each in read][rank], index)
+            case ["source", str(name), int(number), int(index)] if min(number, index) >= 0:
+                read.append(calls[name][number])
+                return Source(read[-1], index)
             case ["dict" | "ordered" as kind, *pairs]:
                 return (dict if kind == "dict" else OrderedDict)((key, restored(x)) for key, x in pairs)
             case ["list" | "tuple" as kind, *items]:
@@ -86,5 +88,7 @@ def make_exact(
         args, kwargs = restored(description)
         call.args, call.kwargs = tuple(args), dict(kwargs)
         flatten((args, kwargs))  # the keys of a dict must have an order
+        if not set(read[:wired]) <= set(read[wired:]):
+            raise ValueError
     except (LookupError, OverflowError, TypeError, ValueError):
         raise malformed(f"the arguments of {call.layer} make no sense") from None

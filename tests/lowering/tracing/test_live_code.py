@@ -168,6 +168,11 @@ def test_arguments_reach_the_code_as_they_were_given(keras):
     agreeing(keras.Model(x, first([x])), normal(3, 2))
 
 
+def test_operands_that_keras_2_leaves_out_of_its_config(keras2):
+    inner, x = chain(keras2, (2,), keras2.layers.Dense(2)), keras2.Input((2,))
+    agreeing(keras2.Model(x, tf.einsum("bi,bj->bij", inner(x), inner(inner(x + 1)))), normal(3, 2))
+
+
 def test_a_constant_of_float64_in_an_operation_of_keras_2(keras2):
     x = keras2.Input((2,), dtype="float64")
     model = keras2.Model(x, x - tf.constant([1.7e9 + 0.1, 1.7e9 + 0.2], "float64"))
