@@ -63,7 +63,7 @@ def _texts() -> Iterator[Pair]:
 
 def _with_options(**options: str) -> Iterator[Pair]:
     for entry in (x for x in CATALOG.values() if x.group == "main" and not x.network):
-        for batch in entry.batches[:2]:
+        for batch in entry.batches:
             case = store.case(entry, batch)
             usual, other, [x] = case.load(threads=1), case.load(threads=1, **options), case.pool()[0]
             title = f"{entry.name} at batch {batch}, {', '.join(f'`{k}={v!r}`' for k, v in options.items())}"
