@@ -10,6 +10,8 @@ import numpy as np
 from fastinfer.runtime.engine import Engine
 from fastinfer.runtime.native import Executable
 
+_FLOATS = {np.dtype("float32"), np.dtype("float64")}  # Keras casts them to the model's own
+
 
 class Shortcut:
     """For shapes that the engine has run before."""
@@ -43,11 +45,12 @@ class ExactShortcut(Shortcut):
         output_keys: list[str] | None,
     ) -> None:
         super().__init__(engine, input_keys, output_keys)
-        dtypes = [np.dtype(x.dtype) for x in engine.signature.inputs]
+        dtypes = [_FLOATS if "float" in x.dtype else {np.dtype(x.dtype)} for x in engine.signature.inputs]
 
         def run(items: Sequence[Any], batch_size: Any) -> list[Any] | None:
-            if [getattr(x, "dtype", np.void) for x in items] != dtypes:
-                return None
+            for x, taken in zip(items, dtypes, strict=True):
+                if getattr(x, "dtype", None) not in taken:
+                    return None
             if executable is None:
                 return engine.run_again(items, batch_size)
             results = executable.run(list(items), None)
