@@ -1,6 +1,7 @@
-"""Real files with the outputs that their Keras gave, from a folder that is not part of this repository.
+"""Real files with the outputs that their Keras gave, from the folder that FASTINFER_TEST_MODELS names.
 
 Each case is a folder with the model, `meta.json`, and `case.npz` (inputs x0, x1, ... and outputs y0, ...).
+The model is a file `model.*`, or a folder `saved_model` or `tfjs`.
 """
 
 import contextlib
@@ -13,18 +14,18 @@ import pytest
 
 import fastinfer
 
-FOLDER = Path(os.environ.get("FASTINFER_TEST_MODELS") or Path(__file__).parents[3] / "shared" / "models")
+FOLDER = os.environ.get("FASTINFER_TEST_MODELS")
+CASES = sorted(path.parent for path in Path(FOLDER).glob("*/meta.json")) if FOLDER else []
 
 
 def load(case):
-    if (case / "model.json").exists():
-        return fastinfer.load(case / "model.json", weights=case / "weights.h5")
-    return fastinfer.load(next(case.glob("model.*")))
+    meta = json.loads((case / "meta.json").read_text())
+    [path, *_] = (x for name in ("saved_model", "tfjs", "model.*") for x in sorted(case.glob(name)))
+    weights = {"weights": case / meta.get("weights", "weights.h5")} if path.suffix == ".json" else {}
+    return fastinfer.load(path, **weights, **meta.get("load", {}))
 
 
-@pytest.mark.parametrize(
-    "case", sorted(path.parent for path in FOLDER.glob("*/meta.json")), ids=lambda path: path.name
-)
+@pytest.mark.parametrize("case", CASES, ids=[x.name for x in CASES])
 def test_published_model(case):
     meta = json.loads((case / "meta.json").read_text())
     if meta.get("or_random"):  # it was saved with training=True, so it has no stored outputs
