@@ -17,7 +17,7 @@ def test_csrc_under_a_sanitizer(sanitizer, tmp_path):
         built = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         # Older sanitizers cannot start among the widely random addresses of newer kernels.
         fixed_addresses = ["setarch", platform.machine(), "-R"]
-        prefix = fixed_addresses * (subprocess.run([*fixed_addresses, "true"]).returncode == 0)
+        prefix = ["env"] if subprocess.run([*fixed_addresses, "true"]).returncode else fixed_addresses
         return (
             built
             if built.returncode
