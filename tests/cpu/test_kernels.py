@@ -23,7 +23,9 @@ def test_dense(backend, depth):
     s = Sketch()
     x = s.input(depth)
     widths = (1, 5, 15, 16, 17, 63, 75, 130)
-    s.check(backend, [ops.maximum(ops.matmul(x, s.weight(depth, n)) + s.weight(n), 0) for n in widths], *ROWS)
+    # Errors count against the largest result. A floor of 0 could leave only a sum that cancels.
+    outputs = [ops.maximum(ops.matmul(x, s.weight(depth, n)) + s.weight(n), -0.5) for n in widths]
+    s.check(backend, outputs, *ROWS)
 
 
 @every_backend
