@@ -12,6 +12,10 @@ from fastinfer.cpu.target import Target, host_target
 from fastinfer.errors import DeviceError
 from fastinfer.runtime.loader import NOT_EXECUTABLE
 from fastinfer.util import debug
+from fastinfer.util.fork_lock import unforked
+
+# Dropping a model frees LLVM's objects under this lock, which llvmlite has no public name for.
+unforked.other_locks.append(llvm.ffi.lib._lock)
 
 # No more is needed: the kernels have already chosen their vectors, tiles and unrolling.
 _CLEANUP_PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate", "simplify_cfg")

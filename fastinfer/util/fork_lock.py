@@ -12,20 +12,23 @@ import os
 import sys
 import threading
 from collections import Counter
+from contextlib import AbstractContextManager, ExitStack
 
 
 class _Gate:
-    """A readers-writer lock, whose writer is the fork. Both sides may take it more than once."""
+    """A readers-writer lock, whose writer is the fork. A thread may enter it more than once."""
 
     def __init__(self) -> None:
+        self.other_locks: list[AbstractContextManager[object]] = []  # that destructors take, in any thread
         self._changed = threading.Condition()
         self._depths = Counter[int]()  # of the blocks that each thread is in
-        self._waiting_forks = 0
+        self._forking: set[int] = set()  # threads. The hooks may be registered twice, even during a fork
+        self._held = ExitStack()
 
     def __enter__(self) -> None:
         thread = threading.get_ident()
         with self._changed:
-            self._changed.wait_for(lambda: thread in self._depths or not self._waiting_forks)
+            self._changed.wait_for(lambda: thread in self._depths or not self._forking)
             self._depths[thread] += 1
 
     def __exit__(self, *exception: object) -> None:
@@ -34,17 +37,23 @@ class _Gate:
             self._changed.notify_all()
 
     def before_fork(self) -> None:
-        self._changed.acquire()
-        self._waiting_forks += 1
-        self._changed.wait_for(lambda: self._depths.keys() <= {threading.get_ident()})
+        if (thread := threading.get_ident()) not in self._forking:
+            self._changed.acquire()
+            self._forking.add(thread)
+            self._changed.wait_for(lambda: self._depths.keys() <= {thread})
+            for lock in self.other_locks:
+                self._held.enter_context(lock)
 
     def after_fork_in_parent(self) -> None:
-        self._waiting_forks -= 1
-        self._changed.notify_all()
-        self._changed.release()
+        if (thread := threading.get_ident()) in self._forking:
+            self._held.close()
+            self._forking.remove(thread)
+            self._changed.notify_all()
+            self._changed.release()
 
     def after_fork_in_child(self) -> None:
-        self._changed, self._waiting_forks = threading.Condition(), 0
+        self._held.close()
+        self._changed, self._forking = threading.Condition(), set()
 
 
 unforked = _Gate()

@@ -148,6 +148,51 @@ def test_a_fork_while_another_thread_compiles():
     assert subprocess.check_output(command, env=environment, text=True) == "(None, 10)\n"
 
 
+FORK_WHILE_FREEING = """
+import os, signal, sys, threading, time, llvmlite.binding as llvm, fastinfer.cpu.llvm
+is_freeing = threading.Event()
+
+def slow_destructor():
+    with llvm.ffi.lib._lock:
+        is_freeing.set()
+        time.sleep(0.3)
+
+threading.Thread(target=slow_destructor).start()
+assert is_freeing.wait(60)
+child = os.fork()
+signal.alarm(60)
+print(fastinfer.load(sys.argv[1]).output_shape, flush=True)
+os.waitpid(child, 0) if child else os._exit(0)
+"""
+
+FORK_WHILE_IMPORTING = """
+import os, signal, sys, threading, time, fastinfer
+from fastinfer.util.fork_lock import register_hooks, unforked
+is_loading = threading.Event()
+
+def first_load():
+    with unforked:
+        is_loading.set()
+        time.sleep(0.3)
+        register_hooks()
+
+threading.Thread(target=first_load).start()
+assert is_loading.wait(60)
+child = os.fork()
+signal.alarm(60)
+print(fastinfer.load(sys.argv[1]).output_shape, flush=True)
+os.waitpid(child, 0) if child else os._exit(0)
+"""
+
+
+@needs_fork
+@pytest.mark.parametrize("script", [FORK_WHILE_FREEING, FORK_WHILE_IMPORTING], ids=["freeing", "importing"])
+def test_parent_and_child_load_after_an_untimely_fork(script):
+    environment = os.environ | {"FASTINFER_CACHE_DIR": ""}
+    printed = subprocess.check_output([sys.executable, "-c", script, DIGITS], env=environment, text=True)
+    assert printed.count("(None, 10)") == 2
+
+
 FORK_WHILE_LOADING = """
 import os, signal, sys, threading, fastinfer
 model, stop = fastinfer.load(sys.argv[1]), threading.Event()
