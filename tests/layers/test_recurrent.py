@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from keras import ops
 from reference import FORMATS, assert_close, assert_matches_keras, normal, predictor, randomize, save
 
 import fastinfer
@@ -173,6 +174,24 @@ def test_time_distributed(keras):
     wrapped = [layers.Dense(2, activation="softmax"), layers.Flatten(), layers.LSTM(3), encoder]
     model = side_by_side(keras, inputs, [layers.TimeDistributed(layer)(inputs) for layer in wrapped])
     assert_matches_keras(model, normal(2, 5, 4, 3), normal(1, 1, 4, 3))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[::-1],
+        lambda x: x - x[:1],
+        lambda x: ops.cumsum(x, axis=0),
+        lambda x: x / ops.cast(ops.shape(x)[0], "float32"),
+    ],
+)
+def test_time_distributed_mixes_the_rows_of_one_step_only(keras3, function, tmp_path):
+    inputs, x = keras3.Input((3, 4)), normal(5, 3, 4)
+    inner = keras3.layers.Lambda(function, output_shape=(4,))
+    model = keras3.Model(inputs, keras3.layers.TimeDistributed(inner)(inputs))
+    model.save(path := tmp_path / "model.keras")
+    for fast in (fastinfer.load(path), fastinfer.from_keras(model)):
+        assert_close(fast.predict(x), model.predict(x, verbose=0))
 
 
 def test_time_distributed_masks_words_and_then_sentences(keras2):

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from fastinfer.graph import dims, ops
-from fastinfer.graph import primitives as p
 from fastinfer.graph.graph import toposort
+from fastinfer.graph.rows import keeps_rows_apart
 from fastinfer.graph.tensor import Tensor
 from fastinfer.layers.recurrent.rnn import read_steps, sequence_masks
 from fastinfer.lowering.call import LayerCall, Masked
@@ -76,23 +76,25 @@ def time_distributed(call: LayerCall, inputs: Any, mask: Any = None) -> Any:
 
     folded = map_structure(lambda x: Masked(fold(x), None if obeyed is None else fold(obeyed)), inputs)
     results = call.apply(inner, folded)
-    if call.writer.time_distributed_calls_each_step and _sums_over_rows(folded, results):
+    if call.writer.time_distributed_calls_each_step and _mixes_rows(folded, results):
         return map_structure(lambda y: replace(y, mask=passed), _step_by_step(call, inputs, obeyed))
     return map_structure(result, results)
 
 
-def _sums_over_rows(given: Any, results: Any) -> bool:
-    """Whether something is made of all rows, as the statistics of a batch are."""
+def _mixes_rows(given: Any, results: Any) -> bool:
+    """Whether a row's result depends on the other rows, on their number or on its place among them."""
 
     def tensors(items: Any) -> list[Tensor]:
         return [x for each in flatten(items) for x in (each.value, each.mask) if isinstance(x, Tensor)]
 
-    def has_rows(x: Tensor) -> bool:
-        return str(dims.BATCH) in dims.symbols_in(*x.shape)
-
     earlier = set(tensors(given))
-    made = (x for x in toposort(tensors(results), lambda x: x not in earlier) if x not in earlier)
-    return any(isinstance(x.op, p.Reduce) and has_rows(x.inputs[0]) and not has_rows(x) for x in made)
+    made = [x for x in toposort(tensors(results), lambda x: x not in earlier) if x not in earlier]
+    if any(str(dims.DRAW) in dims.symbols_in(*x.op.sizes()) for x in made):
+        fed = set(earlier)  # noise is made from positions, but any position will do
+        for x in made:
+            fed.update(() if fed.isdisjoint(x.inputs) else [x])
+        made = [x for x in made if x in fed]
+    return not all(map(keeps_rows_apart, made))
 
 
 def _step_by_step(call: LayerCall, inputs: Any, mask: Tensor | None) -> Any:
