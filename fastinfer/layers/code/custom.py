@@ -102,7 +102,7 @@ def _run(call: LayerCall, role: str, function: Any, apply: Callable[..., Any], o
     def record(arguments: Any, specs: Sequence[Spec]) -> Trace:
         from fastinfer.lowering.tracing import trace_function
 
-        return trace_function(call.layer, role, apply, arguments, specs)
+        return trace_function(call.layer, role, function, apply, arguments, specs)
 
     def with_tensorflow() -> Any:
         if "tensorflow" not in sys.modules:  # then the function cannot be using it

@@ -7,14 +7,12 @@ which it sees as None, would be answered once for all sizes.
 from __future__ import annotations
 
 import linecache
-import pickle
-import random
 import re
 import sys
 import threading
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
@@ -26,6 +24,7 @@ from tensorflow.python.util import tf_stack
 
 from fastinfer.formats.tensorflow.concrete import framework_folders
 from fastinfer.formats.traces import Trace
+from fastinfer.lowering.tracing.generators import random_states
 
 _PLACE = re.compile(r'File "(.+)", line (\d+)')
 _GENERATED = "__autograph_generated_file"
@@ -37,18 +36,26 @@ class Hazard(Exception):
     """Why code cannot be traced. The caller adds the layer's name."""
 
 
-def faithful(trace: Callable[[], Trace], differs_at_known_sizes: Callable[[], bool]) -> Trace:
-    """The result of `trace()`, once further traces have shown that it is sound."""
+def faithful(
+    trace: Callable[[], Trace], differs_at_known_sizes: Callable[[], bool], code: Sequence[Any]
+) -> Trace:
+    """The result of `trace()`, once further traces have shown that it is sound.
+
+    `code` holds the layers or the function that it runs.
+    """
     reads = _OpenSizes(probes=False)
     with reads.watching():
         first = _explaining(trace)
-    generators = _global_generators()  # the first trace may have made Keras's seed generator, with a draw
-    if _contents(_explaining(trace)) != _contents(first) or generators != _global_generators():
+    states = random_states(code)  # the first trace may have made Keras's seed generator, with a draw
+    if _contents(_explaining(trace)) != _contents(first) or states != random_states(code):
         raise Hazard(
             "its code does something else each time, as with NumPy's or Python's random numbers. It is "
             "traced once, so every call would get the same ones. Use keras.random or tf.random instead"
         )
-    if reads.count and (place := _branch_on_open_size(trace, first, differs_at_known_sizes)):
+    place = _branch_on_open_size(trace, first, differs_at_known_sizes) if reads.count else None
+    if place is None and reads.through_keras and differs_at_known_sizes():
+        place = reads.through_keras
+    if place:
         raise Hazard(
             f"its code branches on a size that is open ({place}). Declare that size in the model's input, "
             "or compute with keras.ops.shape and keras.ops.cond"
@@ -87,11 +94,6 @@ def _is_users(file: str) -> bool:
     return not file.startswith(framework_folders())
 
 
-def _global_generators() -> bytes:
-    """Their state shows a draw even where two draws come out alike."""
-    return pickle.dumps((np.random.get_state(), random.getstate()))
-
-
 def _contents(trace: Trace) -> Counter[Any]:
     """The operations and constants. The names and the order of nodes differ from one trace to the next."""
     nodes = [node for each in (trace.function, *trace.library.values()) for node in each.nodes.values()]
@@ -124,6 +126,7 @@ class _OpenSizes:
 
     def __init__(self, probes: bool) -> None:
         self.count, self.reads, self.tests = 0, list[str](), list[str]()  # the lists hold places
+        self.through_keras: str | None = None  # where `keras.ops.shape` gave a tensor in place of an int
         self._probes, self._thread = probes, threading.get_ident()
 
     @contextmanager
@@ -138,7 +141,11 @@ class _OpenSizes:
 
         def method(shape: Any, *args: Any) -> Any:
             result = real(shape, *args)
-            if threading.get_ident() != self._thread or not _is_called_by_user(sys._getframe(1)):
+            if threading.get_ident() != self._thread:
+                return result
+            if not _is_called_by_user(caller := sys._getframe(1)):
+                if name == "as_list" and None in result and _is_shape_for_user(caller):
+                    self.through_keras = self.through_keras or _place_in_users_code()
                 return result
             if name in _COMPARISONS:
                 return self._compared(result) if _hangs_on_open_size(shape, *args) else result
@@ -189,6 +196,15 @@ def _is_called_by_user(frame: FrameType | None) -> bool:
     while frame and (frame.f_code.co_name == "int_shape" or "autograph/impl" in frame.f_code.co_filename):
         frame = frame.f_back
     return frame is not None and _is_users(frame.f_code.co_filename)
+
+
+def _is_shape_for_user(frame: FrameType | None) -> bool:
+    """Whether this is the frame of `keras.ops.shape`, and the user's code has called it."""
+    if frame is None or frame.f_code.co_name != "shape":
+        return False
+    while frame and frame.f_code.co_name == "shape":
+        frame = frame.f_back
+    return _is_called_by_user(frame)
 
 
 class _Probe:

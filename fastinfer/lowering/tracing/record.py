@@ -39,7 +39,7 @@ def trace_layer(
 
     with _TRACING:
         count = len(model.weights)
-        trace = _checked(layer, "call", run, arguments, specs, model)
+        trace = _checked(layer, "call", run, arguments, specs, model, _code_in(live))
         if len(model.weights) != count:
             raise UnsupportedError(
                 f"{layer}: it had not made its weights yet. Call the model once, or train it"
@@ -48,19 +48,33 @@ def trace_layer(
 
 
 def trace_function(
-    layer: Layer, role: str, function: Callable[..., Any], arguments: Any, specs: Sequence[Spec]
+    layer: Layer, role: str, function: Any, apply: Callable[..., Any], arguments: Any, specs: Sequence[Spec]
 ) -> Trace:
+    """`apply(*arguments)` calls the user's `function`."""
     with _TRACING:
-        return _checked(layer, role, lambda *given: (function(*given), {}), arguments, specs, None)
+        return _checked(layer, role, lambda *given: (apply(*given), {}), arguments, specs, None, [function])
+
+
+def _code_in(live: Any) -> list[Any]:
+    """The layers, and the functions of the Lambda layers among them."""
+    layers = list(live._flatten_layers())
+    return layers + [x.function for x in layers if callable(vars(x).get("function"))]
 
 
 def _checked(
-    layer: Layer, role: str, run: Callable[..., Any], arguments: Any, specs: Sequence[Spec], model: Any
+    layer: Layer,
+    role: str,
+    run: Callable[..., Any],
+    arguments: Any,
+    specs: Sequence[Spec],
+    model: Any,
+    code: Sequence[Any],
 ) -> Trace:
     try:
         return faithful(
             lambda: _trace(role, run, arguments, specs, model),
             lambda: differs_at_known_sizes(lambda each: _concrete(run, arguments, each)[0], specs),
+            code,
         )
     except Hazard as hazard:
         raise UnsupportedError(f"{layer}: {hazard}") from hazard.__cause__

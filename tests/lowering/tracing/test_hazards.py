@@ -11,7 +11,7 @@ from reference import assert_close, keras_result, normal
 
 import fastinfer
 
-COUNTER = itertools.count()
+COUNTER, GENERATOR = itertools.count(), np.random.default_rng(0)
 
 
 def in_python(self, x):
@@ -79,6 +79,7 @@ def guarded(self, x):
         (lambda self, x: x + np.random.rand(), "random numbers", None),
         (lambda self, x: x if random.random() < 2 else -x, "random numbers", None),
         (lambda self, x: x + np.random.default_rng().normal(size=3).astype("f"), "random numbers", None),
+        (lambda self, x: x if GENERATOR.random() < 2 else -x, "random numbers", None),
         (lambda self, x: x + next(COUNTER), "something else each time", None),
     ],
 )
@@ -88,6 +89,27 @@ def test_refusals(keras, call, reason, line):
     with pytest.raises(fastinfer.UnsupportedError, match=rf"(?s)layer 'own' \(Own\).*({reason})") as raised:
         fastinfer.from_keras(chain(keras, (None, 3), layer))
     assert line is None or f"{__file__}:{call.__code__.co_firstlineno + line}" in str(raised.value)
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_branch_on_a_generator_of_the_code_s_own(keras, make):
+    generator, x = make(0), normal(2, 3)
+    held = layer_calling(keras, lambda self, x: x if self.dice.random() < 2 else -x, dice=generator)
+    enclosed = keras.layers.Lambda(lambda x: x if generator.random() < 2 else -x)
+    for layer in (held, enclosed):
+        with pytest.raises(fastinfer.UnsupportedError, match="random numbers"):
+            fastinfer.from_keras(chain(keras, (3,), layer))
+    idle = layer_calling(keras, lambda self, x: -x, dice=generator)
+    assert_close(fastinfer.from_keras(chain(keras, (3,), idle)).predict(x), -x)
+
+
+def test_a_branch_on_whether_keras_knows_a_size(keras3):
+    def call(self, x):
+        steps = keras3.ops.shape(x)[1]
+        return x / steps if isinstance(steps, int) else x
+
+    with pytest.raises(fastinfer.UnsupportedError, match="branches on a size that is open"):
+        fastinfer.from_keras(chain(keras3, (None, 3), layer_calling(keras3, call)))
 
 
 def test_a_test_of_a_size_that_only_guards_an_error_is_no_branch(keras):
