@@ -376,8 +376,11 @@ class Model(Predictor, KerasOnly):
         self._pipeline, self._stepper = pipeline, None
         if self._unbuilt is None:
             executable, inputs, outputs = pipeline.shortcut()
-            if pipeline.saved.network.is_subclassed:
-                self._again = ExactShortcut(pipeline.engine, executable, inputs, outputs) if inputs else None
-                return
-            self._set_shortcut(executable, inputs, outputs)
-            self._again = Shortcut(pipeline.engine, inputs, outputs) if inputs and not executable else None
+            is_exact = pipeline.saved.network.is_subclassed
+            self._set_shortcut(executable, inputs, outputs, is_exact)
+            if inputs and is_exact:
+                self._again = ExactShortcut(pipeline.engine, executable, inputs, outputs)
+            else:
+                self._again = (
+                    Shortcut(pipeline.engine, inputs, outputs) if inputs and not executable else None
+                )

@@ -31,7 +31,11 @@ class Executable:
 
 class Predictor:
     def _set_shortcut(
-        self, executable: Executable | None, input_keys: list[str] | None, output_keys: list[str] | None
+        self,
+        executable: Executable | None,
+        input_keys: list[str] | None,
+        output_keys: list[str] | None,
+        is_exact: bool = False,
     ) -> None: ...
     def predict(
         self,

@@ -258,6 +258,14 @@ cdef inline bint is_plain(x) noexcept:
     return np.PyArray_CheckExact(x) or type(x) is Result
 
 
+cdef inline bint has_dtype_of(x, const Port *port) noexcept:
+    """float32 and float64 count as one, since Keras casts them to the model's own."""
+    if not is_plain(x) or (<np.ndarray>x).descr.kind != port.kind:
+        return False
+    cdef int itemsize = np.PyArray_ITEMSIZE(<np.ndarray>x)
+    return itemsize == 4 or itemsize == 8 if port.kind == b"f" else itemsize == port.itemsize
+
+
 cdef object from_table(x):
     """The array of a short pandas table, or None."""
     is_table = type(x).__name__ == "DataFrame" and type(x).__module__.startswith("pandas")
@@ -360,9 +368,11 @@ cdef class Predictor:
 
     cdef Executable shortcut  # None if every call needs Python
     cdef list input_keys, output_keys  # None unless the model takes or gives a dict
+    cdef bint is_exact  # only for one array of the port's dtype: a subclassed model's code tells others apart
 
-    def _set_shortcut(self, Executable executable, list input_keys, list output_keys):
+    def _set_shortcut(self, Executable executable, list input_keys, list output_keys, bint is_exact=False):
         with cython.critical_section(self):
+            self.is_exact = is_exact
             self.shortcut, self.input_keys, self.output_keys = executable, input_keys, output_keys
 
     def predict(self, x, batch_size=None, verbose="auto", steps=None, callbacks=None, max_queue_size=None,
@@ -393,7 +403,7 @@ Like `predict`, with all of `x` as one batch."""
         cdef PyObject *only = <PyObject *>x
         with cython.critical_section(self):
             executable, input_keys, output_keys = self.shortcut, self.input_keys, self.output_keys
-        if executable is None:
+        if executable is None or (self.is_exact and not has_dtype_of(x, executable.ports)):
             return None
         cdef int count = executable.template.input_count
         if type(x) is dict and input_keys is not None:
