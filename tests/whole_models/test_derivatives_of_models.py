@@ -11,7 +11,7 @@ import pytest
 from random_graphs import random_graph
 from reference import assert_close
 from tapes import assert_gradient_matches, interpreted
-from test_published_models import FOLDER
+from test_published_models import CASES
 from test_random_graphs import GRAPHS, SEED
 
 import fastinfer
@@ -86,15 +86,11 @@ def in_tensorflow(path, meta):
 
 
 def published_cases():
-    for path in sorted(FOLDER.glob("*/meta.json")):
-        meta = json.loads(path.read_text())
-        files = [
-            *path.parent.glob("saved_model"),
-            *path.parent.glob("model.*"),
-            *path.parent.glob("tfjs/model.json"),
-        ]
+    for case in CASES:
+        meta = json.loads((case / "meta.json").read_text())
+        files = [*case.glob("saved_model"), *case.glob("model.*"), *case.glob("tfjs/model.json")]
         if meta["expect"] == "match" and files:
-            yield pytest.param(files[0], meta, path.parent, id=path.parent.name)
+            yield pytest.param(files[0], meta, case, id=case.name)
 
 
 each_published = pytest.mark.parametrize(("path", "meta", "folder"), list(published_cases()))
