@@ -24,6 +24,12 @@ class Tile(Record):
     def width(self) -> int:
         return self.vectors * self.lanes
 
+    def cost(self, rows: int, columns: int) -> float:
+        """Of one step of the depth for a whole result, in multiply-adds of vectors."""
+        whole, rest = divmod(max(-(-columns // self.lanes), 1), self.vectors)
+        each = whole * _step_cost(self.height, self.vectors) + bool(rest) * _step_cost(self.height, rest)
+        return -(-rows // self.height) * each * (1.02 if rest else 1)
+
 
 def choose_tile(
     target: Target,
@@ -41,11 +47,8 @@ def choose_tile(
     count = per_sample if isinstance(per_sample, int) and rows != BATCH else ROW_MULTIPLE
 
     def cycles(tile: Tile) -> float:
-        whole, rest = divmod(vectors, tile.vectors)
-        each = whole * _step_cost(tile.height, tile.vectors) + bool(rest) * _step_cost(tile.height, rest)
-        if in_pairs:  # they are there to save memory, which a half-empty last panel would spend again
-            each *= 1 + -vectors % tile.vectors / (4 * vectors)
-        return -(-count // tile.height) * each * (1.02 if rest else 1)
+        # Pairs are there to save memory, which a half-empty last panel would spend again.
+        return tile.cost(count, vectors * lanes) * (1 + in_pairs * (-vectors % tile.vectors) / (4 * vectors))
 
     candidates = [
         Tile(height, width, lanes)

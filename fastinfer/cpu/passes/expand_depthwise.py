@@ -9,7 +9,8 @@ import numpy as np
 from fastinfer.cpu.options import CpuOptions
 from fastinfer.cpu.passes.pack import Packer, with_core
 from fastinfer.cpu.primitives import UNROLLED_TAPS, ExpandDepthwise
-from fastinfer.cpu.tiling import choose_tile
+from fastinfer.cpu.target import Target
+from fastinfer.cpu.tiling import Tile, choose_tile
 from fastinfer.graph import dims
 from fastinfer.graph import primitives as p
 from fastinfer.graph.graph import Graph, layers_of
@@ -17,6 +18,7 @@ from fastinfer.graph.tensor import Tensor
 from fastinfer.passes import Guards
 
 _MAX_RING_BYTES = 64 << 10  # it is on the stack
+_SAVING = 32  # for each element of the wide image that stays in the cache, in multiply-adds
 _NARROWEST = 4  # pixels. The product goes a line at a time, and a shorter one is too low a tile
 
 
@@ -40,6 +42,8 @@ def expand_depthwise(graph: Graph, guards: Guards, cpu: CpuOptions) -> Graph:
         if dims.fixed(wide.shape[2]) < _NARROWEST:
             return None
         tile = choose_tile(target, y.dtype, wide.shape[2], y.shape[-1], whole_panels=True, widest=3)
+        if _loss_of_tile(target, tile, wide) > _SAVING:
+            return None
         top, left = map(dims.fixed, padded.op.before[1:3]) if isinstance(padded.op, p.Pad) else (0, 0)
         width = dims.fixed(padded.shape[2])
         if (
@@ -55,6 +59,14 @@ def expand_depthwise(graph: Graph, guards: Guards, cpu: CpuOptions) -> Graph:
         return replace(with_core(y, core, (*operands, taps)), layers=layers_of(wide, y))
 
     return graph.rebuild(rule)
+
+
+def _loss_of_tile(target: Target, tile: Tile, wide: Tensor) -> float:
+    """The multiply-adds that each result loses by a tile that must fit a line, and divide the channels."""
+    *_, line, columns = map(dims.fixed, wide.shape[1:])
+    pixels, depth = dims.fixed(dims.size(wide.shape[1:3])), dims.fixed(dims.size(wide.inputs[1].shape[:-1]))
+    free = choose_tile(target, wide.dtype, pixels, columns)
+    return depth * (tile.cost(line, columns) / line / (free.cost(pixels, columns) / pixels) - 1)
 
 
 def _unpadded(x: Tensor) -> Tensor:
