@@ -19,6 +19,7 @@ from fastinfer.graph.formula import Formula, Term
 # Minimax fits, lowest power first.
 _EXP = (0.499999982, 0.166665437, 0.0416671997, 0.0083665142, 0.00138825229)  # (exp(r) - 1 - r) / r²
 _EXP2 = (1.0, 0.693151312, 0.24016445, 0.0557999139, 0.00901702925, 0.00186713057)  # 2ˣ, from 0 to 1
+_EXP2_CENTRED = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151265, 0.00132647276)  # from -½ to ½
 _ATANH = (0.333333882, 0.199887634, 0.149360786)  # (atanh(s) - s) / s³, in s²
 _TANH = (  # tanh(x) / x up to 9, as a ratio of polynomials in x²
     (1.0, 0.133810184, 0.00349557956, 2.0608942e-05, 1.33544718e-08),
@@ -129,8 +130,13 @@ def exp_of_negative(x: Value) -> Value:
 
 def attention_weight(x: Value) -> Value:
     """A cheaper `exp_of_negative` yet. Its error is within 3e-7 of the largest result, 1, and not of each."""
-    if x.dtype != "float32" or x.code.target.isa != "avx512" or x.lanes % 16:
+    if x.dtype != "float32":
         return exp_of_negative(x)
+    if x.code.target.isa != "avx512" or x.lanes % 16:
+        x = x.at_least(-88)
+        rounded = x.fma(1 / math.log(2), _ROUNDER + 127)
+        fraction = x.fma(1 / math.log(2), _ROUNDER + 127 - rounded)
+        return polynomial(fraction, _EXP2_CENTRED) * (rounded.view("int32") << 23).view("float32")
 
     def power_of_two(t: Value) -> Value:
         whole = [t, "i16 -1", "i32 4"]  # all lanes; the current rounding

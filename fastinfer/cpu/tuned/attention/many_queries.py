@@ -18,7 +18,7 @@ from fastinfer.cpu.tiling import IN_FLIGHT
 from fastinfer.cpu.tuned.attention.head import Head, row_of
 from fastinfer.cpu.tuned.context import Array, Row, strip_mine
 from fastinfer.cpu.tuned.matmul.product import CACHE_LINE
-from fastinfer.cpu.vector import Index, Pointer, Value, math, transposed
+from fastinfer.cpu.vector import Index, Pointer, Value, join, math, transposed
 from fastinfer.graph import dims
 from fastinfer.graph.formula import Formula
 
@@ -141,7 +141,15 @@ class ManyQueries:
                 place.store(total.value)
 
         vectors = width // self.lanes
-        for top, count in strip_mine(code, rows, min(code.target.registers * 3 // 4 // vectors, 12)):
+        tallest = min(code.target.registers * 3 // 4 // vectors, 12)
+        if isinstance(rows, int) and rows:  # tiles of nearly one height, since a low one waits for its sums
+            lower, taller = divmod(rows, -(-rows // tallest))
+            for top in code.loop(0, taller * (lower + 1), lower + 1):
+                tile(top, range(lower + 1))
+            for top in code.loop(taller * (lower + 1), rows, lower):
+                tile(top, range(lower))
+            return
+        for top, count in strip_mine(code, rows, tallest):
             if isinstance(count, int):
                 tile(top, range(count))
                 continue
@@ -160,17 +168,23 @@ class ManyQueries:
             self.largest.value = self.largest.value.at_least(logits)  # it misses a NaN, which the sum spreads
         shrink = math.exp_of_negative(before - self.largest.value)
         self.total.value *= shrink
-        for i in code.loop(0, count):
-            place = self.scores + i * width
-            logits = place.load(width)
-            powers = math.attention_weight(logits - self.largest.value)
+        for top, rows in strip_mine(code, count, 2):  # one polynomial alone would mostly wait for itself
+            self._to_powers(first, top, rows if isinstance(rows, int) else 1)
+        return shrink
+
+    def _to_powers(self, first: Index, top: Index, rows: int) -> None:
+        """Of these rows of the scores, which are of the block of keys from `first`."""
+        code, op, width = self.code, self.head.op, self.width
+        logits = [(self.scores + (top + i) * width).load(width) for i in range(rows)]
+        weights = math.attention_weight(join([x - self.largest.value for x in logits]))
+        for i, powers in enumerate(weights.split(width)):
+            key = first + top + i
             self.total.value += powers
             if op.factor:
-                powers *= math.evaluate(code, op.factor, [logits, *self._terms(first + i)], width)
-            place.store(powers)
-            _prefetch(self.head.values, first + i)
-            _prefetch(self.head.keys, code.minimum(first + i + _BLOCK, self.length - 1))
-        return shrink
+                powers *= math.evaluate(code, op.factor, [logits[i], *self._terms(key)], width)
+            (self.scores + (top + i) * width).store(powers)
+            _prefetch(self.head.values, key)
+            _prefetch(self.head.keys, key + _BLOCK)
 
     def _transpose_queries(self) -> None:
         """Past the last query, that one is repeated."""
