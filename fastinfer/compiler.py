@@ -110,11 +110,12 @@ class Build(Record):
         options: Options,
         samples: Sequence[Array] | None = None,
         target: Target | None = None,
+        is_stream: bool = False,
     ) -> Build:
         """Plans `graph` for the device of `options`, or for the CPU `target` if one is named."""
         guards, tuned = Guards(weights), options.backend == "auto"
         if target or options.device == "cpu":
-            cpu = CpuOptions(target or host_target(), tuned, options.precision, samples)
+            cpu = CpuOptions(target or host_target(), tuned, options.precision, samples, is_stream)
             return Build(graph, options, samples, guards.facts, plan_for_cpu(graph, guards, cpu))
         if any(isinstance(x.op, UserKernel) for x in graph.tensors()):
             raise DeviceError("the Numba kernels of custom_objects run only on the CPU")

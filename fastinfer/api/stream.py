@@ -61,7 +61,7 @@ class Stepper:
         if lowered.prepare:
             raise UnsupportedError("the model hashes its inputs in Python, which a stream does not do")
         weights, piece = pipeline.weights_for(lowered), streamed(lowered.graph)
-        engine = Build.of(piece.graph, weights, pipeline.build.options).engine(weights)
+        engine = Build.of(piece.graph, weights, pipeline.build.options, is_stream=True).engine(weights)
         assert isinstance(engine, CpuEngine)
         known = {str(TOTAL)}
         limits = [

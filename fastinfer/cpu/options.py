@@ -14,3 +14,4 @@ class CpuOptions(Record):
     tuned: bool = True  # or else only plain Numba kernels
     precision: str = "float32"
     samples: Sequence[Array] | None = None  # of the graph's inputs, to calibrate int8 on
+    is_stream: bool = False  # then the open length is mostly 1

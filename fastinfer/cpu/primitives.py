@@ -121,20 +121,18 @@ class Sparse(Core):
 class InputTransform(Core):
     """Winograd's first transform: tiles[*where, row, column, channel] as [point, *where, channel]."""
 
-    size: int  # m
-
 
 class OutputTransform(Core):
-    """Winograd's last transform, of points[point, batch, tile row, tile column, channel].
+    """Winograd's last transform, of points[point, batch, any slice, tile row, tile column, channel].
 
     The operands are the `Energies`, the points, the input, its `weighting`, the filters, and a bias if any.
     """
 
-    size: int
+    tile: tuple[int, int]  # its rows and columns of results
 
 
 class Energies(Core):
-    """The energy of each pixel: from image[batch, row, column, channel] and its `weighting`.
+    """The energy of each pixel: from image[..., row, column, channel] and its `weighting`.
 
     A third operand, the points, is not read. Coming after them, this small result leaves them the large
     slot of scratch memory that was freed last, and is still in cache.

@@ -11,15 +11,16 @@ LOWEST = float(np.finfo("float32").min)
 NO_DATA = (-999, -9999, 1e6, 1e20, LOWEST, np.inf, np.nan)
 
 
-def convolution(backend, sizes, channels, filters, units=1.0, bias=0.1):
+def convolution(backend, sizes, channels, filters, units=1.0, bias=0.1, window=(3, 3)):
     """The compiled layer, its exact result for an input, and the size of its tiles."""
     s = Sketch()
-    kernel = s.rng.normal(0, (9 * channels) ** -0.5, (3, 3, channels, filters)) / np.reshape(units, (-1, 1))
-    y = ops.conv(s.input(*sizes, channels), s.weight(*kernel.shape, value=kernel), (1, 1), (1, 1), "same")
+    kernel = s.rng.normal(0, (np.prod(window) * channels) ** -0.5, (*window, channels, filters))
+    kernel, ones = kernel / np.reshape(units, (-1, 1)), (1,) * len(window)
+    y = ops.conv(s.input(*sizes, channels), s.weight(*kernel.shape, value=kernel), ones, ones, "same")
     y = y + s.weight(filters, value=s.rng.normal(0, bias, filters)) if bias else y
     compiled = s.compile(backend, y)
     (size,) = [
-        x.kernel.op.core.size
+        x.kernel.op.core.tile
         for x in compiled.plan.launches()
         if isinstance(x.kernel.op.core, OutputTransform)
     ]
@@ -33,7 +34,7 @@ def convolution(backend, sizes, channels, filters, units=1.0, bias=0.1):
 def test_no_data_stays_within_its_windows(backend, sizes, shape, channels, tile):
     units = np.where(np.arange(channels) == 1, 3000.0, 1.0)  # as of an elevation among reflectances
     compiled, direct, size = convolution(backend, sizes, channels, channels + 2, units)
-    assert size == tile
+    assert size == (tile, tile)
     clean = (np.random.default_rng(0).random((3, *shape, channels)) * units).astype("float32")
     clean[:, -3:, :] = 0
     (unharmed,) = compiled.run([clean])
@@ -48,6 +49,24 @@ def test_no_data_stays_within_its_windows(backend, sizes, shape, channels, tile)
                 assert_equal_within(got[~outside], want[~outside], 1e-5)
             np.testing.assert_array_equal(got[[0, 2]], unharmed[[0, 2]])
             np.testing.assert_array_equal(compiled.run([x], parts=3)[0], got)
+
+
+@every_isa
+@pytest.mark.parametrize(
+    ("sizes", "shape", "spanned"),
+    [(("d", "h", "w"), (5, 9, 14), 3), ((4, 8, 8), (4, 8, 8), 2), ((3, 7, 8), (3, 7, 8), 1)],
+)
+def test_volumes(backend, sizes, shape, spanned):
+    compiled, direct, _ = convolution(backend, sizes, 19, 21, window=(spanned, 3, 3))
+    clean = np.random.default_rng(0).random((2, *shape, 19), "float32")
+    assert_equal_within(compiled.run([clean], parts=3)[0], direct(clean), 1e-5)
+    for value in (-9999, 1e20, np.nan):
+        x = clean.copy()
+        x[1, 1, 2:4, 5] = value
+        (got,), want = compiled.run([x]), direct(x)
+        outside = (want == direct(clean)).all(-1)
+        np.testing.assert_allclose(got[outside], want[outside], rtol=0, atol=1e-5)
+        assert_equal_within(got[~outside], want[~outside], 1e-5)
 
 
 @every_isa

@@ -18,7 +18,7 @@ from fastinfer.cpu.options import CpuOptions
 from fastinfer.cpu.passes.pack import SMALL_MATRIX, may_be_rounded
 from fastinfer.cpu.passes.rotate import rotated
 from fastinfer.cpu.passes.sparse import is_very_sparse
-from fastinfer.cpu.passes.winograd import suits_winograd
+from fastinfer.cpu.passes.winograd import gains_most_by_winograd
 from fastinfer.cpu.target import Target
 from fastinfer.errors import InputError
 from fastinfer.graph import dims, ops, oracle
@@ -81,7 +81,9 @@ def _gains(y: Tensor, target: Target) -> bool:
     depth = math.prod(window) * channels
     if channels < _MIN_CHANNELS or columns < _MIN_COLUMNS or depth not in _DEPTHS:
         return False
-    if suits_winograd(y.op, y.inputs[1]) and not target.has_byte_dot:  # it saves more than bytes then would
+    if (
+        gains_most_by_winograd(y.op, y.inputs[1]) and not target.has_byte_dot
+    ):  # it saves more than bytes then would
         return False
     return (depth * columns > SMALL_MATRIX or dims.size(y.shape[1:-1]) != 1) and may_be_rounded(y.inputs[1])
 

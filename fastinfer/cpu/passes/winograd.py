@@ -1,18 +1,22 @@
-"""Runs 3x3 convolutions by Winograd's method, with the tiles that a cost model picks.
+"""Runs convolutions by Winograd's method, with the tiles that a cost model picks.
 
-Larger tiles need fewer products but more weights: 16/9 as many for tiles of two, and 4 times for four.
+Larger tiles need fewer products but more weights: for 3x3 filters, 16/9 as many for tiles of two, and 4 times
+for four. A sequence is an image of one row, and a volume's convolution is a sum of those of its slices.
 """
 
 from __future__ import annotations
 
+from math import prod
+
 import numpy as np
 
 from fastinfer.cpu.options import CpuOptions
-from fastinfer.cpu.passes.pack import Packer, extended, with_core
+from fastinfer.cpu.passes.pack import Move, Packer, extended, with_core
 from fastinfer.cpu.primitives import Energies, InputTransform, OutputTransform
 from fastinfer.cpu.winograd_weights import filter_transform, weighting
 from fastinfer.graph import dims, ops
 from fastinfer.graph import primitives as p
+from fastinfer.graph.dims import Dim, Shape
 from fastinfer.graph.graph import Graph
 from fastinfer.graph.ops.layout import view
 from fastinfer.graph.tensor import Tensor, precompute
@@ -20,32 +24,76 @@ from fastinfer.passes import Guards
 from fastinfer.passes.fuse import kernel_of
 
 _MAX_EXTRA_WEIGHTS = 6 << 20  # in a whole model: 24 MB
+_MOST_POINTS = {1: 8, 2: 6}  # along an axis, by how many axes are transformed. More lose too much to rounding
 _TRANSFORM_COST = 10  # of one element, in multiply-adds
 _LINE, _CONFLICTING = 16, 512  # floats: a cache line, and half of a way of the level-1 cache
 _OPEN_SIZE = 32  # stands in for a height or width that is not known
+_FEWEST_PIXELS = 16  # `Energies` writes whole vectors
+
+Pair = tuple[int, int]  # down and across
+_DIRECT = (1, 1)  # the tile of an ordinary convolution
 
 
 def winograd(graph: Graph, guards: Guards, cpu: CpuOptions) -> Graph:
-    sizes, packer = _choose_tile_sizes(graph), Packer(guards, cpu.target)
-    return graph.rebuild(lambda y, old: _transformed(y, sizes[old], packer) if sizes.get(old) else None)
+    tiles, packer = _choose_tiles(graph, 1 if cpu.is_stream or graph.updates else _OPEN_SIZE), Packer(guards, cpu.target)
+    return graph.rebuild(
+        lambda y, old: None if tiles.get(old, _DIRECT) == _DIRECT else _transformed(y, tiles[old], packer)
+    )
 
 
-def _transformed(y: Tensor, size: int, packer: Packer) -> Tensor:
+def _transformed(y: Tensor, tile: Pair, packer: Packer) -> Tensor:
     assert isinstance(y.op, p.Fused)
     x, kernel, *bias = y.inputs[: y.op.arity]
-    (batch, height, width, filters), channels, side = y.shape, x.shape[-1], size + 2
-    where = (batch, dims.ceil_div(height, size), dims.ceil_div(width, size))
-    x = extended(x, (batch, where[1] * size + 2, where[2] * size + 2, channels))
-    corners = [(0, 1, batch), (1, size, where[1]), (2, size, where[2])]
-    tiles = view(x, [0] * 4, [*corners, (1, 1, side), (2, 1, side), (3, 1, channels)])
-    points = _staggered(kernel_of(InputTransform(size), [tiles], (side * side, *where, channels)))
-    both_ways = ops.constant(np.kron(filter_transform(size), filter_transform(size)), x.dtype)
-    matrices = ops.reshape(ops.matmul(both_ways, ops.reshape(kernel, (9, -1))), (-1, channels, filters))
-    core, panels = packer.tiled(matrices, where, 1, False)
-    products = _staggered(kernel_of(core, [points, panels], (side * side, *where, filters)))
+    (*planes, height, width, filters), window, sides = _as_image(y.shape), _window(y), _sides(y, tile)
+    grid = dims.ceil_div(height, tile[0]), dims.ceil_div(width, tile[1])
+    covered = [count * size + taps - 1 for count, size, taps in zip(grid, tile, window, strict=True)]
+    covered[1] = dims.maximum(covered[1], dims.ceil_div(_FEWEST_PIXELS, sides[0]))
+    if y.rank == 3:
+        x = ops.expand_dims(extended(x, (x.shape[0], covered[1], x.shape[-1])), 1)
+        kernel = ops.expand_dims(kernel, 0)
+    x, down, channels = extended(x, (*x.shape[:-3], *covered, x.shape[-1])), len(planes), x.shape[-1]
+    corners = [*_whole(x)[:down], (down, tile[0], grid[0]), (down + 1, tile[1], grid[1])]
+    tiles = view(x, [0] * x.rank, [*corners, (down, 1, sides[0]), (down + 1, 1, sides[1]), _whole(x)[-1]])
+    points = _staggered(kernel_of(InputTransform(), [tiles], (prod(sides), *tiles.shape[:-3], channels)))
     weights = precompute(weighting, [kernel, *(b for b in bias if b.is_static)], (channels + 1,), x.dtype)
-    energies = kernel_of(Energies(), [x, weights, points], x.shape[:-1])
-    return with_core(y, OutputTransform(size), (energies, products, x, weights, kernel, *bias))
+    energies, taps = kernel_of(Energies(), [x, weights, points], x.shape[:-1]), kernel
+    if is_volume := y.rank == 5:  # each slice is transformed once, and the product sums over neighbours
+        points, taps = _with_neighbours(points, 2, planes[1], kernel.shape[0], 5), ops.move_axis(kernel, 0, 2)
+        neighbours = _with_neighbours(energies, 1, planes[1], kernel.shape[0], 4)
+        energies = kernel_of(p.Reduce("sum", 1), [neighbours], neighbours.shape[:-1])
+    both_ways = ops.constant(np.kron(*map(filter_transform, window, sides)), x.dtype)
+    matrices = ops.matmul(both_ways, ops.reshape(taps, (prod(window), -1)))
+    matrices = ops.reshape(matrices, (prod(sides), -1, filters))
+    core, panels = packer.tiled(matrices, (*planes, *grid), 1 + is_volume, False)
+    products = _staggered(kernel_of(core, [points, panels], (prod(sides), *planes, *grid, filters)))
+    return with_core(y, OutputTransform(tile), (energies, products, x, weights, kernel, *bias))
+
+
+def _as_image(shape: Shape) -> Shape:
+    return (shape[0], 1, *shape[1:]) if len(shape) == 3 else shape
+
+
+def _window(y: Tensor) -> Pair:
+    rows, columns = map(dims.fixed, (1, *y.inputs[1].shape)[-4:-2])
+    return rows, columns
+
+
+def _sides(y: Tensor, tile: Pair) -> Pair:
+    """Of the input's tile. It has as many points as pixels."""
+    rows, columns = _window(y)
+    return tile[0] + rows - 1, tile[1] + columns - 1
+
+
+def _whole(x: Tensor) -> list[Move]:
+    return [(axis, 1, size) for axis, size in enumerate(x.shape)]
+
+
+def _with_neighbours(x: Tensor, axis: int, count: Dim, length: Dim, new_axis: int) -> Tensor:
+    """`count` overlapping windows of this `length` along `axis`, whose elements lie along a new one."""
+    moves = _whole(x)
+    moves[axis] = (axis, 1, count)
+    moves.insert(new_axis, (axis, 1, length))
+    return view(x, [0] * x.rank, moves)
 
 
 def _staggered(x: Tensor) -> Tensor:
@@ -58,42 +106,51 @@ def _staggered(x: Tensor) -> Tensor:
     return ops.reshape(view(spaced, [0, 0], [(0, 1, x.shape[0]), (1, 1, planes.shape[1])]), x.shape)
 
 
-def _choose_tile_sizes(graph: Graph) -> dict[Tensor, int]:
-    """The fastest choice that fits the allowance for memory. A size of 0 means a direct convolution."""
-    candidates = list(filter(_is_plain_3x3, graph.tensors()))
+def _choose_tiles(graph: Graph, length: int) -> dict[Tensor, Pair]:
+    """The fastest choice that fits the allowance for memory. `length` stands in for an open axis 1."""
+    candidates = list(filter(_is_plain, graph.tensors()))
     price = 4.0  # of a weight, in multiply-adds: at first only the time to load it
     while True:
-        sizes = {y: min((0, 2, 4), key=lambda size: _cost(y, size, price)) for y in candidates}
-        if sum(_weights(y, size) - _weights(y, 0) for y, size in sizes.items()) <= _MAX_EXTRA_WEIGHTS:
-            return sizes
+        tiles = {y: min(_tiles_for(y), key=lambda tile: _cost(y, tile, length, price)) for y in candidates}
+        if sum(_weights(y, tile) - _weights(y, _DIRECT) for y, tile in tiles.items()) <= _MAX_EXTRA_WEIGHTS:
+            return tiles
         price *= 1.25
 
 
-def _is_plain_3x3(y: Tensor) -> bool:
-    return (
-        isinstance(y.op, p.Fused) and isinstance(y.op.core, p.Conv) and suits_winograd(y.op.core, y.inputs[1])
+def _is_plain(y: Tensor) -> bool:
+    return isinstance(y.op, p.Fused) and isinstance(y.op.core, p.Conv) and _suits(y.op.core, y.inputs[1])
+
+
+def _suits(op: p.Primitive, kernel: Tensor) -> bool:
+    ones = (1,) * (kernel.rank - 2)
+    is_plain = (
+        op == p.Conv(ones, ones, 1) and 3 <= kernel.rank <= 5 and dims.size(kernel.shape[:-2][-2:]) != 1
     )
-
-
-def suits_winograd(op: p.Primitive, kernel: Tensor) -> bool:
-    is_plain = op == p.Conv((1, 1), (1, 1), 1) and kernel.shape[:2] == (3, 3)
     return is_plain and kernel.is_float and kernel.is_static
 
 
-def _sizes(y: Tensor) -> list[int]:
-    """Height, width, channels and filters."""
-    return [n if isinstance(n, int) else _OPEN_SIZE for n in (*y.shape[1:3], *y.inputs[1].shape[2:])]
+def gains_most_by_winograd(op: p.Primitive, kernel: Tensor) -> bool:
+    return _suits(op, kernel) and kernel.shape[-4:-2] == (3, 3)
 
 
-def _weights(y: Tensor, size: int) -> int:
-    _, _, channels, filters = _sizes(y)
-    return channels * filters * ((size + 2) ** 2 if size else 9)
+def _tiles_for(y: Tensor) -> list[Pair]:
+    rows, columns = _window(y)
+    tiles = [(size if rows > 1 else 1, size if columns > 1 else 1) for size in (2, 4)]
+    most = _MOST_POINTS[(rows > 1) + (columns > 1)]
+    return [_DIRECT, *(tile for tile in tiles if max(_sides(y, tile)) <= most)]
 
 
-def _cost(y: Tensor, size: int, price: float) -> float:
-    height, width, channels, filters = _sizes(y)
-    if not size:
-        return (height * width + price) * _weights(y, 0)
-    tiles = -(-height // size) * -(-width // size)
-    transformed = tiles * (size + 2) ** 2 * (max(channels, 16) + max(filters, 16))
-    return (tiles + price) * _weights(y, size) + _TRANSFORM_COST * transformed
+def _weights(y: Tensor, tile: Pair) -> int:
+    return dims.fixed(dims.size(y.inputs[1].shape)) // prod(_window(y)) * prod(_sides(y, tile))
+
+
+def _cost(y: Tensor, tile: Pair, length: int, price: float) -> float:
+    usual = (1, length, *[_OPEN_SIZE] * (y.rank - 2))
+    sizes = tuple(n if isinstance(n, int) else guess for n, guess in zip(y.shape, usual, strict=True))
+    *slices, height, width, filters = map(dims.fixed, _as_image(sizes)[1:])
+    count, channels = (
+        prod(slices) * -(-height // tile[0]) * -(-width // tile[1]),
+        dims.fixed(y.inputs[1].shape[-2]),
+    )
+    transformed = count * prod(_sides(y, tile)) * (max(channels, 16) + max(filters, 16)) * (tile != _DIRECT)
+    return (count + price) * _weights(y, tile) + _TRANSFORM_COST * transformed

@@ -29,6 +29,10 @@ class Array(Record):
     def strides(self) -> Shape:
         return self.layout.strides
 
+    def offset(self, coordinates: Sequence[Index]) -> Index:
+        """Of the first element that has these leading coordinates."""
+        return sum(x * stride for x, stride in zip(coordinates, self.strides, strict=False))
+
     def row(self, offset: Index) -> Row:
         return Row(self.pointer + offset, self.strides[-1] if self.strides else 0)
 
@@ -108,15 +112,7 @@ class LoopNest:
         self.sizes, self.strides = merge_axes(shape, strides)
 
     def coordinates(self, position: Index) -> list[Index]:
-        found: list[Index] = []
-        for size in self.sizes[:0:-1]:
-            if isinstance(position, int) and (isinstance(size, int) or position == 0):
-                position, coordinate = divmod(position, size) if isinstance(size, int) else (0, 0)
-                found.append(coordinate)
-            else:
-                position, remainder = self.code.value(position).divmod(size)
-                found.append(remainder)
-        return [position, *found[::-1]] if self.sizes else []
+        return coordinates(self.code, position, self.sizes)
 
     def offsets(self, position: Index) -> list[Index]:
         return self._offsets(self.coordinates(position))
@@ -157,6 +153,19 @@ class LoopNest:
                 yield [
                     offset + i * each[axes - 1] for offset, each in zip(offsets, self.strides, strict=True)
                 ]
+
+
+def coordinates(code: Builder, position: Index, shape: Shape) -> list[Index]:
+    """Of the element at this position, counted in C order."""
+    found: list[Index] = []
+    for size in shape[:0:-1]:
+        if isinstance(position, int) and (isinstance(size, int) or position == 0):
+            position, coordinate = divmod(position, size) if isinstance(size, int) else (0, 0)
+            found.append(coordinate)
+        else:
+            position, remainder = code.value(position).divmod(size)
+            found.append(remainder)
+    return [position, *found[::-1]] if shape else []
 
 
 def strip_mine(code: Builder, length: Index, width: int) -> Iterator[tuple[Index, Index]]:
