@@ -1,5 +1,7 @@
 """Extreme pixels leave the results outside their windows as exact as a direct convolution does."""
 
+import itertools
+
 import numpy as np
 import pytest
 from native import Sketch, assert_equal_within, every_isa
@@ -11,12 +13,14 @@ LOWEST = float(np.finfo("float32").min)
 NO_DATA = (-999, -9999, 1e6, 1e20, LOWEST, np.inf, np.nan)
 
 
-def convolution(backend, sizes, channels, filters, units=1.0, bias=0.1, window=(3, 3)):
+def convolution(backend, sizes, channels, filters, units=1.0, bias=0.1, window=(3, 3), dilation=1):
     """The compiled layer, its exact result for an input, and the size of its tiles."""
     s = Sketch()
     kernel = s.rng.normal(0, (np.prod(window) * channels) ** -0.5, (*window, channels, filters))
     kernel, ones = kernel / np.reshape(units, (-1, 1)), (1,) * len(window)
-    y = ops.conv(s.input(*sizes, channels), s.weight(*kernel.shape, value=kernel), ones, ones, "same")
+    y = ops.conv(
+        s.input(*sizes, channels), s.weight(*kernel.shape, value=kernel), ones, (dilation, *ones[1:]), "same"
+    )
     y = y + s.weight(filters, value=s.rng.normal(0, bias, filters)) if bias else y
     compiled = s.compile(backend, y)
     (size,) = [
@@ -53,16 +57,31 @@ def test_no_data_stays_within_its_windows(backend, sizes, shape, channels, tile)
 
 @every_isa
 @pytest.mark.parametrize(
-    ("sizes", "shape", "spanned"),
-    [(("d", "h", "w"), (5, 9, 14), 3), ((4, 8, 8), (4, 8, 8), 2), ((3, 7, 8), (3, 7, 8), 1)],
+    ("sizes", "shape", "window", "dilation"),
+    [
+        (("t",), (3,), (3,), 1),
+        (("t",), (41,), (4,), 1),
+        ((30,), (30,), (5,), 1),
+        ((31,), (31,), (7,), 1),
+        ((42,), (42,), (3,), 6),
+        ((64,), (64,), (2,), 4),
+        (("h", "w"), (7, 10), (5, 5), 1),
+        (("h", "w"), (1, 2), (2, 2), 1),
+        ((9, 12), (9, 12), (4, 2), 1),
+        (("h", "w"), (3, 9), (1, 6), 1),
+        ((20, 3), (20, 3), (3, 1), 1),
+        (("d", "h", "w"), (5, 9, 14), (3, 3, 3), 1),
+        ((4, 8, 8), (4, 8, 8), (2, 3, 3), 1),
+        ((3, 7, 8), (3, 7, 8), (1, 5, 3), 1),
+    ],
 )
-def test_volumes(backend, sizes, shape, spanned):
-    compiled, direct, _ = convolution(backend, sizes, 19, 21, window=(spanned, 3, 3))
-    clean = np.random.default_rng(0).random((2, *shape, 19), "float32")
+def test_other_ranks_and_windows(backend, sizes, shape, window, dilation):
+    compiled, direct, _ = convolution(backend, sizes, 67, 69, window=window, dilation=dilation)
+    clean = np.random.default_rng(0).random((2, *shape, 67), "float32")
     assert_equal_within(compiled.run([clean], parts=3)[0], direct(clean), 1e-5)
-    for value in (-9999, 1e20, np.nan):
+    for value, place in itertools.product((-9999, 1e20, np.nan), (1, -1)):
         x = clean.copy()
-        x[1, 1, 2:4, 5] = value
+        x[1].reshape(-1, 67)[place] = value
         (got,), want = compiled.run([x]), direct(x)
         outside = (want == direct(clean)).all(-1)
         np.testing.assert_allclose(got[outside], want[outside], rtol=0, atol=1e-5)

@@ -1,11 +1,13 @@
 """Runs convolutions by Winograd's method, with the tiles that a cost model picks.
 
 Larger tiles need fewer products but more weights: for 3x3 filters, 16/9 as many for tiles of two, and 4 times
-for four. A sequence is an image of one row, and a volume's convolution is a sum of those of its slices.
+for four. A volume's convolution is a sum of those of its slices. A sequence is an image whose width is the
+filter's dilation, so that the taps lie below each other.
 """
 
 from __future__ import annotations
 
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -35,7 +37,10 @@ _DIRECT = (1, 1)  # the tile of an ordinary convolution
 
 
 def winograd(graph: Graph, guards: Guards, cpu: CpuOptions) -> Graph:
-    tiles, packer = _choose_tiles(graph, 1 if cpu.is_stream or graph.updates else _OPEN_SIZE), Packer(guards, cpu.target)
+    tiles, packer = (
+        _choose_tiles(graph, 1 if cpu.is_stream or graph.updates else _OPEN_SIZE),
+        Packer(guards, cpu.target),
+    )
     return graph.rebuild(
         lambda y, old: None if tiles.get(old, _DIRECT) == _DIRECT else _transformed(y, tiles[old], packer)
     )
@@ -44,13 +49,14 @@ def winograd(graph: Graph, guards: Guards, cpu: CpuOptions) -> Graph:
 def _transformed(y: Tensor, tile: Pair, packer: Packer) -> Tensor:
     assert isinstance(y.op, p.Fused)
     x, kernel, *bias = y.inputs[: y.op.arity]
-    (*planes, height, width, filters), window, sides = _as_image(y.shape), _window(y), _sides(y, tile)
+    (*planes, height, width, filters), window, sides = _as_image(y, y.shape), _window(y), _sides(y, tile)
     grid = dims.ceil_div(height, tile[0]), dims.ceil_div(width, tile[1])
     covered = [count * size + taps - 1 for count, size, taps in zip(grid, tile, window, strict=True)]
-    covered[1] = dims.maximum(covered[1], dims.ceil_div(_FEWEST_PIXELS, sides[0]))
+    if not dims.surely_at_least(dims.size(covered), _FEWEST_PIXELS):
+        covered[0] = dims.maximum(covered[0], dims.ceil_div(_FEWEST_PIXELS, sides[1]))
     if y.rank == 3:
-        x = ops.expand_dims(extended(x, (x.shape[0], covered[1], x.shape[-1])), 1)
-        kernel = ops.expand_dims(kernel, 0)
+        x = extended(x, (x.shape[0], dims.size(covered), x.shape[-1]))
+        x, kernel = ops.reshape(x, (x.shape[0], *covered, x.shape[-1])), ops.expand_dims(kernel, 1)
     x, down, channels = extended(x, (*x.shape[:-3], *covered, x.shape[-1])), len(planes), x.shape[-1]
     corners = [*_whole(x)[:down], (down, tile[0], grid[0]), (down + 1, tile[1], grid[1])]
     tiles = view(x, [0] * x.rank, [*corners, (down, 1, sides[0]), (down + 1, 1, sides[1]), _whole(x)[-1]])
@@ -69,12 +75,15 @@ def _transformed(y: Tensor, tile: Pair, packer: Packer) -> Tensor:
     return with_core(y, OutputTransform(tile), (energies, products, x, weights, kernel, *bias))
 
 
-def _as_image(shape: Shape) -> Shape:
-    return (shape[0], 1, *shape[1:]) if len(shape) == 3 else shape
+def _as_image(y: Tensor, shape: Shape) -> Shape:
+    assert isinstance(y.op, p.Fused) and isinstance(y.op.core, p.Conv)
+    width = y.op.core.dilations[0]
+    return (shape[0], shape[1] // width, width, shape[2]) if y.rank == 3 else shape
 
 
 def _window(y: Tensor) -> Pair:
-    rows, columns = map(dims.fixed, (1, *y.inputs[1].shape)[-4:-2])
+    kernel = y.inputs[1].shape
+    rows, columns = map(dims.fixed, (kernel[0], 1) if y.rank == 3 else kernel[-4:-2])
     return rows, columns
 
 
@@ -118,19 +127,20 @@ def _choose_tiles(graph: Graph, length: int) -> dict[Tensor, Pair]:
 
 
 def _is_plain(y: Tensor) -> bool:
-    return isinstance(y.op, p.Fused) and isinstance(y.op.core, p.Conv) and _suits(y.op.core, y.inputs[1])
+    if not (isinstance(y.op, p.Fused) and isinstance(op := y.op.core, p.Conv) and 3 <= y.rank <= 5):
+        return False
+    if y.rank == 3 and isinstance(y.shape[1], int) and y.shape[1] % op.dilations[0] == 0:
+        op = replace(op, dilations=(1,))
+    return _suits(op, y.inputs[1]) and _window(y) != (1, 1)
 
 
 def _suits(op: p.Primitive, kernel: Tensor) -> bool:
     ones = (1,) * (kernel.rank - 2)
-    is_plain = (
-        op == p.Conv(ones, ones, 1) and 3 <= kernel.rank <= 5 and dims.size(kernel.shape[:-2][-2:]) != 1
-    )
-    return is_plain and kernel.is_float and kernel.is_static
+    return op == p.Conv(ones, ones, 1) and kernel.is_float and kernel.is_static
 
 
 def gains_most_by_winograd(op: p.Primitive, kernel: Tensor) -> bool:
-    return _suits(op, kernel) and kernel.shape[-4:-2] == (3, 3)
+    return _suits(op, kernel) and kernel.rank in (4, 5) and kernel.shape[-4:-2] == (3, 3)
 
 
 def _tiles_for(y: Tensor) -> list[Pair]:
@@ -147,7 +157,7 @@ def _weights(y: Tensor, tile: Pair) -> int:
 def _cost(y: Tensor, tile: Pair, length: int, price: float) -> float:
     usual = (1, length, *[_OPEN_SIZE] * (y.rank - 2))
     sizes = tuple(n if isinstance(n, int) else guess for n, guess in zip(y.shape, usual, strict=True))
-    *slices, height, width, filters = map(dims.fixed, _as_image(sizes)[1:])
+    *slices, height, width, filters = map(dims.fixed, _as_image(y, sizes)[1:])
     count, channels = (
         prod(slices) * -(-height // tile[0]) * -(-width // tile[1]),
         dims.fixed(y.inputs[1].shape[-2]),

@@ -77,8 +77,8 @@ def input_transform(ctx: KernelContext, op: InputTransform) -> None:
 
 def output_transform(ctx: KernelContext, op: OutputTransform) -> None:
     code, (energies, points, image, weighting, kernel, *bias) = ctx.code, ctx.operands
-    if len(ctx.shape) == 3:  # a sequence is an image of one row
-        ctx.epilogue = [_with_one_row(x) for x in ctx.epilogue]
+    if len(ctx.shape) == 3:
+        ctx.epilogue = [_as_image(x, image.shape[2]) for x in ctx.epilogue]
         ctx.shape = ctx.epilogue[-1].shape
     *_, height, width, channels = ctx.shape
     tall, wide = (
@@ -117,9 +117,10 @@ def output_transform(ctx: KernelContext, op: OutputTransform) -> None:
         repairer.repair((*plane, tile_row * op.tile[0], tile_column * op.tile[1]))
 
 
-def _with_one_row(x: Array) -> Array:
-    shape, strides = (x.shape[0], 1, *x.shape[1:]), (x.strides[0], 0, *x.strides[1:])
-    return Array(x.pointer, Layout(x.layout.dtype, shape, strides))
+def _as_image(sequence: Array, width: dims.Dim) -> Array:
+    (batch, length, channels), (sample, step, channel) = sequence.shape, sequence.strides
+    shape, strides = (batch, length // width, width, channels), (sample, step * width, step, channel)
+    return Array(sequence.pointer, Layout(sequence.layout.dtype, shape, strides))
 
 
 def _each_tile(ctx: KernelContext, tiles: dims.Shape) -> Iterator[list[Value]]:
