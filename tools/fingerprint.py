@@ -54,6 +54,11 @@ def models() -> Iterator[tuple[str, fastinfer.Model]]:
     for name, model in (("wide", wide), ("image", image), ("decoder", decoder)):
         for precision in ("float32", "float64", "int8", "bfloat16"):
             yield f"{name} {precision}", fastinfer.from_keras(model, precision=precision)
+    yield (
+        "sequence",
+        fastinfer.from_keras(chain((64, 48), layers.Conv1D(48, 3, padding="causal", dilation_rate=2))),
+    )
+    yield "volume", fastinfer.from_keras(chain((6, 10, 10, 24), layers.Conv3D(24, 3)))
     wide.set_weights([w * (abs(w) > 0.9 * abs(w).max()) for w in wide.get_weights()])
     yield "wide pruned", fastinfer.from_keras(wide)
     encoding = layers.CategoryEncoding(5000, "multi_hot")

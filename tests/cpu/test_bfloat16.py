@@ -33,7 +33,7 @@ def products(s):
     return s.graph(
         ops.matmul(ops.maximum(s.input(131), 0), s.weight(131, 150)) + s.weight(150),
         ops.tanh(ops.matmul(s.input("t", 150), s.weight(150, 117))),
-        ops.conv(s.input(7, 71), s.weight(5, 71, 53), (1,), (1,), "same"),
+        ops.conv(s.input(14, 71), s.weight(5, 71, 53), (2,), (1,), "same"),
         ops.conv(s.input(6, 9, 64), s.weight(2, 3, 64, 64), (1, 2), (2, 1)) + s.weight(64),
     )
 

@@ -100,6 +100,19 @@ def test_convolutions_in_one_and_three_dimensions(backend):
 
 
 @every_backend
+def test_wide_convolutions_in_one_and_three_dimensions(backend):
+    """These have enough channels for Winograd's method."""
+    s = Sketch()
+    line, cube = s.input(30, 35), s.input(3, 6, 7, 21)
+    outputs = [
+        ops.conv(line, s.weight(3, 35, 35), [1], [2], "causal") + line,
+        ops.conv(line, s.weight(4, 35, 33), [1], [1], "same"),
+        ops.conv(cube, s.weight(3, 3, 3, 21, 19), [1, 1, 1], [1, 1, 1], "same"),
+    ]
+    s.check(backend, outputs, {"n": 1}, {"n": 3})
+
+
+@every_backend
 @pytest.mark.parametrize("size", [(11, 12), ("h", "w")])
 def test_pooling(backend, size):
     s = Sketch()

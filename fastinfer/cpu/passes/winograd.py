@@ -7,6 +7,7 @@ filter's dilation, so that the taps lie below each other.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
@@ -37,10 +38,8 @@ _DIRECT = (1, 1)  # the tile of an ordinary convolution
 
 
 def winograd(graph: Graph, guards: Guards, cpu: CpuOptions) -> Graph:
-    tiles, packer = (
-        _choose_tiles(graph, 1 if cpu.is_stream or graph.updates else _OPEN_SIZE),
-        Packer(guards, cpu.target),
-    )
+    is_stepwise = cpu.is_stream or graph.updates
+    tiles, packer = _choose_tiles(graph, 1 if is_stepwise else _OPEN_SIZE), Packer(guards, cpu.target)
     return graph.rebuild(
         lambda y, old: None if tiles.get(old, _DIRECT) == _DIRECT else _transformed(y, tiles[old], packer)
     )
@@ -51,13 +50,8 @@ def _transformed(y: Tensor, tile: Pair, packer: Packer) -> Tensor:
     x, kernel, *bias = y.inputs[: y.op.arity]
     (*planes, height, width, filters), window, sides = _as_image(y, y.shape), _window(y), _sides(y, tile)
     grid = dims.ceil_div(height, tile[0]), dims.ceil_div(width, tile[1])
-    covered = [count * size + taps - 1 for count, size, taps in zip(grid, tile, window, strict=True)]
-    if not dims.surely_at_least(dims.size(covered), _FEWEST_PIXELS):
-        covered[0] = dims.maximum(covered[0], dims.ceil_div(_FEWEST_PIXELS, sides[1]))
-    if y.rank == 3:
-        x = extended(x, (x.shape[0], dims.size(covered), x.shape[-1]))
-        x, kernel = ops.reshape(x, (x.shape[0], *covered, x.shape[-1])), ops.expand_dims(kernel, 1)
-    x, down, channels = extended(x, (*x.shape[:-3], *covered, x.shape[-1])), len(planes), x.shape[-1]
+    x = _covering(x, [count * size + taps - 1 for count, size, taps in zip(grid, tile, window, strict=True)])
+    kernel, down, channels = ops.expand_dims(kernel, 1) if y.rank == 3 else kernel, len(planes), x.shape[-1]
     corners = [*_whole(x)[:down], (down, tile[0], grid[0]), (down + 1, tile[1], grid[1])]
     tiles = view(x, [0] * x.rank, [*corners, (down, 1, sides[0]), (down + 1, 1, sides[1]), _whole(x)[-1]])
     points = _staggered(kernel_of(InputTransform(), [tiles], (prod(sides), *tiles.shape[:-3], channels)))
@@ -73,6 +67,17 @@ def _transformed(y: Tensor, tile: Pair, packer: Packer) -> Tensor:
     core, panels = packer.tiled(matrices, (*planes, *grid), 1 + is_volume, False)
     products = _staggered(kernel_of(core, [points, panels], (prod(sides), *planes, *grid, filters)))
     return with_core(y, OutputTransform(tile), (energies, products, x, weights, kernel, *bias))
+
+
+def _covering(x: Tensor, sizes: Sequence[Dim]) -> Tensor:
+    """The input as an image of this height and width, filled up with zeros."""
+    height, width = sizes
+    if not dims.surely_at_least(height * width, _FEWEST_PIXELS):
+        height = dims.maximum(height, dims.ceil_div(_FEWEST_PIXELS, width))
+    if x.rank > 3:
+        return extended(x, (*x.shape[:-3], height, width, x.shape[-1]))
+    batch, _, channels = x.shape
+    return ops.reshape(extended(x, (batch, height * width, channels)), (batch, height, width, channels))
 
 
 def _as_image(y: Tensor, shape: Shape) -> Shape:

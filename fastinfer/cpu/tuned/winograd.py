@@ -1,6 +1,6 @@
 """The two transforms of Winograd's convolution, which needs as few as a quarter of the products.
 
-A tile of the result is A' ((G g G') * (B' d B)) A, for the filter g and the tile d of the input that it covers.
+A tile of the result is A' ((G g G') * (B' d B)) A, for the filter g and the input's tile d.
 Summed over channels, the elementwise product is one matmul for each point, of which d has as many as pixels.
 """
 

@@ -52,7 +52,7 @@ class Repairer(Record):
     bias: Sequence[Array]  # one or none
 
     def repair(self, corner: Sequence[Value]) -> None:
-        """Tests the tile that begins at this sample, any slice, row and column, and recomputes what is spoiled."""
+        """Tests the tile whose first result is at `corner`, and recomputes what is spoiled."""
         code, (tall, wide) = self.ctx.code, self.tile
         windows = self._windows(corner)
         total, floor = (
