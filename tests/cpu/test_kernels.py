@@ -29,6 +29,15 @@ def test_dense(backend, depth):
 
 
 @every_backend
+def test_products_of_large_computed_operands(backend):
+    """Those are copied first: into panels on the right, and out of a transposition on the left."""
+    s = Sketch()
+    tall, wide, square = s.input(35, 67), s.input(515, 67), s.input(515, 521)
+    outputs = [ops.matmul(tall, ops.move_axis(wide, 1, 2)), ops.matmul(ops.move_axis(square, 1, 2), wide)]
+    s.check(backend, outputs, {"n": 2})
+
+
+@every_backend
 def test_dense_chain_with_residual_and_long_formula(backend):
     s = Sketch()
     x = s.input(3, 37)

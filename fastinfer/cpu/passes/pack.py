@@ -31,6 +31,11 @@ from fastinfer.util.record import Record
 SMALL_MATRIX = 128 * 128  # up to this many weights stay float32: they are in cache, and converting costs more
 _CACHED_WEIGHTS = 1 << 18  # elements: the weights of a larger model come from beyond the level-2 cache
 _MAX_FOLDED_UNITS = 16  # of a dense layer; a wider one gains nothing
+_MANY_USES = 32  # of each element of an operand, which repay a copy of it into a better layout
+_LARGE_OPERAND = 1 << 15  # elements of a right operand
+_LARGE_TRANSPOSED = (
+    1 << 18
+)  # elements of a left operand, which would miss the cache at each step of the depth
 _MIN_PAIRED = 32  # channels and columns; with fewer, rounding the input costs what pairs would save
 
 Operands = tuple[Tensor, ...]
@@ -72,6 +77,9 @@ class Packer(Record):
     in_bfloat16: bool = False
 
     def matmul(self, a: Tensor, b: Tensor, bias: list[Tensor], shape: Shape) -> tuple[Tiled, Operands]:
+        is_large = dims.surely_at_least(dims.size(a.shape[-2:]), _LARGE_TRANSPOSED)
+        if is_large and dims.surely_at_least(shape[-1], _MANY_USES) and not _has_dense_rows(a):
+            a = copy(a)
         left, right = self._for_pairs(a, b) if b.rank == 2 else (a, b)
         whole = [(axis, 1, size) for axis, size in enumerate(a.shape)]
         if b.rank == 2 and not a.loop and (folded := self._folded(left, whole, right, bias, shape)):
@@ -182,7 +190,7 @@ class Packer(Record):
         )
         streams = self.guards.weight_count > _CACHED_WEIGHTS and matrix.is_static
         core = Tiled(tile, matrix.rank - 2, depth_axes, biased, streams_weights=streams)
-        panels = _panels(matrix, tile.width)
+        panels = _panels(matrix, tile.width, dims.size(rows))
         if not halves:
             return core, panels
         shape = (panels.shape[0], panels.shape[1] + biased, tile.width // 2)
@@ -235,17 +243,23 @@ def extended(x: Tensor, shape: Shape) -> Tensor:
     return Tensor(p.Pad((0,) * x.rank, 0), (x,), shape, x.dtype)
 
 
-def _panels(matrix: Tensor, width: int) -> Tensor:
-    """matrix[..., k, column] as [..., panel, k, column within it], the last panel filled up with zeros."""
+def _panels(matrix: Tensor, width: int, rows: Dim = 1) -> Tensor:
+    """matrix[..., k, column] as [..., panel, k, column within it], the last panel filled up with zeros.
+
+    A large one that is computed is copied for many `rows`, since its lines would crowd into a few cache sets.
+    """
     *leading, depth, columns = matrix.shape
     count, last = dims.ceil_div(columns, width), matrix.rank - 1
     matrix = extended(matrix, (*leading, depth, count * width))
-    if not (matrix.is_static or _has_dense_rows(matrix)):
+    is_large = dims.surely_at_least(depth * columns, _LARGE_OPERAND) and dims.surely_at_least(
+        rows, _MANY_USES
+    )
+    if not (matrix.is_static or is_large or _has_dense_rows(matrix)):
         matrix = copy(matrix)
     batch = [(axis, 1, size) for axis, size in enumerate(leading)]
-    return view(
-        matrix, [0] * matrix.rank, [*batch, (last, width, count), (last - 1, 1, depth), (last, 1, width)]
-    )
+    moves = [*batch, (last, width, count), (last - 1, 1, depth), (last, 1, width)]
+    panels = view(matrix, [0] * matrix.rank, moves)
+    return copy(panels) if is_large and not matrix.is_static else panels
 
 
 def _has_dense_rows(x: Tensor) -> bool:
