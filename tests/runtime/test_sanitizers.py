@@ -22,7 +22,7 @@ def test_csrc_under_a_sanitizer(sanitizer, tmp_path):
             built
             if built.returncode
             else subprocess.run(
-                [*prefix, "./a.out"], cwd=tmp_path, capture_output=True, text=True, timeout=120
+                [*prefix, "./a.out"], cwd=tmp_path, capture_output=True, errors="replace", timeout=120
             )
         )
 

@@ -33,9 +33,7 @@ _CACHED_WEIGHTS = 1 << 18  # elements: the weights of a larger model come from b
 _MAX_FOLDED_UNITS = 16  # of a dense layer; a wider one gains nothing
 _MANY_USES = 32  # of each element of an operand, which repay a copy of it into a better layout
 _LARGE_OPERAND = 1 << 15  # elements of a right operand
-_LARGE_TRANSPOSED = (
-    1 << 18
-)  # elements of a left operand, which would miss the cache at each step of the depth
+_LARGE_TRANSPOSED = 1 << 18  # elements of a left one, which would miss the cache at each step
 _MIN_PAIRED = 32  # channels and columns; with fewer, rounding the input costs what pairs would save
 
 Operands = tuple[Tensor, ...]
@@ -251,15 +249,14 @@ def _panels(matrix: Tensor, width: int, rows: Dim = 1) -> Tensor:
     *leading, depth, columns = matrix.shape
     count, last = dims.ceil_div(columns, width), matrix.rank - 1
     matrix = extended(matrix, (*leading, depth, count * width))
-    is_large = dims.surely_at_least(depth * columns, _LARGE_OPERAND) and dims.surely_at_least(
-        rows, _MANY_USES
-    )
-    if not (matrix.is_static or is_large or _has_dense_rows(matrix)):
+    is_large = dims.surely_at_least(depth * columns, _LARGE_OPERAND)
+    is_copied = is_large and dims.surely_at_least(rows, _MANY_USES) and not matrix.is_static
+    if not (matrix.is_static or is_copied or _has_dense_rows(matrix)):
         matrix = copy(matrix)
     batch = [(axis, 1, size) for axis, size in enumerate(leading)]
     moves = [*batch, (last, width, count), (last - 1, 1, depth), (last, 1, width)]
     panels = view(matrix, [0] * matrix.rank, moves)
-    return copy(panels) if is_large and not matrix.is_static else panels
+    return copy(panels) if is_copied else panels
 
 
 def _has_dense_rows(x: Tensor) -> bool:
