@@ -9,18 +9,17 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from fastinfer.errors import InputError
 from fastinfer.graph.oracle import Array
 from fastinfer.runtime.progress import Advance
+from fastinfer.util.record import Record
 
 _WORTH_A_THREAD = 5e-4  # seconds of computing; less is lost in handing the batch over
 
 
-@dataclass(frozen=True)
-class Dataset:
+class Dataset(Record):
     batches: Iterable[Any]
     count: int | None  # if it is known
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
@@ -25,10 +25,10 @@ from fastinfer.runtime.native import Executable
 from fastinfer.runtime.options import Options
 from fastinfer.util.fork_lock import unforked
 from fastinfer.util.nest import flatten
+from fastinfer.util.record import Record
 
 
-@dataclass(frozen=True)
-class Pipeline(Runner):
+class Pipeline(Record, Runner):
     lowered: Lowered
     saved: ModelFile  # without its weights
     request: Request

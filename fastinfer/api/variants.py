@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from fastinfer.api.arguments import match_inputs
@@ -21,10 +20,10 @@ from fastinfer.graph.oracle import Array
 from fastinfer.lowering.feeds import Port
 from fastinfer.lowering.lower import optional_inputs
 from fastinfer.util.nest import flatten
+from fastinfer.util.record import Record
 
 
-@dataclass(frozen=True)
-class Variant:
+class Variant(Record):
     """Inputs go by their position in the model's flattened inputs."""
 
     absent: frozenset[int] = frozenset()

@@ -6,7 +6,6 @@ Code may use any weight of the model, so a weight can belong to several layers o
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from numpy.typing import NDArray
@@ -16,10 +15,10 @@ from fastinfer.formats.architecture import Layer, Needs, WeightKey
 from fastinfer.formats.stored import Binding, Found, StoredArray, WeightStore
 from fastinfer.formats.weight_order import WeightOrder
 from fastinfer.formats.writer import Writer
+from fastinfer.util.record import Record
 
 
-@dataclass(frozen=True)
-class PlacedWeights:
+class PlacedWeights(Record):
     """A `WeightStore`. `places` has the positions of each layer's `layer.weights`."""
 
     stored: list[StoredArray]
@@ -60,7 +59,6 @@ class PlacedWeights:
         return found
 
 
-@dataclass(frozen=True)
 class PlacedOnDemand(PlacedWeights):
     """`store` finds the weights of `layers` among `stored`, once it is known what those need."""
 

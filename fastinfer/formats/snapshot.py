@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -28,6 +27,7 @@ from fastinfer.formats.subnetwork import keep_only
 from fastinfer.formats.traces import Trace, Whole
 from fastinfer.formats.weight_order import WeightOrder
 from fastinfer.formats.writer import Writer
+from fastinfer.util.record import Record
 
 
 def describe(saved: ModelFile) -> dict[str, Any]:
@@ -107,8 +107,7 @@ def _keys(network: Network) -> dict[Layer, tuple[str, int]]:
     return keys
 
 
-@dataclass(frozen=True)
-class _WeightsInOrder:
+class _WeightsInOrder(Record):
     weights: Sequence[NDArray[Any]]
     network: Network
     writer: Writer

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from fastinfer.formats.architecture import Layer
 from fastinfer.formats.tensorflow.graph import Edge, Function, Library, Node
 from fastinfer.util.nest import map_structure
+from fastinfer.util.record import Record
 
 # They stand for the tensors among the arguments of a call.
 TENSOR, MASKED_TENSOR = "<tensor>", "<masked tensor>"
@@ -119,8 +120,7 @@ class Whole(NamedTuple):
         return any(port[0] == 1 if shape is None else len(port) > len(shape) for shape, port in pairs)
 
 
-@dataclass
-class OwnCode:
+class OwnCode(Record, eq=False, frozen=False):
     """The traces of one model. All copies of its `ModelFile` share them."""
 
     layers: set[Layer] = field(default_factory=set)  # those that run by their traces alone

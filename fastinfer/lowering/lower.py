@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ from fastinfer.lowering.releases import lower_for_each_release
 from fastinfer.lowering.support import refuse_unsupported
 from fastinfer.lowering.walker import Walker
 from fastinfer.util.nest import flatten, map_dicts, map_structure
+from fastinfer.util.record import Record
 
 
 class Derivative(NamedTuple):
@@ -30,8 +31,7 @@ class Derivative(NamedTuple):
     wrt: tuple[str, ...] | None
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(Record):
     """What a caller asks of a model. Inputs go by their position in its flattened inputs."""
 
     outputs: Sequence[str] | None = None  # the names of layers to return instead of the model's outputs
@@ -49,8 +49,7 @@ class Request:
 _AS_SAVED = Request()
 
 
-@dataclass(frozen=True)
-class Lowered:
+class Lowered(Record):
     graph: Graph
     inputs: Any  # `Port`s in Keras's structure. Flat, they match `graph.inputs` unless there is `prepare`
     outputs: Any  # likewise; a port's dtype may be narrower than its tensor's

@@ -6,7 +6,7 @@ import inspect
 import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ from fastinfer.lowering.feeds import Feeds, Text
 from fastinfer.lowering.replacements import replacement
 from fastinfer.lowering.support import is_operation
 from fastinfer.util.nest import flatten, map_structure
+from fastinfer.util.record import Record
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxdict = 16
@@ -46,8 +47,7 @@ _NOT_CASTING = (
 )  # fmt: skip
 
 
-@dataclass
-class Walker:
+class Walker(Record, eq=False, frozen=False):
     """Everything that the lowerings of one model build up together."""
 
     saved: ModelFile

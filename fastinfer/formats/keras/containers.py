@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,6 +27,7 @@ from fastinfer.formats.stored import WeightStore
 from fastinfer.formats.tensorflow.paths import find_checkpoint, find_saved_model, refuse_folder_of_models
 from fastinfer.formats.writer import Writer
 from fastinfer.util.nest import flatten
+from fastinfer.util.record import Record
 
 if TYPE_CHECKING:
     from fastinfer.formats.tensorflow.program import Program
@@ -36,8 +37,7 @@ _HEAD_BYTES = 4096  # enough to recognise any container
 Edit = Callable[[Any, Writer], None]
 
 
-@dataclass(frozen=True)
-class Contents:
+class Contents(Record):
     """What one file offers. The weights are opened on demand, since another file may replace them."""
 
     label: str
