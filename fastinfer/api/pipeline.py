@@ -63,7 +63,7 @@ class Pipeline(Record, Runner):
             if build is self.build
             else build.engine(used, self.engine.state)
         )
-        return replace(self, weights=weights, build=build, engine=engine, variants=variants)
+        return self.having(weights=weights, build=build, engine=engine, variants=variants)
 
     def with_options(self, options: Options) -> Pipeline:
         """The same model with other options, and with a state of its own."""
