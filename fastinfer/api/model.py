@@ -378,9 +378,9 @@ class Model(Predictor, KerasOnly):
             executable, inputs, outputs = pipeline.shortcut()
             is_exact = pipeline.saved.network.is_subclassed
             self._set_shortcut(executable, inputs, outputs, is_exact)
-            if inputs and is_exact:
+            if not inputs:
+                self._again = None
+            elif is_exact:
                 self._again = ExactShortcut(pipeline.engine, executable, inputs, outputs)
             else:
-                self._again = (
-                    Shortcut(pipeline.engine, inputs, outputs) if inputs and not executable else None
-                )
+                self._again = None if executable else Shortcut(pipeline.engine, inputs, outputs)

@@ -79,8 +79,7 @@ class Packer(Record):
         if is_large and dims.surely_at_least(shape[-1], _MANY_USES) and not _has_dense_rows(a):
             a = copy(a)
         left, right = self._for_pairs(a, b) if b.rank == 2 else (a, b)
-        whole = [(axis, 1, size) for axis, size in enumerate(a.shape)]
-        if b.rank == 2 and not a.loop and (folded := self._folded(left, whole, right, bias, shape)):
+        if b.rank == 2 and not a.loop and (folded := self._folded(left, whole(a.shape), right, bias, shape)):
             return folded
         core, panels = self.tiled(_with_bias(right, bias), shape[b.rank - 2 : -1], 1, bool(bias))
         if a.loop and b.is_static:
@@ -98,10 +97,7 @@ class Packer(Record):
         if x.dtype == "int8" and self.target.reads_bytes_unsigned:
             x, bias = _plus_128(x), [precompute(offset_correction, [matrix], (columns,), "int32")]
         matrix = _with_bias(precompute(byte_words, [matrix], (matrix.shape[0] // 4, columns), "int32"), bias)
-        if isinstance(op, p.Conv):
-            moves = [*positions(op, shape), *_taps(op, window)]
-        else:
-            moves = [(axis, 1, size) for axis, size in enumerate(x.shape[:-1])]
+        moves = [*positions(op, shape), *_taps(op, window)] if isinstance(op, p.Conv) else whole(x.shape[:-1])
         registers = self.target.registers_for_bytes(x.dtype == "int8")
         tile = choose_tile(replace(self.target, registers=registers), "int32", dims.size(shape[:-1]), columns)
         core, panels = self.tiled(matrix, shape[:-1], len(window) + 1, bool(bias), tile)
@@ -137,8 +133,7 @@ class Packer(Record):
     ) -> tuple[Depthwise, Operands]:
         *window, _, filters = map(dims.fixed, kernel.shape)
         if filters != op.groups:  # several filters for each channel: give each its own copy
-            whole = [(axis, 1, size) for axis, size in enumerate(x.shape)]
-            repeated = view(x, [0] * x.rank, [*whole, (None, 1, filters // op.groups)])
+            repeated = view(x, [0] * x.rank, [*whole(x.shape), (None, 1, filters // op.groups)])
             x = Tensor(p.Reshape(), (repeated,), (*x.shape[:-1], filters), x.dtype)
         matrix = _with_bias(ops.reshape(kernel, (-1, filters)), bias or [ops.full((filters,), 0, x.dtype)])
         panels = _panels(matrix, self.target.lanes(x.dtype, filters))
@@ -197,6 +192,11 @@ class Packer(Record):
         )
 
 
+def whole(shape: Sequence[Dim]) -> list[Move]:
+    """The moves that take leading axes of this shape as they are."""
+    return [(axis, 1, size) for axis, size in enumerate(shape)]
+
+
 def positions(op: p.Conv, shape: Shape) -> list[Move]:
     return [(axis, step, shape[axis]) for axis, step in enumerate((1, *op.strides))]
 
@@ -253,8 +253,7 @@ def _panels(matrix: Tensor, width: int, rows: Dim = 1) -> Tensor:
     is_copied = is_large and dims.surely_at_least(rows, _MANY_USES) and not matrix.is_static
     if not (matrix.is_static or is_copied or _has_dense_rows(matrix)):
         matrix = copy(matrix)
-    batch = [(axis, 1, size) for axis, size in enumerate(leading)]
-    moves = [*batch, (last, width, count), (last - 1, 1, depth), (last, 1, width)]
+    moves = [*whole(leading), (last, width, count), (last - 1, 1, depth), (last, 1, width)]
     panels = view(matrix, [0] * matrix.rank, moves)
     return copy(panels) if is_copied else panels
 

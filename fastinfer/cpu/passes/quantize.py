@@ -81,10 +81,8 @@ def _gains(y: Tensor, target: Target) -> bool:
     depth = math.prod(window) * channels
     if channels < _MIN_CHANNELS or columns < _MIN_COLUMNS or depth not in _DEPTHS:
         return False
-    if (
-        gains_most_by_winograd(y.op, y.inputs[1]) and not target.has_byte_dot
-    ):  # it saves more than bytes then would
-        return False
+    if gains_most_by_winograd(y.op, y.inputs[1]) and not target.has_byte_dot:
+        return False  # it saves more than bytes then would
     return (depth * columns > SMALL_MATRIX or dims.size(y.shape[1:-1]) != 1) and may_be_rounded(y.inputs[1])
 
 

@@ -14,7 +14,7 @@ from math import prod
 import numpy as np
 
 from fastinfer.cpu.options import CpuOptions
-from fastinfer.cpu.passes.pack import Move, Packer, extended, with_core
+from fastinfer.cpu.passes.pack import Packer, extended, whole, with_core
 from fastinfer.cpu.primitives import Energies, InputTransform, OutputTransform
 from fastinfer.cpu.winograd_weights import filter_transform, weighting
 from fastinfer.graph import dims, ops
@@ -52,8 +52,10 @@ def _transformed(y: Tensor, tile: Pair, packer: Packer) -> Tensor:
     grid = dims.ceil_div(height, tile[0]), dims.ceil_div(width, tile[1])
     x = _covering(x, [count * size + taps - 1 for count, size, taps in zip(grid, tile, window, strict=True)])
     kernel, down, channels = ops.expand_dims(kernel, 1) if y.rank == 3 else kernel, len(planes), x.shape[-1]
-    corners = [*_whole(x)[:down], (down, tile[0], grid[0]), (down + 1, tile[1], grid[1])]
-    tiles = view(x, [0] * x.rank, [*corners, (down, 1, sides[0]), (down + 1, 1, sides[1]), _whole(x)[-1]])
+    corners = [*whole(x.shape[:down]), (down, tile[0], grid[0]), (down + 1, tile[1], grid[1])]
+    tiles = view(
+        x, [0] * x.rank, [*corners, (down, 1, sides[0]), (down + 1, 1, sides[1]), (down + 2, 1, channels)]
+    )
     points = _staggered(kernel_of(InputTransform(), [tiles], (prod(sides), *tiles.shape[:-3], channels)))
     weights = precompute(weighting, [kernel, *(b for b in bias if b.is_static)], (channels + 1,), x.dtype)
     energies, taps = kernel_of(Energies(), [x, weights, points], x.shape[:-1]), kernel
@@ -98,13 +100,9 @@ def _sides(y: Tensor, tile: Pair) -> Pair:
     return tile[0] + rows - 1, tile[1] + columns - 1
 
 
-def _whole(x: Tensor) -> list[Move]:
-    return [(axis, 1, size) for axis, size in enumerate(x.shape)]
-
-
 def _with_neighbours(x: Tensor, axis: int, count: Dim, length: Dim, new_axis: int) -> Tensor:
     """`count` overlapping windows of this `length` along `axis`, whose elements lie along a new one."""
-    moves = _whole(x)
+    moves = whole(x.shape)
     moves[axis] = (axis, 1, count)
     moves.insert(new_axis, (axis, 1, length))
     return view(x, [0] * x.rank, moves)

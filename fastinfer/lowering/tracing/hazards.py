@@ -14,6 +14,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from types import FrameType
 from typing import Any
 from unittest.mock import patch
@@ -52,6 +53,7 @@ def faithful(
             "its code does something else each time, as with NumPy's or Python's random numbers. It is "
             "traced once, so every call would get the same ones. Use keras.random or tf.random instead"
         )
+    differs_at_known_sizes = cache(differs_at_known_sizes)  # it traces again, and both tests may ask
     place = _branch_on_open_size(trace, first, differs_at_known_sizes) if reads.count else None
     if place is None and reads.through_keras and differs_at_known_sizes():
         place = reads.through_keras
